@@ -1,0 +1,23 @@
+#include "module.h"
+
+#include "../kernels/simd.h"
+#include "../kernels/span.h"
+
+PYBIND11_MODULE(_native, module) {
+  using namespace tfs;
+  module.doc() = "The native kernels of torchfedshard. Private.";
+  python::bind_block_iterator(module);
+  python::bind_grouping(module);
+  python::bind_ordering(module);
+  python::bind_partitioning(module);
+
+  module.def("best_simd_level", [] { return static_cast<int>(best_simd_level()); });
+  module.def(
+      "set_simd_level",
+      [](int level) {
+        require(level >= 0 && level <= static_cast<int>(best_simd_level()),
+                "this processor lacks that SIMD level");
+        active_simd_level = static_cast<SimdLevel>(level);
+      },
+      pybind11::arg("level"));
+}

@@ -1,0 +1,13 @@
+// The parts of the extension module. Each checks its arguments and calls kernels.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace tfs::python {
+
+void bind_block_iterator(pybind11::module_& module);
+void bind_grouping(pybind11::module_& module);
+void bind_ordering(pybind11::module_& module);
+void bind_partitioning(pybind11::module_& module);
+
+}  // namespace tfs::python

@@ -1,0 +1,31 @@
+// out[i] = values[indices[i]], bounds-checked, with the cache misses overlapped.
+#pragma once
+
+#include "parallel.h"
+#include "simd.h"
+
+namespace tfs {
+
+template <class T>
+void gather(Span<const T> values, Span<const int64_t> indices, Span<T> out, size_t max_threads) {
+  constexpr size_t kLookAhead = 32;
+  const size_t workers = workers_for(indices.size, max_threads);
+  run_workers(workers, [=](size_t worker) {
+    // Locals, because a store through `out` could otherwise alias the captures.
+    const auto [first, last] = share_of(indices.size, worker, workers);
+    const auto from = values;
+    const int64_t* at = indices.data;
+    T* to = out.data;
+    for (size_t i = first; i < last; ++i) {
+      if (i + kLookAhead < last) {
+        const auto ahead = static_cast<uint64_t>(at[i + kLookAhead]);
+        if (ahead < from.size) TFS_PREFETCH(from.data + ahead);
+      }
+      const auto index = static_cast<uint64_t>(at[i]);
+      if (index >= from.size) throw std::out_of_range("an index lies outside the array");
+      to[i] = from[index];
+    }
+  });
+}
+
+}  // namespace tfs

@@ -1,0 +1,60 @@
+// One loop body, compiled for each instruction set and chosen at run time.
+#pragma once
+
+#include <atomic>
+
+#if defined(__GNUC__)
+#define TFS_INLINE inline __attribute__((always_inline))
+#define TFS_PREFETCH(address) __builtin_prefetch(address)
+#else
+#define TFS_INLINE __forceinline
+#define TFS_PREFETCH(address) static_cast<void>(address)
+#endif
+
+#if defined(__GNUC__) && defined(__x86_64__)
+#define TFS_X86_DISPATCH 1
+#endif
+
+namespace tfs {
+
+enum class SimdLevel { kBaseline, kAvx2, kAvx512 };
+
+inline SimdLevel best_simd_level() {
+#ifdef TFS_X86_DISPATCH
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    return SimdLevel::kAvx512;
+  }
+  if (__builtin_cpu_supports("avx2")) return SimdLevel::kAvx2;
+#endif
+  return SimdLevel::kBaseline;
+}
+
+inline std::atomic<SimdLevel> active_simd_level{best_simd_level()};
+
+#ifdef TFS_X86_DISPATCH
+template <auto Body, class... Arguments>
+__attribute__((target("avx2"))) auto run_avx2(Arguments... arguments) {
+  return Body(arguments...);
+}
+
+template <auto Body, class... Arguments>
+__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl"))) auto run_avx512(
+    Arguments... arguments) {
+  return Body(arguments...);
+}
+#endif
+
+// `Body` must be TFS_INLINE, or all levels would share its baseline build.
+template <auto Body, class... Arguments>
+auto run_simd(Arguments... arguments) {
+#ifdef TFS_X86_DISPATCH
+  const SimdLevel level = active_simd_level.load(std::memory_order_relaxed);
+  if (level == SimdLevel::kAvx512) return run_avx512<Body>(arguments...);
+  if (level == SimdLevel::kAvx2) return run_avx2<Body>(arguments...);
+#endif
+  return Body(arguments...);
+}
+
+}  // namespace tfs

@@ -1,0 +1,91 @@
+"""Checks on arguments. Each error names the argument, its value and what is allowed."""
+
+import math
+import operator
+import reprlib
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from torchfedshard._core.arrays import MAX_INDEX, FloatArray, to_numpy
+
+
+def plain_scalar(value: Any) -> Any:
+    """Unwrap NumPy scalars and 0-d arrays or tensors."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def as_int(value: Any, name: str, *, minimum: int = 0, maximum: int = MAX_INDEX) -> int:
+    value = plain_scalar(value)
+    if isinstance(value, bool) or hasattr(value, "ndim") or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {reprlib.repr(value)}")
+    number = operator.index(value)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, not {number}")
+    return number
+
+
+def as_number(
+    value: Any, name: str, *, minimum: float = -math.inf, maximum: float = math.inf
+) -> float:
+    value = plain_scalar(value)
+    if isinstance(value, bool) or hasattr(value, "ndim") or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}")
+    number = float(value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, not {number}")
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, not {value}")
+    return number
+
+
+def as_positive(value: Any, name: str) -> float:
+    number = as_number(value, name)
+    if number <= 0:
+        raise ValueError(f"{name} must be greater than 0, not {value}")
+    return number
+
+
+def as_flag(value: Any, name: str) -> bool:
+    value = plain_scalar(value)
+    if not isinstance(value, int) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
+    return bool(value)
+
+
+def as_choice(value: Any, name: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, not {reprlib.repr(value)}")
+    return str(value)
+
+
+def as_floats(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> FloatArray:
+    """Return a float64 copy of ``values``, whose ``shape`` errors explain as ``meaning``."""
+    if isinstance(values, list | tuple):
+        values = [to_numpy(row) for row in values]
+    try:
+        array = np.array(to_numpy(values), dtype=np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must be numbers of shape {shape} ({meaning}), not {reprlib.repr(values)}"
+        ) from error
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape} ({meaning}), not {array.shape}")
+    return array
+
+
+def as_weights(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> FloatArray:
+    """Like :func:`as_floats`, for entries that must be finite and not negative."""
+    array = as_floats(values, name, shape, meaning)
+    invalid = ~(np.isfinite(array) & (array >= 0))
+    if invalid.any():
+        where = np.unravel_index(invalid.argmax(), shape)
+        subscript = "".join(f"[{i}]" for i in where)
+        raise ValueError(f"{name}{subscript} is {array[where]}; it must be finite and not negative")
+    return array
