@@ -1,0 +1,26 @@
+"""Ways to split a dataset among clients.
+
+Every scheme uses each sample exactly once, and gives the same partition for the same arguments.
+"""
+
+from torchfedshard.partition._by_class import from_counts, pathological
+from torchfedshard.partition._by_column import by_id, by_value
+from torchfedshard.partition._dirichlet import client_dirichlet, dirichlet
+from torchfedshard.partition._iid import dirichlet_sizes, iid, lognormal_sizes
+from torchfedshard.partition._partition import Partition
+from torchfedshard.partition._shards import sorted_shards, unbalanced_shards
+
+__all__ = [
+    "Partition",
+    "by_id",
+    "by_value",
+    "client_dirichlet",
+    "dirichlet",
+    "dirichlet_sizes",
+    "from_counts",
+    "iid",
+    "lognormal_sizes",
+    "pathological",
+    "sorted_shards",
+    "unbalanced_shards",
+]

@@ -1,0 +1,208 @@
+"""Who owns which sample."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, overload
+
+import numpy as np
+
+from torchfedshard._core.arguments import as_flag, as_int, as_number
+from torchfedshard._core.arrays import (
+    MAX_INDEX,
+    Array,
+    IntArray,
+    concatenated_ranges,
+    offsets_of,
+    read_only,
+)
+from torchfedshard._core.grouping import Encoding, encode, gather
+from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.seeds import as_seed
+from torchfedshard.partition._cells import Cells
+from torchfedshard.partition._holdout import choose_held_out
+from torchfedshard.partition._index_lists import flatten_index_lists
+
+
+class Partition(Sequence[IntArray]):
+    """An immutable sequence of index arrays, one for each client.
+
+    Get one from a scheme in :mod:`torchfedshard.partition`, or from :meth:`from_indices`.
+
+    Example:
+        >>> shards = Partition.from_indices([[0, 1, 2], [4, 3]])
+        >>> shards[1].tolist(), shards.sizes.tolist()
+        ([4, 3], [3, 2])
+        >>> shards.counts(["a", "a", "b", "b", "b"]).tolist()
+        [[2, 1], [0, 2]]
+    """
+
+    _indices: IntArray
+    _offsets: IntArray
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        raise TypeError("use Partition.from_indices(...), or a scheme in torchfedshard.partition")
+
+    @classmethod
+    def from_indices(
+        cls, x: Iterable[Any] | Mapping[Any, Any], *, allow_overlap: bool = False
+    ) -> "Partition":
+        """Make a partition from a list of index lists, or a dict of them.
+
+        A dict's clients come in sorted key order, and keys that are all digits sort as numbers.
+        The order within a client is kept, and a client may be empty.
+
+        Args:
+            x: The clients' indices. They are copied.
+            allow_overlap: Accept an index that is listed more than once.
+        """
+        overlap = as_flag(allow_overlap, "allow_overlap")
+        return cls._from_flat(*flatten_index_lists(x, allow_overlap=overlap))
+
+    @classmethod
+    def _from_flat(cls, indices: IntArray, offsets: IntArray) -> "Partition":
+        """Take over arrays that are already checked."""
+        partition = object.__new__(cls)
+        partition.__setstate__((indices, offsets))
+        return partition
+
+    @property
+    def sizes(self) -> IntArray:
+        """How many samples each client has."""
+        return self._sizes
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest of the clients and their order: equal partitions have the same, everywhere."""
+        return self._digest
+
+    def counts(self, labels: Labels) -> IntArray:
+        """Return the clients x labels table of sample counts, with the labels sorted."""
+        return self._cells(labels)[1].dense()
+
+    def skew(self, labels: Labels) -> float:
+        """Return how far the clients' label mixes are from the overall one, from 0 to 1.
+
+        It is the mean total-variation distance, weighted by client size.
+        """
+        return self._cells(labels)[1].skew()
+
+    def split(
+        self, fraction: float, *, labels: Labels | None = None, seed: int = 0
+    ) -> tuple["Partition", "Partition"]:
+        """Return ``(rest, held_out)``, where each client holds out ``fraction`` of its samples.
+
+        Counts are rounded up or down at random, and both parts keep the client's order.
+
+        Args:
+            fraction: From 0 to 1.
+            labels: If given, the fraction holds for each label of each client.
+            seed: Picks the samples.
+
+        Example:
+            >>> train, test = Partition.from_indices([range(10), range(10, 30)]).split(0.2)
+            >>> train.sizes.tolist(), test.sizes.tolist()
+            ([8, 16], [2, 4])
+        """
+        fraction = as_number(fraction, "fraction", minimum=0, maximum=1)
+        codes = None if labels is None else self._encode_members(labels).codes
+        held_out = choose_held_out(self._offsets, codes, fraction, as_seed(seed))
+        offsets = offsets_of(held_out)[self._offsets]
+        return (
+            self._from_flat(self._indices[~held_out], self._offsets - offsets),
+            self._from_flat(self._indices[held_out], offsets),
+        )
+
+    @overload
+    def __getitem__(self, client: int) -> IntArray: ...
+    @overload
+    def __getitem__(self, client: slice) -> "Partition": ...
+    def __getitem__(self, client: int | slice) -> "IntArray | Partition":
+        """Return a client's indices as a read-only view, or a slice of the clients."""
+        if isinstance(client, slice):
+            chosen = np.arange(len(self), dtype=np.int64)[client]
+            if len(chosen) == 0:
+                raise ValueError(f"{client} selects none of the {len(self)} clients")
+            return self._from_flat(self._members_of(chosen), offsets_of(self._sizes[chosen]))
+        number = as_int(client, "client", minimum=-MAX_INDEX)
+        if not -len(self) <= number < len(self):
+            raise IndexError(f"client {number} is not among the {len(self)} clients")
+        number %= len(self)
+        return self._indices[self._offsets[number] : self._offsets[number + 1]]
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __iter__(self) -> Iterator[IntArray]:
+        return (self._indices[start:stop] for start, stop in pairwise(self._offsets.tolist()))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Partition):
+            return NotImplemented
+        return np.array_equal(self._offsets, other._offsets) and np.array_equal(
+            self._indices, other._indices
+        )
+
+    def __hash__(self) -> int:
+        return int(self._digest[:15], 16)
+
+    def __repr__(self) -> str:
+        smallest, largest = int(self._sizes.min()), int(self._sizes.max())
+        sizes = f"{smallest:,}" if smallest == largest else f"{smallest:,} to {largest:,}"
+        return f"Partition({len(self):,} clients, {len(self._indices):,} samples, {sizes} each)"
+
+    def __getstate__(self) -> tuple[IntArray, IntArray]:
+        return self._indices, self._offsets
+
+    def __setstate__(self, state: tuple[IntArray, IntArray]) -> None:
+        self._indices, self._offsets = map(read_only, state)
+        self._sizes = read_only(np.diff(self._offsets))
+
+    @cached_property
+    def _digest(self) -> str:
+        digest = hashlib.sha256(len(self).to_bytes(8, "little"))
+        for array in (self._offsets, self._indices):
+            digest.update(array.astype("<i8", copy=False).data)
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def _extent(self) -> int:
+        """The length of the shortest dataset that has all the indices."""
+        return int(self._indices.max(initial=-1)) + 1
+
+    def _members_of(self, clients: IntArray) -> IntArray:
+        """Return these clients' indices end to end."""
+        if len(clients) == 1:
+            return self[int(clients[0])]
+        return gather(
+            self._indices, concatenated_ranges(self._offsets[clients], self._sizes[clients])
+        )
+
+    def _at_members(self, values: Array, name: str) -> Array:
+        """Look up one value a sample for each client's members in turn."""
+        try:
+            return gather(values, self._indices)
+        except IndexError:
+            raise ValueError(
+                f"{name} has {len(values)} entries, but the partition has the index "
+                f"{self._extent - 1}; pass one entry for each sample of the whole dataset"
+            ) from None
+
+    def _encode_members(self, labels: Labels, name: str = "labels") -> Encoding:
+        keys, codes = encode(as_labels(labels, name))
+        return Encoding(keys, self._at_members(codes, name))
+
+    def _cells(self, labels: Labels) -> tuple[Array, Cells]:
+        """Return the sorted distinct labels, and each client's counts of them."""
+        keys, codes = self._encode_members(labels)
+        return keys, Cells.tally(codes, self._offsets, len(keys))
+
+
+def as_partition(value: Any, name: str = "partition") -> Partition:
+    if not isinstance(value, Partition):
+        raise TypeError(
+            f"{name} must be a Partition, not {type(value).__name__}; "
+            "wrap index lists in Partition.from_indices(...)"
+        )
+    return value
