@@ -1,0 +1,191 @@
+"""How many samples of each cluster go from which client to which."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torchfedshard._core.arguments import as_flag
+from torchfedshard._core.arrays import FloatArray, IntArray, read_only, sums_by
+from torchfedshard._core.labels import Labels
+from torchfedshard.exchange._holdings import Holdings, as_uplink
+from torchfedshard.exchange._moves import checked_moves, transition_moves
+from torchfedshard.exchange._routing import partition_after, pool_of
+from torchfedshard.partition._partition import Partition
+
+
+@dataclass(frozen=True)
+class PlanNotes:
+    """What the planner knows about its plan."""
+
+    skew_bound: float
+    binding_limit: str
+
+
+class Exchange:
+    """A reshuffle of samples between the clients of a partition.
+
+    Get one from :meth:`from_transition`, :meth:`from_moves` or :func:`plan_exchange`. *Clusters*
+    are labels of any origin, such as classes or k-means ids. Cluster ``k`` is the k-th sorted
+    distinct label, unless ``keys`` lists them.
+
+    Example:
+        >>> shards = Partition.from_indices([[0, 1, 2, 3], [4, 5]])
+        >>> exchange = Exchange.from_moves(shards, [7, 7, 7, 7, 9, 9], [(0, 1, 0, 2), (1, 0, 1, 1)])
+        >>> [members.tolist() for members in exchange.apply()]
+        [[2, 3, 4], [5, 0, 1]]
+    """
+
+    _holdings: Holdings
+    _moves: IntArray
+    _offers: IntArray
+    _uplink: FloatArray
+    _notes: PlanNotes | None
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        raise TypeError("use Exchange.from_transition, Exchange.from_moves or plan_exchange")
+
+    @classmethod
+    def from_moves(
+        cls,
+        partition: Partition,
+        clusters: Labels,
+        moves: Any,
+        *,
+        uplink: Any = None,
+        private: Any = None,
+        keys: Labels | None = None,
+    ) -> "Exchange":
+        """Make an exchange from integer rows of (sender, receiver, cluster number, count).
+
+        Args:
+            partition: Who holds which sample now.
+            clusters: The cluster of each sample of the dataset.
+            moves: The rows, in any order. Rows for the same route and cluster add up.
+            uplink: Each client's seconds a sample; 1 by default.
+            private: A boolean mask of the samples that never leave their client.
+            keys: The clusters in the order that numbers them. Needed if one has no member.
+        """
+        holdings = Holdings.of(partition, clusters, keys, private)
+        return cls._of(holdings, checked_moves(moves, holdings), uplink)
+
+    @classmethod
+    def from_transition(
+        cls,
+        partition: Partition,
+        clusters: Labels,
+        transition: Any,
+        *,
+        uplink: Any = None,
+        keys: Labels | None = None,
+    ) -> "Exchange":
+        """Make an exchange from fractions.
+
+        Args:
+            partition: Who holds which sample now.
+            clusters: The cluster of each sample of the dataset.
+            transition: ``transition[d][k][j]`` is the fraction of client ``d``'s cluster ``k``
+                that goes to client ``j``, rounded down. A row sums to at most 1, and what is not
+                sent stays. ``transition[d][k][d]`` moves nothing: it sizes the :meth:`pool`.
+            uplink: Each client's seconds a sample; 1 by default.
+            keys: The clusters in the order that numbers them. Needed if one has no member.
+
+        Example:
+            >>> shards = Partition.from_indices([[0, 1, 2, 3], [4, 5]])
+            >>> exchange = Exchange.from_transition(shards, [0] * 6, [[[0.25, 0.5]], [[0, 0]]])
+            >>> exchange.moves.tolist(), exchange.pool().tolist()
+            ([[0, 1, 0, 2]], [2])
+        """
+        holdings = Holdings.of(partition, clusters, keys)
+        moves, offers = transition_moves(transition, holdings)
+        return cls._of(holdings, moves, uplink, offers=offers)
+
+    @classmethod
+    def _of(
+        cls,
+        holdings: Holdings,
+        moves: IntArray,
+        uplink: Any,
+        *,
+        offers: IntArray | None = None,
+        notes: PlanNotes | None = None,
+    ) -> "Exchange":
+        """Take over moves that are already checked and sorted."""
+        exchange = object.__new__(cls)
+        exchange._holdings = holdings
+        exchange._moves = moves
+        exchange._offers = moves[:0] if offers is None else offers
+        exchange._uplink = as_uplink(uplink, holdings.num_clients)
+        exchange._notes = notes
+        return exchange
+
+    @property
+    def moves(self) -> IntArray:
+        """Sorted rows of (sender, receiver, cluster number, count > 0)."""
+        return read_only(self._moves)
+
+    @property
+    def num_moved(self) -> int:
+        """How many samples move in all."""
+        return int(self._moves[:, 3].sum())
+
+    @property
+    def latency(self) -> float:
+        """The seconds that the slowest sender needs."""
+        return float(self._seconds(self._moves).max())
+
+    @property
+    def pool_latency(self) -> float:
+        """The seconds that all clients together need to upload the pool."""
+        return sum(self._seconds(self._offers).tolist(), 0.0)
+
+    @property
+    def skew_bound(self) -> float | None:
+        """For a planned exchange, a skew that no plan within the same limits gets below."""
+        return None if self._notes is None else self._notes.skew_bound
+
+    def apply(self, *, seed: int | None = None, copy: bool = False) -> Partition:
+        """Return the partition after the exchange.
+
+        A client has its unsent samples in their order, then arrivals by sender, then by cluster.
+
+        Args:
+            seed: Draws the members that move. Without it, a sender cuts them from the front of a
+                cluster, for receivers in ascending order.
+            copy: Senders keep what they send, too.
+        """
+        return partition_after(self._holdings, self._moves, seed, as_flag(copy, "copy"))
+
+    def pool(self, *, seed: int | None = None) -> IntArray:
+        """Return the samples that clients offer for distillation, by client and then by cluster.
+
+        :meth:`apply` moves none of them when it has the same seed.
+        """
+        return pool_of(self._holdings, self._moves, self._offers, seed)
+
+    def __repr__(self) -> str:
+        holdings = self._holdings
+        return (
+            f"Exchange({self.num_moved:,} samples among {holdings.num_clients:,} clients, "
+            f"{holdings.num_clusters:,} clusters)"
+        )
+
+    def __str__(self) -> str:
+        """Describe the exchange as a dry run."""
+        sender, receiver, cluster, count = self._moves.T
+        before = self._holdings.held
+        after = before.plus(sender, cluster, -count).plus(receiver, cluster, count)
+        lines = {
+            "moves": f"{self.num_moved:,} of {int(before.count.sum()):,} samples",
+            "latency": f"{self.latency:g} s",
+            "skew": f"{before.skew():.4f} before, {after.skew():.4f} after",
+        }
+        if self._notes is not None:
+            lines["skew"] += f" (bound {self._notes.skew_bound:.4f})"
+            lines["binding limit"] = self._notes.binding_limit
+        if len(self._offers):
+            lines["pool"] = f"{int(self._offers[:, 3].sum()):,} samples, {self.pool_latency:g} s"
+        width = max(map(len, lines)) + 2
+        title = f"Exchange among {before.shape[0]:,} clients, {before.shape[1]:,} clusters"
+        return "\n".join([title, *(f"  {name:<{width}}{text}" for name, text in lines.items())])
+
+    def _seconds(self, rows: IntArray) -> FloatArray:
+        return sums_by(rows[:, 0], rows[:, 3], len(self._uplink)) * self._uplink

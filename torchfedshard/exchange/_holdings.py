@@ -1,0 +1,80 @@
+"""What each client holds of each cluster before an exchange, and what of that may move."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchfedshard._core.arguments import as_weights
+from torchfedshard._core.arrays import Array, FloatArray
+from torchfedshard._core.grouping import Encoding, code_type, encode
+from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard.partition._cells import Cells
+from torchfedshard.partition._partition import Partition, as_partition
+
+
+@dataclass(frozen=True, eq=False)
+class Holdings:
+    partition: Partition
+    keys: Array
+    held: Cells
+    movable: Cells
+    movable_codes: Array
+    """The cluster of each client's members in turn. A private member has ``len(keys)``."""
+
+    @classmethod
+    def of(
+        cls, partition: Partition, clusters: Labels, keys: Labels | None = None, private: Any = None
+    ) -> "Holdings":
+        partition = as_partition(partition)
+        found, codes = encode(as_labels(clusters, "clusters"))
+        if keys is not None:
+            found, codes = _renumbered(Encoding(found, codes), as_labels(keys, "keys"))
+        member_codes = partition._at_members(codes, "clusters")
+        held = Cells.tally(member_codes, partition._offsets, len(found))
+        if private is None:
+            return cls(partition, found, held, held, member_codes)
+
+        mask = as_private_mask(private, len(codes)).view(np.uint8)
+        member_codes[partition._at_members(mask, "private") != 0] = len(found)
+        cells = Cells.tally(member_codes, partition._offsets, len(found) + 1)
+        free = cells.code < len(found)
+        movable = Cells(held.shape, cells.client[free], cells.code[free], cells.count[free])
+        return cls(partition, found, held, movable, member_codes)
+
+    @property
+    def num_clients(self) -> int:
+        return len(self.partition)
+
+    @property
+    def num_clusters(self) -> int:
+        return len(self.keys)
+
+
+def as_private_mask(private: Any, num_samples: int) -> Array:
+    mask = as_labels(private, "private")
+    if len(mask) and mask.dtype.kind != "b":
+        raise TypeError(f"private must be a boolean mask over the samples, not of {mask.dtype}")
+    if len(mask) != num_samples:
+        raise ValueError(
+            f"private has {len(mask)} entries but clusters has {num_samples}; pass one a sample"
+        )
+    return mask.astype(np.bool_, copy=False)
+
+
+def as_uplink(uplink: Any, num_clients: int) -> FloatArray:
+    if uplink is None:
+        return np.ones(num_clients)
+    return as_weights(uplink, "uplink", (num_clients,), "seconds a sample, for each client")
+
+
+def _renumbered(clusters: Encoding, keys: Array) -> Encoding:
+    number_of = {key: number for number, key in enumerate(keys.tolist())}
+    if len(number_of) < len(keys):
+        repeated = next(key for at, key in enumerate(keys.tolist()) if number_of[key] != at)
+        raise ValueError(f"keys lists {repeated!r} twice; list each cluster once")
+    try:
+        numbers = [number_of[key] for key in clusters.keys.tolist()]
+    except KeyError as error:
+        raise ValueError(f"keys lacks the cluster {error}; list every cluster") from None
+    return Encoding(keys.copy(), np.array(numbers, dtype=code_type(len(keys)))[clusters.codes])
