@@ -1,0 +1,1 @@
+"""Datasets, file readers, preprocessing and loaders. Import them from ``torchfedshard``."""

@@ -1,0 +1,48 @@
+"""Gives a sampler's placeholders something to load."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from torchfedshard._core.arguments import as_int
+
+
+class PaddedDataset(Dataset[tuple[Any, bool]]):
+    """Returns ``(sample, is_real)``, so that placeholders can be left out of a metric.
+
+    A placeholder is an index of at least ``len(dataset)``, as ``tail="pad"`` and ``num_padded``
+    yield them.
+
+    Args:
+        dataset: A map-style dataset.
+        padded_sample: What a placeholder loads; by default sample 0.
+
+    Example:
+        >>> padded = PaddedDataset(["a", "b"])
+        >>> len(padded), padded[1], padded[2]
+        (2, ('b', True), ('a', False))
+    """
+
+    def __init__(self, dataset: Any, padded_sample: Any = None) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise TypeError(f"dataset must be a map-style dataset, not {type(dataset).__name__}")
+        if padded_sample is None and len(dataset) == 0:
+            raise ValueError(
+                "dataset is empty, so it has no sample 0 to pad with; pass padded_sample"
+            )
+        self.dataset = dataset
+        self.padded_sample = padded_sample
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> tuple[Any, bool]:
+        index = as_int(index, "index", minimum=-len(self))
+        if index < len(self):
+            return self.dataset[index % len(self)], True
+        return self.dataset[0] if self.padded_sample is None else self.padded_sample, False
+
+    def __iter__(self) -> Iterator[tuple[Any, bool]]:
+        # Python's default would index on for ever, since no index is out of range.
+        return (self[index] for index in range(len(self)))

@@ -1,0 +1,97 @@
+"""Stage 1: which samples a rank draws from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchfedshard import _native
+from torchfedshard._core.arrays import MAX_INDEX, IntArray, read_only, sums_by
+from torchfedshard._core.labels import as_labels
+from torchfedshard._ranks import Ranks
+from torchfedshard.partition._partition import Partition
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """``size`` entries, which ``readers`` ranks put in the same order and split among them."""
+
+    size: int
+    readers: int
+    reader: int
+    """This rank's place among the readers."""
+    stream: int
+    """Tells this source's random order from those of the other sources."""
+    smallest: int
+    """The size of the smallest source on any rank."""
+    largest: int
+    members: IntArray | None = None
+    """The dataset index of each entry. Without it, an entry is its own index."""
+    partition: Partition | None = None
+    clients: IntArray | None = None
+
+
+def shared_source(num_samples: int, num_padded: int, ranks: Ranks) -> Source:
+    size = num_samples + num_padded
+    if size > MAX_INDEX:
+        raise ValueError(f"num_padded={num_padded} takes the epoch beyond 2**63 - 1 entries")
+    if num_padded and size % ranks.world_size:
+        fitting = -num_samples % ranks.world_size
+        raise ValueError(
+            f"{num_samples} samples plus num_padded={num_padded} do not divide among "
+            f"{ranks.world_size} ranks; pass num_padded={fitting}, or use tail='pad'"
+        )
+    return Source(size, ranks.world_size, ranks.rank, 0, size, size)
+
+
+def as_local_sizes(local_sizes: Any, num_samples: int, ranks: Ranks) -> IntArray:
+    sizes = as_labels(local_sizes, "local_sizes")
+    if len(sizes) != ranks.world_size:
+        raise ValueError(
+            f"local_sizes has {len(sizes)} entries for {ranks.world_size} ranks; pass one a rank"
+        )
+    if sizes.dtype.kind not in "iu" or not 0 <= int(sizes.min()) <= int(sizes.max()) <= MAX_INDEX:
+        raise ValueError(f"local_sizes must be integers of at least 0, not {sizes}")
+    if sizes[ranks.rank] != num_samples:
+        raise ValueError(
+            f"local_sizes[{ranks.rank}] is {sizes[ranks.rank]}, but this rank's dataset has "
+            f"{num_samples} samples; pass the length of each rank's own dataset"
+        )
+    return sizes.astype(np.int64)
+
+
+def local_source(sizes: IntArray, ranks: Ranks) -> Source:
+    return Source(int(sizes[ranks.rank]), 1, 0, ranks.rank, int(sizes.min()), int(sizes.max()))
+
+
+def partition_source(partition: Partition, num_samples: int, ranks: Ranks) -> Source:
+    if partition._extent > num_samples:
+        raise ValueError(
+            f"partition has the index {partition._extent - 1}, but the dataset has {num_samples} "
+            "samples; pass the dataset that the partition was made for"
+        )
+    num_clients, world_size = len(partition), ranks.world_size
+    if num_clients > world_size:
+        rank_of_client = _native.pack_by_size(partition.sizes, world_size)
+        clients = np.flatnonzero(rank_of_client == ranks.rank)
+        sizes, readers = sums_by(rank_of_client, partition.sizes, world_size), 1
+    elif world_size % num_clients == 0:
+        sizes, readers = partition.sizes, world_size // num_clients
+        clients = np.array([ranks.rank // readers], dtype=np.int64)
+    else:
+        raise ValueError(
+            f"partition has {num_clients} clients for {world_size} ranks; with fewer clients than "
+            "ranks, the ranks must be a multiple of the clients"
+        )
+    members = partition._members_of(clients)
+    return Source(
+        size=len(members),
+        readers=readers,
+        reader=ranks.rank % readers,
+        stream=int(clients[0]),
+        smallest=int(sizes.min()),
+        largest=int(sizes.max()),
+        members=members,
+        partition=partition,
+        clients=read_only(clients),
+    )
