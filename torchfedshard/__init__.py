@@ -9,26 +9,47 @@ from torchfedshard.exchange import Exchange
 from torchfedshard.partition import Partition
 
 if TYPE_CHECKING:
+    from torchfedshard.data._array_dataset import ArrayDataset
+    from torchfedshard.data._labels import read_labels
+    from torchfedshard.data._loader import make_loader
+    from torchfedshard.data._mindrecord import MindRecordDataset
     from torchfedshard.data._padded import PaddedDataset
+    from torchfedshard.data._preprocess import preprocess
+    from torchfedshard.exchange import plan_exchange
     from torchfedshard.sampling import ClientSchedule, DistributedShardSampler
+    from torchfedshard.silo import exchange_samples
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArrayDataset",
     "ClientSchedule",
     "ClusterIndex",
     "DistributedShardSampler",
     "Exchange",
+    "MindRecordDataset",
     "PaddedDataset",
     "Partition",
+    "exchange_samples",
+    "make_loader",
     "partition",
+    "plan_exchange",
+    "preprocess",
+    "read_labels",
 ]
 
 # Loaded on first use, so that working with labels and partitions does not import torch.
 _LAZY_MODULES = {
+    "ArrayDataset": "data._array_dataset",
     "ClientSchedule": "sampling",
     "DistributedShardSampler": "sampling",
+    "MindRecordDataset": "data._mindrecord",
     "PaddedDataset": "data._padded",
+    "exchange_samples": "silo",
+    "make_loader": "data._loader",
+    "preprocess": "data._preprocess",
+    "read_labels": "data._labels",
+    "plan_exchange": "exchange",
 }
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
