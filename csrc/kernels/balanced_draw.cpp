@@ -12,14 +12,11 @@ struct Lanes {
 };
 
 TFS_INLINE void encrypt_lanes(Lanes* lanes, size_t count, const feistel::Keys* keys) {
-  for (int r = 0; r < feistel::kRounds; r += 2) {
-    const uint32_t first_key = keys->round[r], second_key = keys->round[r + 1];
-    for (size_t i = 0; i < count; ++i) {
-      const feistel::Shape shape{lanes->high_count[i], lanes->high_shift[i], lanes->low_shift[i]};
-      feistel::two_rounds(lanes->high[i], lanes->low[i], shape, first_key + lanes->tweak[i],
-                          second_key + lanes->tweak[i]);
-    }
-  }
+  const auto shape_of = [=](size_t i) {
+    return feistel::Shape{lanes->high_count[i], lanes->high_shift[i], lanes->low_shift[i]};
+  };
+  const auto tweak_of = [=](size_t i) { return lanes->tweak[i]; };
+  feistel::encrypt(lanes->high, lanes->low, count, *keys, shape_of, tweak_of);
 }
 
 }  // namespace

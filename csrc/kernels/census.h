@@ -1,7 +1,7 @@
 // Counts integer labels that lie close together, then groups or encodes them.
 //
 // The labels belong to the caller and another thread may write to them. So every pass checks what
-// it reads, and a change ends in an error, never in a write out of bounds.
+// it reads, and a change ends in an error or in some valid code, never in a write out of bounds.
 #pragma once
 
 #include <limits>
@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
+#include "batches.h"
 #include "parallel.h"
-#include "simd.h"
 
 namespace tfs {
 
@@ -54,6 +54,9 @@ class Census {
     }
     offsets[num_keys()] = static_cast<int64_t>(start);
 
+    if (tables_.size() > 1) {
+      run_workers(tables_.size(), [&](size_t worker) { touch_pages(worker, order); });
+    }
     run_workers(tables_.size(), [&](size_t worker) { scatter(worker, order); });
 
     const size_t* end = ends.data();
@@ -65,12 +68,11 @@ class Census {
   // Writes each label's place among the sorted keys.
   template <class Code>
   void encode(Span<Code> codes) const {
-    std::vector<Code> code_of(width_);
+    std::vector<Code> code_of(width_ + 1);
     for (size_t k = 0; k < num_keys(); ++k) code_of[occupied_[k]] = static_cast<Code>(k);
     run_workers(tables_.size(), [&](size_t worker) {
-      const Code* table = code_of.data();
-      Code* out = codes.data;
-      require(scan(worker, [=](size_t i, size_t slot) { out[i] = table[slot]; }), kChanged);
+      scan(worker,
+           [table = code_of.data(), codes](size_t i, size_t slot) { codes[i] = table[slot]; });
     });
   }
 
@@ -98,47 +100,44 @@ class Census {
     return {lowest, highest};
   }
 
-  // Calls visit(position, slot) for a worker's labels; false if one has no slot.
-  template <class Visit>
-  TFS_INLINE bool scan(size_t worker, Visit visit) const {
+  // Calls in_batches with the slots of a worker's labels. A label without a slot gets slot width_.
+  template <class... Steps>
+  TFS_INLINE void scan(size_t worker, Steps... steps) const {
     const auto [first, last] = share_of(labels_.size, worker, tables_.size());
-    const T* labels = labels_.data;
-    const uint64_t base = base_, width = width_;
-    for (size_t i = first; i < last; ++i) {
+    const auto slot_at = [labels = labels_.data, base = base_, width = uint64_t{width_}](size_t i) {
       const uint64_t slot = bits_of(labels[i]) - base;
-      if (slot >= width) return false;
-      visit(i, slot);
-    }
-    return true;
+      return static_cast<size_t>(slot < width ? slot : width);
+    };
+    in_batches(first, last, slot_at, steps...);
   }
 
   bool count() {
-    std::atomic<bool> fits{true};
     run_workers(tables_.size(), [&](size_t worker) {
-      tables_[worker].resize(width_ + 8);  // The slack keeps tables off each other's cache lines.
-      size_t* counts = tables_[worker].data();
-      if (!scan(worker, [=](size_t, size_t slot) { ++counts[slot]; })) fits = false;
+      tables_[worker].resize(width_ + 16);  // The slack keeps tables off each other's cache lines.
+      scan(worker, [counts = tables_[worker].data()](size_t, size_t slot) { ++counts[slot]; });
     });
-    if (!fits) return false;
-    for (size_t slot = 0; slot < width_; ++slot) {
+    for (size_t slot = 0; slot <= width_; ++slot) {
       size_t total = 0;
       for (const auto& table : tables_) total += table[slot];
       if (total > 0) occupied_.push_back(slot);
     }
-    return true;
+    return occupied_.empty() || occupied_.back() != width_;
+  }
+
+  // Otherwise the workers would all fault on the same pages, and wait for each other.
+  void touch_pages(size_t worker, Span<int64_t> order) const {
+    const auto [first, last] = share_of(order.size, worker, tables_.size());
+    for (size_t i = first; i < last; i += 512) order[i] = 0;
   }
 
   void scatter(size_t worker, Span<int64_t> order) {
-    size_t* cursors = tables_[worker].data();
-    const size_t last = order.size - 1;
-    int64_t* out = order.data;
-    require(scan(worker,
-                 [=](size_t i, size_t slot) {
-                   const size_t at = std::min(cursors[slot]++, last);
-                   TFS_PREFETCH(out + std::min(at + 8, last));
-                   out[at] = static_cast<int64_t>(i);
-                 }),
-            kChanged);
+    const auto advance = [cursors = tables_[worker].data(), order](size_t slot) {
+      const size_t at = cursors[slot]++;
+      require(at < order.size, kChanged);
+      prefetch(order.data, at + 8);
+      return at;
+    };
+    scan(worker, advance, [order](size_t i, size_t at) { order[at] = static_cast<int64_t>(i); });
   }
 
   Span<const T> labels_;

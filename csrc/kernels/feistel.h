@@ -68,11 +68,29 @@ TFS_INLINE uint32_t fold(uint32_t x, uint32_t m) {
 }
 
 // Both halves add rather than XOR: with XOR some sizes would get even permutations only.
-TFS_INLINE void two_rounds(uint32_t& high, uint32_t& low, Shape shape, uint32_t first_key,
-                           uint32_t second_key) {
-  const uint32_t step = fold(hash(low ^ first_key) >> shape.high_shift, shape.high_count);
-  high = fold(high + step, shape.high_count);
-  low = (low + (hash(high ^ second_key) >> shape.low_shift)) & (0xffffffffu >> shape.low_shift);
+TFS_INLINE uint32_t next_high(uint32_t high, uint32_t low, Shape shape, uint32_t key) {
+  const uint32_t step = fold(hash(low ^ key) >> shape.high_shift, shape.high_count);
+  return fold(high + step, shape.high_count);
+}
+
+TFS_INLINE uint32_t next_low(uint32_t high, uint32_t low, Shape shape, uint32_t key) {
+  return (low + (hash(high ^ key) >> shape.low_shift)) & (0xffffffffu >> shape.low_shift);
+}
+
+// Encrypts `count` values, where lane i has the shape shape_of(i) and adds tweak_of(i) to the keys.
+// A loop for each round keeps the chains of dependent multiplications short.
+template <class ShapeOf, class TweakOf>
+TFS_INLINE void encrypt(uint32_t* __restrict high, uint32_t* __restrict low, size_t count,
+                        const Keys& keys, ShapeOf shape_of, TweakOf tweak_of) {
+  for (int r = 0; r < kRounds; r += 2) {
+    const uint32_t high_key = keys.round[r], low_key = keys.round[r + 1];
+    for (size_t i = 0; i < count; ++i) {
+      high[i] = next_high(high[i], low[i], shape_of(i), high_key + tweak_of(i));
+    }
+    for (size_t i = 0; i < count; ++i) {
+      low[i] = next_low(high[i], low[i], shape_of(i), low_key + tweak_of(i));
+    }
+  }
 }
 
 // Cycle walking: encrypts `value` again until it is below `size`. `tweak` varies the keys.
@@ -80,9 +98,7 @@ inline uint64_t walk_into_range(uint64_t value, uint64_t size, Shape shape, cons
                                 uint32_t tweak) {
   while (value >= size) {
     uint32_t high = shape.high_of(value), low = shape.low_of(value);
-    for (int r = 0; r < kRounds; r += 2) {
-      two_rounds(high, low, shape, keys.round[r] + tweak, keys.round[r + 1] + tweak);
-    }
+    encrypt(&high, &low, 1, keys, [=](size_t) { return shape; }, [=](size_t) { return tweak; });
     value = shape.join(high, low);
   }
   return value;

@@ -17,10 +17,7 @@ void gather(Span<const T> values, Span<const int64_t> indices, Span<T> out, size
     const int64_t* at = indices.data;
     T* to = out.data;
     for (size_t i = first; i < last; ++i) {
-      if (i + kLookAhead < last) {
-        const auto ahead = static_cast<uint64_t>(at[i + kLookAhead]);
-        if (ahead < from.size) TFS_PREFETCH(from.data + ahead);
-      }
+      if (i + kLookAhead < last) prefetch(from.data, static_cast<uint64_t>(at[i + kLookAhead]));
       const auto index = static_cast<uint64_t>(at[i]);
       if (index >= from.size) throw std::out_of_range("an index lies outside the array");
       to[i] = from[index];

@@ -27,12 +27,8 @@ TFS_INLINE void encrypt_lanes(uint64_t* values, size_t count, uint64_t size, fei
     low[i] = shape.low_of(values[i]);
   }
   require(flags >> 63 == 0, "a position lies outside the permutation");
-  for (int r = 0; r < feistel::kRounds; r += 2) {
-    const uint32_t first_key = keys->round[r], second_key = keys->round[r + 1];
-    for (size_t i = 0; i < count; ++i) {
-      feistel::two_rounds(high[i], low[i], shape, first_key, second_key);
-    }
-  }
+  feistel::encrypt(
+      high, low, count, *keys, [=](size_t) { return shape; }, [](size_t) { return 0u; });
   for (size_t i = 0; i < count; ++i) values[i] = shape.join(high[i], low[i]);
   if (!any_outside(values, count, size)) return;
   for (size_t i = 0; i < count; ++i) {

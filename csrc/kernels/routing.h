@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "batches.h"
 #include "parallel.h"
 #include "random.h"
 
@@ -53,10 +54,13 @@ class Router {
       return;
     }
     int64_t* kept = place(job_.kept_targets[client], members.size - num_cut);
-    for (size_t i = 0, written = 0; written < members.size - num_cut; ++i) {
-      kept[written] = members[i];
-      written += stays_[i];
-    }
+    // Every member is written, and overwritten unless it stays. So stop at the last that stays.
+    size_t last = members.size, written = 0;
+    while (last > 0 && !stays_[last - 1]) --last;
+    in_batches(
+        0, last, [stays = stays_.data()](size_t i) { return size_t{stays[i]}; },
+        [&written](size_t stays) { return std::exchange(written, written + stays); },
+        [=](size_t i, size_t at) { kept[at] = members[i]; });
   }
 
  private:
@@ -76,16 +80,17 @@ class Router {
     }
     starts_.assign(num_buckets + 2, 0);
     size_t* starts = starts_.data();
-    const size_t* bucket_of = bucket_of_.data();
-    const size_t num_codes = job_.num_codes;
-    for (const Code code : codes) {
-      require(code < num_codes, "a code exceeds the number of clusters");
-      ++starts[bucket_of[code] + 2];
-    }
+    const auto bucket_at = [codes, table = bucket_of_.data(), limit = job_.num_codes](size_t i) {
+      const size_t code = codes[i];
+      require(code < limit, "a code exceeds the number of clusters");
+      return table[code];
+    };
+    in_batches(0, codes.size, bucket_at, [=](size_t, size_t bucket) { ++starts[bucket + 2]; });
     for (size_t b = 2; b < starts_.size(); ++b) starts[b] += starts[b - 1];
     positions_.resize(codes.size);
-    size_t* positions = positions_.data();
-    for (size_t i = 0; i < codes.size; ++i) positions[starts[bucket_of[codes[i]] + 1]++] = i;
+    in_batches(
+        0, codes.size, bucket_at, [=](size_t bucket) { return starts[bucket + 1]++; },
+        [positions = positions_.data()](size_t i, size_t at) { positions[at] = i; });
   }
 
   size_t cut_runs(size_t client, Span<const Run> runs, Span<const int64_t> members) {
@@ -101,7 +106,8 @@ class Router {
         const auto count = static_cast<size_t>(run->count);
         require(count <= rest.size, "a run exceeds its cluster");
         if (job_.key) random.shuffle_front(rest, count);
-        for (size_t i = 0; i < count; ++i) stays[rest[i]] = 0;
+        const auto position_at = [rest](size_t i) { return rest[i]; };
+        in_batches(0, count, position_at, [=](size_t, size_t position) { stays[position] = 0; });
         if (run->target >= 0) {
           int64_t* arrivals = place(run->target, count);
           for (size_t i = 0; i < count; ++i) arrivals[i] = members[rest[i]];

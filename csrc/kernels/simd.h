@@ -2,13 +2,12 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 
 #if defined(__GNUC__)
 #define TFS_INLINE inline __attribute__((always_inline))
-#define TFS_PREFETCH(address) __builtin_prefetch(address)
 #else
 #define TFS_INLINE __forceinline
-#define TFS_PREFETCH(address) static_cast<void>(address)
 #endif
 
 #if defined(__GNUC__) && defined(__x86_64__)
@@ -16,6 +15,15 @@
 #endif
 
 namespace tfs {
+
+// A hint that array[index] is needed soon. The index may lie outside the array.
+template <class T>
+TFS_INLINE void prefetch([[maybe_unused]] const T* array, [[maybe_unused]] uint64_t index) {
+#if defined(__GNUC__)
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(array) + index * sizeof(T)));
+#endif
+}
 
 enum class SimdLevel { kBaseline, kAvx2, kAvx512 };
 

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "batches.h"
 #include "parallel.h"
 
 namespace tfs {
@@ -25,10 +26,15 @@ std::vector<Cell> tally(Span<const Code> codes, const Groups& clients, size_t nu
     std::vector<Cell> cells;
     const auto [first, last] = share_of(clients, worker, workers);
     for (size_t client = first; client < last; ++client) {
-      for (const Code code : clients.of(codes, client)) {
-        require(code < counts.size(), "a code exceeds the number of labels");
-        if (counts[code]++ == 0) seen.push_back(code);
-      }
+      const auto own = clients.of(codes, client);
+      const auto code_at = [own, num_codes](size_t i) {
+        const size_t code = own[i];
+        require(code < num_codes, "a code exceeds the number of labels");
+        return code;
+      };
+      in_batches(0, own.size, code_at, [table = counts.data(), &seen](size_t, size_t code) {
+        if (table[code]++ == 0) seen.push_back(static_cast<Code>(code));
+      });
       std::sort(seen.begin(), seen.end());
       for (const Code code : seen) {
         cells.push_back({static_cast<int64_t>(client), code, counts[code]});
