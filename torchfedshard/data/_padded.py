@@ -1,11 +1,13 @@
 """Gives a sampler's placeholders something to load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int
+from torchfedshard.data._stacked import StackedSamples, as_rows, stacked_batch
 
 
 class PaddedDataset(Dataset[tuple[Any, bool]]):
@@ -42,6 +44,22 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
         if index < len(self):
             return self.dataset[index % len(self)], True
         return self.dataset[0] if self.padded_sample is None else self.padded_sample, False
+
+    def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, bool]]:
+        rows = as_rows(indices)
+        is_real = rows < len(self)
+        read_batch = getattr(self.dataset, "__getitems__", None)
+        if (
+            read_batch is None
+            or type(self).__getitem__ is not PaddedDataset.__getitem__
+            or (self.padded_sample is not None and not is_real.all())
+            or (rows < 0).any()
+        ):
+            return [self[index] for index in indices]
+        samples, flags = read_batch(np.where(is_real, rows, 0).tolist()), is_real.tolist()
+        if (batch := stacked_batch(samples)) is None:
+            return list(zip(samples, flags, strict=True))
+        return StackedSamples((batch, is_real), lambda _: zip(samples, flags, strict=True))
 
     def __iter__(self) -> Iterator[tuple[Any, bool]]:
         # Python's default would index on for ever, since no index is out of range.

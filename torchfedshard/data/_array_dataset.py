@@ -1,0 +1,214 @@
+"""A dataset over arrays, which reads a batch with one gather."""
+
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from torchfedshard._core.arguments import plain_scalar
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard.data._mapped import MappedView
+from torchfedshard.data._stacked import StackedSamples, StackedTensors, as_rows, outside_error
+from torchfedshard.data._structure import is_text, map_columns, named_columns, rebuilt
+
+
+class ArrayDataset(Dataset[Any]):
+    """Sample ``i`` is row ``i`` of each array. ``make_loader`` reads a batch with one gather.
+
+    Samples and batches have the structure of ``data``. They hold tensors, or ``str`` and ``bytes``
+    for arrays of those, and are copies. A slice or a list of indices gives a batch.
+
+    Args:
+        data: An array, or a tuple or dict of arrays of one length: tensors, NumPy arrays or memory
+            maps. They are not copied, and a memory map is pickled as its place in the file.
+        batch_transform: Takes a whole batch and returns one of the same length. A single sample
+            goes through it as a batch of one.
+
+    Example:
+        >>> dataset = ArrayDataset({"x": np.eye(3), "y": np.array([7, 8, 9])})
+        >>> len(dataset), dataset[1]["y"], dataset[[2, 0]]["y"]
+        (3, tensor(8), tensor([9, 7]))
+    """
+
+    def __init__(self, data: Any, *, batch_transform: Callable[[Any], Any] | None = None) -> None:
+        if batch_transform is not None and not callable(batch_transform):
+            raise TypeError(
+                f"batch_transform must be a function of a batch, not {reprlib.repr(batch_transform)}"
+            )
+        self._batch_transform = batch_transform
+        self._adopt(_checked(data, "data"))
+
+    @property
+    def data(self) -> Any:
+        """The arrays, in the structure that was passed."""
+        return map_columns(lambda column: column, self._data)
+
+    @property
+    def batch_transform(self) -> Callable[[Any], Any] | None:
+        """The function that every batch goes through, if any."""
+        return self._batch_transform
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._batch(np.arange(*index.indices(self._size), dtype=np.int64))
+        if isinstance(index, tuple):
+            raise TypeError(f"index must pick samples, not be the tuple {index}; index .data")
+        index = plain_scalar(index)
+        if hasattr(index, "__len__"):
+            return self._batch(as_rows(index))
+        return map_columns(lambda column: column[0], self._batch(as_rows([index])))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if type(self).__getitem__ is not ArrayDataset.__getitem__ or len(indices) == 0:
+            return [self[index] for index in indices]
+        batch = self._batch(as_rows(indices))
+        return StackedTensors(batch) if isinstance(batch, torch.Tensor) else StackedSamples(batch)
+
+    def __repr__(self) -> str:
+        columns = ", ".join(
+            f"{name}: {str(column.dtype).removeprefix('torch.')} {tuple(column.shape[1:])}"
+            for name, column in named_columns(self._data, "data")
+        )
+        return f"ArrayDataset({self._size:,} samples; {columns})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        def portable(column: Any) -> Any:
+            view = self._views[id(column)]
+            return view if view is not None and view.is_current() else column
+
+        state = vars(self) | {"_data": map_columns(portable, self._data)}
+        del state["_views"], state["_gather"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._adopt(self._data)
+
+    def __copy__(self) -> "ArrayDataset":
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+    def _adopt(self, data: Any) -> None:
+        (first_name, first), *others = columns = list(named_columns(data, "data"))
+        for name, column in others:
+            if len(column) != len(first):
+                raise ValueError(
+                    f"{name} has {len(column)} rows, but {first_name} has {len(first)}; the first "
+                    "axis of every array must count the samples"
+                )
+        self._data, self._size = data, len(first)
+        self._views = {id(column): MappedView.of(column) for _, column in columns}
+        self._gather = _gatherer(data)
+
+    def _batch(self, rows: IntArray) -> Any:
+        try:
+            batch = self._gather(rows)
+        except IndexError:
+            raise outside_error(rows, self._size) from None
+        if self._batch_transform is None:
+            return batch
+        return map_columns(
+            lambda column: _transformed(column, len(rows)), self._batch_transform(batch)
+        )
+
+
+def _checked(data: Any, name: str) -> Any:
+    """Return ``data`` with plain containers, and each column as a tensor or an array."""
+    if isinstance(data, tuple | Mapping):
+        if len(data) == 0:
+            raise ValueError(f"{name} is empty; it must hold at least one array")
+        keys = data if isinstance(data, Mapping) else range(len(data))
+        return rebuilt(data, [_checked(data[key], f"{name}[{key!r}]") for key in keys])
+    if isinstance(data, list):
+        if data and getattr(data[0], "ndim", 0) > 0:
+            raise TypeError(
+                f"{name} is a list of arrays; pass a tuple if they are columns, or stack them if "
+                "they are samples"
+            )
+        data = _from_list(data, name)
+    if not hasattr(data, "__array__"):
+        raise TypeError(
+            f"{name} must be an array, or a tuple or dict of arrays, not {reprlib.repr(data)}"
+        )
+    column = data if isinstance(data, torch.Tensor | np.ndarray) else np.asarray(data)
+    if column.ndim == 0:
+        raise ValueError(f"{name} must have one row a sample, not be the single value {column}")
+    if isinstance(column, np.ndarray):
+        _check_elements(column, name)
+    return column
+
+
+def _from_list(values: list[Any], name: str) -> Array:
+    try:
+        return np.array(values, dtype=object if is_text(values) else None)
+    except ValueError as error:
+        raise ValueError(f"{name} has rows of different lengths; pad them to one") from error
+
+
+def _check_elements(column: Array, name: str) -> None:
+    if np.ma.is_masked(column):
+        raise ValueError(f"{name} has masked values; fill them with .filled(...)")
+    if column.dtype.kind in "biufc":
+        return
+    text = column.dtype.kind in "SUT" or (
+        column.dtype.kind == "O" and all(isinstance(item, str | bytes) for item in column)
+    )
+    if not text or column.ndim != 1:
+        raise TypeError(
+            f"{name} must hold numbers, or one string a sample, not {column.dtype} of shape "
+            f"{column.shape}; convert it with .astype(...), and pad rows of different lengths"
+        )
+
+
+def _gatherer(data: Any) -> Callable[[IntArray], Any]:
+    """Return the fastest function from rows to their batch. The choices are made once, here."""
+    if isinstance(data, tuple | dict):
+        parts = [_gatherer(part) for part in (data.values() if isinstance(data, dict) else data)]
+        if type(data) is tuple:
+            return lambda rows: tuple([part(rows) for part in parts])
+        return lambda rows: rebuilt(data, [part(rows) for part in parts])
+    if isinstance(data, torch.Tensor):
+        if not _is_plain_memory(data):
+            return lambda rows: data[torch.from_numpy(rows.copy())]
+        # A view that was kept would dangle once a spawned worker moves the tensor to shared memory.
+        return lambda rows: torch.from_numpy(data.numpy().take(rows, 0))
+    array = np.asarray(data)
+    if array.dtype.kind not in "biufc":
+        return lambda rows: array[rows].tolist()
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
+        return lambda rows: torch.from_numpy(array.take(rows, 0))
+    # `take` would first copy the whole of such an array.
+    native = array.dtype.newbyteorder("=")
+    return lambda rows: torch.from_numpy(np.ascontiguousarray(array[rows], native))
+
+
+def _is_plain_memory(tensor: torch.Tensor) -> bool:
+    try:
+        return bool(tensor.numpy().flags.c_contiguous)
+    except (TypeError, RuntimeError):  # On a GPU, with a gradient, or of a type that NumPy lacks.
+        return False
+
+
+def _transformed(column: Any, size: int) -> Any:
+    if isinstance(column, np.ndarray) and column.ndim:
+        numeric = column.dtype.kind in "biufc"
+        column = torch.from_numpy(np.ascontiguousarray(column)) if numeric else column.tolist()
+    if isinstance(column, torch.Tensor):
+        if column.shape[:1] == (size,):
+            return column
+        found = f"a tensor of shape {tuple(column.shape)}"
+    elif isinstance(column, list | tuple) and len(column) == size:
+        return column
+    else:
+        found = reprlib.repr(column)
+    raise ValueError(
+        f"batch_transform returned {found} for a batch of {size}; it must return arrays with one "
+        "row a sample, alone or in a tuple or dict"
+    )
