@@ -9,6 +9,7 @@ from torchfedshard.partition._dirichlet import client_dirichlet, dirichlet
 from torchfedshard.partition._iid import dirichlet_sizes, iid, lognormal_sizes
 from torchfedshard.partition._partition import Partition
 from torchfedshard.partition._shards import sorted_shards, unbalanced_shards
+from torchfedshard.partition._side_by_side import plot_side_by_side
 
 __all__ = [
     "Partition",
@@ -21,6 +22,7 @@ __all__ = [
     "iid",
     "lognormal_sizes",
     "pathological",
+    "plot_side_by_side",
     "sorted_shards",
     "unbalanced_shards",
 ]

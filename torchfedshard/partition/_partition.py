@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -17,12 +17,19 @@ from torchfedshard._core.arrays import (
     offsets_of,
     read_only,
 )
+from torchfedshard._core.files import PathLike
 from torchfedshard._core.grouping import Encoding, encode, gather
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.seeds import as_seed
 from torchfedshard.partition._cells import Cells
+from torchfedshard.partition._file import load_partition, save_partition
 from torchfedshard.partition._holdout import choose_held_out
 from torchfedshard.partition._index_lists import flatten_index_lists
+from torchfedshard.partition._plot import plot_partition
+from torchfedshard.partition._report import Summary, summarize
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class Partition(Sequence[IntArray]):
@@ -61,6 +68,15 @@ class Partition(Sequence[IntArray]):
         return cls._from_flat(*flatten_index_lists(x, allow_overlap=overlap))
 
     @classmethod
+    def load(cls, path: PathLike) -> "Partition":
+        """Read a file that :meth:`save` wrote.
+
+        Raises:
+            ValueError: The file is truncated, damaged, from a newer release, or of another kind.
+        """
+        return load_partition(cls, path)
+
+    @classmethod
     def _from_flat(cls, indices: IntArray, offsets: IntArray) -> "Partition":
         """Take over arrays that are already checked."""
         partition = object.__new__(cls)
@@ -87,6 +103,53 @@ class Partition(Sequence[IntArray]):
         It is the mean total-variation distance, weighted by client size.
         """
         return self._cells(labels)[1].skew()
+
+    def summary(self, labels: Labels | None = None) -> Summary:
+        """Return the client sizes and, with labels, the classes per client and the skew.
+
+        The result prints as a table, and ``dataclasses.asdict`` gives it as plain values.
+
+        Example:
+            >>> summary = Partition.from_indices([[0, 1, 2], [3]]).summary(["a", "a", "b", "b"])
+            >>> summary.sizes.max, summary.classes_per_client.min, summary.skew
+            (3, 1, 0.25)
+        """
+        return summarize(self, labels)
+
+    def plot(
+        self,
+        labels: Labels,
+        *,
+        kind: str = "bars",
+        normalize: bool = False,
+        sort: bool | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Axes":
+        """Draw how much of each class each client has, and return the axes. Needs matplotlib.
+
+        Args:
+            labels: One label a sample.
+            kind: ``"bars"``, stacked, or ``"heatmap"``.
+            normalize: Show shares of each client's samples instead of counts.
+            sort: Line the clients up by their largest class. By default, if there are over 50.
+            ax: Where to draw. By default, in a new pyplot figure.
+
+        Example:
+            >>> ax = Partition.from_indices([[0, 1, 2], [3]]).plot(["a", "a", "b", "b"])
+            >>> ax.figure.savefig("shards.png")
+        """
+        return plot_partition(self, labels, kind=kind, normalize=normalize, sort=sort, ax=ax)
+
+    def save(self, path: PathLike) -> None:
+        """Write one file at exactly ``path``. If that fails, a file already there stays whole.
+
+        Example:
+            >>> shards = Partition.from_indices([[0, 1, 2], [4, 3]])
+            >>> shards.save("shards.npz")
+            >>> Partition.load("shards.npz") == shards
+            True
+        """
+        save_partition(self, path)
 
     def split(
         self, fraction: float, *, labels: Labels | None = None, seed: int = 0

@@ -1,0 +1,26 @@
+"""Opens a file that may be gzipped."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_GZIP_MAGIC = b"\x1f\x8b"
+
+
+@contextmanager
+def open_unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
+    """Yield the file's bytes, unpacked if they are gzipped. A bad archive is a ``ValueError``."""
+    with path.open("rb") as file:
+        if not file.peek(2).startswith(_GZIP_MAGIC):
+            yield file
+            return
+        try:
+            with gzip.GzipFile(fileobj=file) as unpacked:
+                yield unpacked
+        except EOFError:
+            raise ValueError(f"{path} is truncated: its gzip stream has no end") from None
+        except (gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{path} is damaged: gzip reports {error}") from None

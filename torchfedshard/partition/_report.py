@@ -1,0 +1,94 @@
+"""A partition in a few figures."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.labels import Labels, as_labels
+
+if TYPE_CHECKING:
+    from torchfedshard.partition._partition import Partition
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How a count varies over the clients."""
+
+    min: int
+    median: float
+    mean: float
+    max: int
+
+    def __str__(self) -> str:
+        if self.min == self.max:
+            return f"{self.min:,}"
+        median, mean = (f"{value:,.1f}".removesuffix(".0") for value in (self.median, self.mean))
+        return f"{self.min:,} to {self.max:,} (median {median}, mean {mean})"
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """What :meth:`Partition.summary` returns. The last four fields are None without labels."""
+
+    num_clients: int
+    num_empty_clients: int
+    num_samples: int
+    num_repeated: int
+    sizes: Spread
+    fingerprint: str
+    num_unassigned: int | None = None
+    num_classes: int | None = None
+    classes_per_client: Spread | None = None
+    skew: float | None = None
+
+    def __repr__(self) -> str:
+        lines = {
+            "clients": _noted(self.num_clients, empty=self.num_empty_clients),
+            "samples": _noted(
+                self.num_samples, repeated=self.num_repeated, unassigned=self.num_unassigned
+            ),
+            "samples per client": str(self.sizes),
+        }
+        if self.skew is not None:
+            lines["classes"] = f"{self.num_classes:,}"
+            lines["classes per client"] = str(self.classes_per_client)
+            lines["skew"] = f"{self.skew:.3f}"
+        lines["fingerprint"] = self.fingerprint
+        return "\n".join(f"{name:<20}{value}" for name, value in lines.items())
+
+
+def summarize(partition: "Partition", labels: Labels | None) -> Summary:
+    ascending = np.sort(partition._indices)
+    num_repeated = int(np.count_nonzero(ascending[1:] == ascending[:-1]))
+    summary = Summary(
+        num_clients=len(partition),
+        num_empty_clients=int(np.count_nonzero(partition.sizes == 0)),
+        num_samples=len(ascending),
+        num_repeated=num_repeated,
+        sizes=_spread(partition.sizes),
+        fingerprint=partition.fingerprint,
+    )
+    if labels is None:
+        return summary
+    labels = as_labels(labels)
+    keys, cells = partition._cells(labels)
+    return replace(
+        summary,
+        num_unassigned=len(labels) - (len(ascending) - num_repeated),
+        num_classes=len(keys),
+        classes_per_client=_spread(np.bincount(cells.client, minlength=len(partition))),
+        skew=cells.skew(),
+    )
+
+
+def _spread(counts: IntArray) -> Spread:
+    return Spread(
+        int(counts.min()), float(np.median(counts)), float(counts.mean()), int(counts.max())
+    )
+
+
+def _noted(count: int, **notes: int | None) -> str:
+    listed = ", ".join(f"{number:,} {what}" for what, number in notes.items() if number)
+    return f"{count:,} ({listed})" if listed else f"{count:,}"
