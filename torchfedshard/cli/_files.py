@@ -1,0 +1,48 @@
+"""The flags that say how to read a label file, and the guard on outputs."""
+
+import argparse
+import re
+from pathlib import Path
+
+from torchfedshard._core.arrays import Array
+from torchfedshard._core.files import as_path
+from torchfedshard.data._labels import read_labels
+from torchfedshard.data._labels._mindrecord import may_share_set
+
+
+def add_label_arguments(parser: argparse.ArgumentParser, *, optional: str | None = None) -> None:
+    """Add LABELS or, given the help for an ``optional`` one, ``--labels``."""
+    formats = ".npy, IDX, CSV, TSV, a text list, Parquet, LEAF JSON, MindRecord or an ImageFolder"
+    name = "--labels" if optional else "labels"
+    parser.add_argument(name, type=as_path, metavar="LABELS", help=optional or formats)
+    parser.add_argument(
+        "--column",
+        type=lambda text: int(text) if re.fullmatch(r"-?[0-9]+", text) else text,
+        metavar="C",
+        help="the column of LABELS: its name, or its number from 0",
+    )
+    parser.add_argument(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether a text table starts with column names, where that is not evident",
+    )
+
+
+def labels_from(args: argparse.Namespace) -> Array | None:
+    if args.labels is not None:
+        return read_labels(args.labels, args.column, header=args.header)
+    if args.column is not None or args.header is not None:
+        raise ValueError("--column and --header describe a label file; pass --labels too")
+    return None
+
+
+def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
+    """Raise if ``output`` is one of the inputs, under whatever name, or a part of one."""
+    if output is None or not output.is_file():
+        return
+    for source in inputs:
+        if source is None or not source.exists():
+            continue
+        places = (output, *output.resolve().parents, *output.parent.resolve().parents)
+        if any(map(source.samefile, places)) or may_share_set(source, output):
+            raise ValueError(f"writing {output} would overwrite the input {source}; pick another")

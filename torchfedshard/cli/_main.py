@@ -1,0 +1,81 @@
+"""Parses the command line, runs the command, and reports what went wrong in one line."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torchfedshard
+from torchfedshard.cli import _export, _inspect, _partition
+
+_COMMANDS = (_partition, _inspect, _export)
+_PROGRAM = "torchfedshard"
+# What a shell reports for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation in a user's script would break when a like-named flag is added.
+        super().__init__(**options | {"allow_abbrev": False})
+
+    def error(self, message: str) -> NoReturn:
+        _report("error", f"{message} (see {self.prog} --help)")
+        self.exit(2)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line on ``argv``, by default the process's, and return the exit status.
+
+    Example:
+        >>> main(["inspect", "missing.npz"])
+        1
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _run(argv)
+        sys.stdout.flush()  # A closed pipe must show here, not while Python exits.
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        _report("error", _describe(error))
+        return 1
+    return status
+
+
+def _run(argv: Sequence[str] | None) -> int:
+    parser = _Parser(prog=_PROGRAM, description="Split a dataset among federated clients.")
+    parser.add_argument(
+        "--version", action="version", version=f"{_PROGRAM} {torchfedshard.__version__}"
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in _COMMANDS:
+        command.add_parser(subparsers)
+    try:
+        args = parser.parse_args(argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _report("warning", str(message))
+        args.run(args)
+    return 0
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}"
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)
+
+
+def _report(level: str, message: str) -> None:
+    line = "".join(c if c.isprintable() else " " for c in message).strip()
+    print(f"{_PROGRAM}: {level}: {line}", file=sys.stderr)

@@ -1,0 +1,136 @@
+"""The flags that choose a scheme. Which ones apply follows from the scheme's signature."""
+
+import argparse
+import inspect
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchfedshard import partition
+from torchfedshard._core.arrays import Array
+from torchfedshard._core.files import as_path
+from torchfedshard.data._labels._npy import map_npy
+from torchfedshard.partition import Partition
+
+_SCHEMES: dict[str, Callable[..., Partition]] = {
+    "iid": partition.iid,
+    "dirichlet": partition.dirichlet,
+    "client_dirichlet": partition.client_dirichlet,
+    "sorted_shards": partition.sorted_shards,
+    "unbalanced_shards": partition.unbalanced_shards,
+    "pathological": partition.pathological,
+    "from_counts": partition.from_counts,
+    "by_id": partition.by_id,
+    "by_value": partition.by_value,
+}
+
+# A scheme's argument: its type (bool is a switch), its placeholder and its help.
+_ARGUMENTS: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "num_clients": (int, "N", "how many clients"),
+    "alpha": (float, "A", "Dirichlet concentration; the smaller, the more skew"),
+    "min_size": (int, "N", "the fewest samples that a client gets"),
+    "self_balancing": (bool, "", "give no further class to a client that has its share"),
+    "sizes": (str, "SIZES", "weights such as 1,1,2, or dirichlet:ALPHA, or lognormal:SIGMA"),
+    "shards_per_client": (int, "N", "how many shards each client gets"),
+    "size_exponent": (float, "E", "the power law of the client sizes"),
+    "sorted_fraction": (float, "F", "the share of the samples that goes out in shards"),
+    "classes_per_client": (int, "N", "how many classes each client gets"),
+    "counts": (as_path, "FILE", "a clients x labels table: .npy, or CSV without a header"),
+    "strictness": (float, "S", "from 0 (random) to 1 (disjoint ranges)"),
+    "seed": (int, "S", "picks the partition"),
+}
+
+
+def add_scheme_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("scheme")
+    group.add_argument(
+        "--scheme",
+        required=True,
+        type=lambda name: name.replace("-", "_"),
+        choices=list(_SCHEMES),
+        metavar="NAME",
+        help=", ".join(_SCHEMES),
+    )
+    for name, (kind, placeholder, meaning) in _ARGUMENTS.items():
+        users = [scheme for scheme in _SCHEMES if name in _parameters(scheme)]
+        others = [scheme for scheme in _SCHEMES if scheme not in users]
+        scope = ", ".join(users) if len(others) > 1 else f"all but {others[0]}"
+        flags = [_flag(name), *(["--num-clients"] if name == "num_clients" else [])]
+        how: dict[str, Any] = (
+            {"action": "store_true"} if kind is bool else {"type": kind, "metavar": placeholder}
+        )
+        group.add_argument(*flags, dest=name, default=None, help=f"{meaning} ({scope})", **how)
+
+
+def partitioner_from(args: argparse.Namespace) -> Callable[[Any], Partition]:
+    """Check the flags against the scheme, and return the function from labels to partition."""
+    parameters = _parameters(args.scheme)
+    given = {name: getattr(args, name) for name in _ARGUMENTS if getattr(args, name) is not None}
+    if stray := [_flag(name) for name in given if name not in parameters]:
+        raise ValueError(
+            f"--scheme {args.scheme} does not take {' or '.join(stray)}; "
+            f"it takes {', '.join(map(_flag, parameters))}"
+        )
+    required = [name for name, it in parameters.items() if it.default is inspect.Parameter.empty]
+    if missing := [_flag(name) for name in required if name not in given]:
+        raise ValueError(f"--scheme {args.scheme} needs {' and '.join(missing)}")
+    if "counts" in given:
+        given["counts"] = _read_counts(given["counts"])
+    scheme = _SCHEMES[args.scheme]
+
+    def partitioner(labels: Any) -> Partition:
+        options = dict(given)
+        if "sizes" in options:
+            options["sizes"] = _weights(args.sizes, args.num_clients, args.seed or 0, len(labels))
+        # iid needs only the count, so it takes fractional values too.
+        return scheme(len(labels) if scheme is partition.iid else labels, **options)
+
+    return partitioner
+
+
+def _parameters(scheme: str) -> dict[str, inspect.Parameter]:
+    """Return the scheme's parameters after the labels."""
+    return dict(list(inspect.signature(_SCHEMES[scheme]).parameters.items())[1:])
+
+
+def _flag(name: str) -> str:
+    return "--clients" if name == "num_clients" else f"--{name.replace('_', '-')}"
+
+
+def _weights(text: str, num_clients: int, seed: int, num_samples: int) -> Any:
+    law, _, numbers = text.rpartition(":")
+    try:
+        values = [float(number) for number in numbers.split(",")]
+    except ValueError:
+        values = []
+    if num_clients > num_samples:
+        return None  # The scheme refuses this, so draw no weights for what may be a huge typo.
+    if values and not law:
+        return values
+    if len(values) == 1 and law == "dirichlet":
+        return partition.dirichlet_sizes(num_clients, alpha=values[0], seed=seed)
+    if len(values) == 1 and law == "lognormal":
+        return partition.lognormal_sizes(num_clients, sigma=values[0], seed=seed)
+    raise ValueError(
+        f"--sizes must be weights such as 1,1,2, or dirichlet:ALPHA, or lognormal:SIGMA, not {text}"
+    )
+
+
+def _read_counts(path: Path) -> Array:
+    if path.suffix.lower() == ".npy":
+        table = np.array(map_npy(path))
+        if table.ndim != 2:
+            raise ValueError(f"--counts {path} has the shape {table.shape}, not clients x labels")
+        return table
+    with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
+        warnings.simplefilter("error")  # NumPy only warns of an empty file.
+        try:
+            return np.loadtxt(file, delimiter=",", quotechar='"', ndmin=2)
+        except (ValueError, UserWarning) as error:
+            raise ValueError(
+                f"--counts {path} must be a .npy file, or UTF-8 rows of comma-separated numbers "
+                f"with no header: {error}"
+            ) from None
