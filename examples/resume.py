@@ -1,0 +1,95 @@
+"""Train with DDP, stop at any moment, and go on from the checkpoint on any number of ranks.
+
+    torchrun --standalone --nproc-per-node=2 examples/resume.py    # Kill it in mid-epoch.
+    torchrun --standalone --nproc-per-node=3 examples/resume.py
+
+The final weights have been trained on every sample exactly once an epoch. Steps after the last
+checkpoint are lost along with their updates, and are taken again.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchfedshard as tfs
+
+
+def save_atomically(state: dict[str, Any], path: Path) -> None:
+    """Leave the old checkpoint or the new one, whenever the process dies."""
+    partial = path.with_name(path.name + ".partial")
+    with partial.open("wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def train(checkpoint: Path, epochs: int, save_every: int) -> None:
+    pixels, digits = load_digits(return_X_y=True)
+    images, labels = torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(digits)
+
+    # Where the ranks do not divide the samples, "pad" fills up with placeholders, not repeats.
+    dataset = tfs.PaddedDataset(TensorDataset(images, labels))
+    sampler = tfs.DistributedShardSampler(dataset, tail="pad")
+    loader = DataLoader(dataset, 16, sampler=sampler, num_workers=2, persistent_workers=True)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    if checkpoint.exists():
+        saved = torch.load(checkpoint)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        sampler.load_state_dict(saved["sampler"])
+    parallel_model = DistributedDataParallel(model)
+
+    def save(consumed: int) -> None:
+        if dist.get_rank() == 0:  # The sampler's state is the same on all ranks.
+            state = {
+                "model": model.state_dict(),
+                "optimizer": optimizer.state_dict(),
+                "sampler": sampler.state_dict(consumed=consumed),
+            }
+            save_atomically(state, checkpoint)
+
+    for epoch in range(sampler.epoch, epochs):
+        sampler.set_epoch(epoch)
+        consumed = 0  # Workers read ahead, so only this loop knows how far training has come.
+        for step, ((inputs, targets), is_real) in enumerate(loader, start=1):
+            losses = nn.functional.cross_entropy(parallel_model(inputs), targets, reduction="none")
+            optimizer.zero_grad()
+            (losses * is_real).mean().backward()
+            optimizer.step()
+            consumed += len(targets)
+            if step % save_every == 0:
+                save(consumed)
+        save(consumed)
+        if dist.get_rank() == 0:
+            with torch.no_grad():
+                accuracy = (model(images).argmax(1) == labels).float().mean()
+            print(f"epoch {epoch}: training accuracy {accuracy:.3f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--checkpoint", type=Path, default=Path("digits.pt"))
+    parser.add_argument("--epochs", type=int, default=50)
+    parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
+    arguments = parser.parse_args()
+    dist.init_process_group("gloo")
+    train(arguments.checkpoint, arguments.epochs, arguments.save_every)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
