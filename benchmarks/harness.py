@@ -6,6 +6,7 @@ checks with :func:`agree` that the contenders give the same result, and yields i
 
 import ctypes
 import gc
+import importlib
 import re
 import statistics
 import sys
@@ -13,6 +14,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,18 @@ class Row:
     """The target, if we must be at least this many times faster."""
     within: float | None = None
     """The target, if we may take at most this many times as long."""
-    max_bytes: int | None = None
+    max_bytes: float | None = None
 
 
 class UnavailableError(Exception):
     """A suite needs something that is not here. The message says how to get it."""
+
+
+def import_peer(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(f"{error}; run `pip install -e '.[bench]'`") from error
 
 
 def agree(condition: object, what: str) -> None:
