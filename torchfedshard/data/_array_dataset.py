@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import plain_scalar
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard.data._mapped import MappedView
-from torchfedshard.data._stacked import StackedSamples, StackedTensors, as_rows, outside_error
+from torchfedshard.data._stacked import StackedSamples, as_rows, outside_error
 from torchfedshard.data._structure import is_text, map_columns, named_columns, rebuilt
 
 
@@ -36,7 +36,7 @@ class ArrayDataset(Dataset[Any]):
     def __init__(self, data: Any, *, batch_transform: Callable[[Any], Any] | None = None) -> None:
         if batch_transform is not None and not callable(batch_transform):
             raise TypeError(
-                f"batch_transform must be a function of a batch, not {reprlib.repr(batch_transform)}"
+                f"batch_transform must be a function, not {reprlib.repr(batch_transform)}"
             )
         self._batch_transform = batch_transform
         self._adopt(_checked(data, "data"))
@@ -68,7 +68,9 @@ class ArrayDataset(Dataset[Any]):
         if type(self).__getitem__ is not ArrayDataset.__getitem__ or len(indices) == 0:
             return [self[index] for index in indices]
         batch = self._batch(as_rows(indices))
-        return StackedTensors(batch) if isinstance(batch, torch.Tensor) else StackedSamples(batch)
+        if isinstance(batch, torch.Tensor):
+            return StackedSamples.of_tensor(batch)
+        return list(batch) if is_text(batch) else StackedSamples(batch)
 
     def __repr__(self) -> str:
         columns = ", ".join(

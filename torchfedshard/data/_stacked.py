@@ -21,8 +21,15 @@ class StackedSamples(list[Any]):
 
     def __init__(self, batch: Any, split: Callable[[Any], Iterable[Any]] = samples_of) -> None:
         self.batch = batch
-        """``None`` once the list is filled, since it may then be changed."""
+        """``None`` once the list has been used, since that may have changed it."""
         self._split = split
+
+    @classmethod
+    def of_tensor(cls, batch: Any) -> "StackedSamples":
+        """Fill the list at once: ``torch.stack`` reads a list without calling its methods."""
+        samples = cls(batch, lambda _: ())
+        list.extend(samples, batch.unbind())
+        return samples
 
     def _fill(self) -> None:
         if self.batch is not None:
@@ -31,19 +38,6 @@ class StackedSamples(list[Any]):
 
     def __radd__(self, other: list[Any]) -> list[Any]:
         return other + list(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-class StackedTensors(list[Any]):
-    """The same for samples that are bare tensors, which ``torch.stack`` reads past any method."""
-
-    __slots__ = ("batch",)
-
-    def __init__(self, batch: Any) -> None:
-        super().__init__(batch.unbind())
-        self.batch = batch
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -66,7 +60,7 @@ for _name in vars(list).keys() - {"__new__", "__init__", "__getattribute__", "__
 
 def stacked_batch(samples: Any) -> Any:
     """Return the batch that ``samples`` were read as, or ``None``."""
-    return samples.batch if isinstance(samples, StackedSamples | StackedTensors) else None
+    return samples.batch if isinstance(samples, StackedSamples) else None
 
 
 def as_rows(indices: Any) -> IntArray:

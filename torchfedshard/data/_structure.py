@@ -6,7 +6,9 @@ from typing import Any
 
 def is_text(value: Any) -> bool:
     """Whether this is a batch's column of strings, which is a sequence but no container."""
-    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], str | bytes)
+    if not (isinstance(value, (list, tuple)) and value and isinstance(value[0], (str, bytes))):
+        return False
+    return all(isinstance(item, (str, bytes)) for item in value)
 
 
 def rebuilt(container: Any, parts: Any) -> Any:
@@ -20,7 +22,7 @@ def rebuilt(container: Any, parts: Any) -> Any:
 
 def parts_of(value: Any) -> Any:
     """Return a container's values, or ``None`` for a column."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return None if is_text(value) else value
     return value.values() if isinstance(value, Mapping) else None
 
