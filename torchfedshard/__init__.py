@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from torchfedshard.data._preprocess import preprocess
     from torchfedshard.exchange import plan_exchange
     from torchfedshard.sampling import ClientSchedule, DistributedShardSampler
-    from torchfedshard.silo import exchange_samples
+    from torchfedshard.silo import exchange_samples, open_store
 
 __version__ = "0.1.0"
 
@@ -32,6 +32,7 @@ __all__ = [
     "Partition",
     "exchange_samples",
     "make_loader",
+    "open_store",
     "partition",
     "plan_exchange",
     "preprocess",
@@ -46,6 +47,7 @@ _LAZY_MODULES = {
     "MindRecordDataset": "data._mindrecord",
     "PaddedDataset": "data._padded",
     "exchange_samples": "silo",
+    "open_store": "silo",
     "make_loader": "data._loader",
     "preprocess": "data._preprocess",
     "read_labels": "data._labels",

@@ -112,7 +112,7 @@ void bind_block_iterator(py::module_& module) {
                                 {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                                 {0, nullptr}};
   static PyType_Spec spec = {"torchfedshard._native.BlockIterator", sizeof(BlockIterator), 0,
-                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
   const auto type = py::reinterpret_steal<py::object>(PyType_FromSpec(&spec));
   if (!type) throw py::error_already_set();
   module.attr("BlockIterator") = type;

@@ -37,9 +37,8 @@ def as_column(values: Any, name: str) -> Array:
     if type(values).__module__.startswith("datasets.") and hasattr(values, "column_name"):
         values = values[:]  # A Hugging Face column is lazy, and slow to read row by row.
     values = to_numpy(values)
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        row = np.argwhere(np.ma.getmaskarray(values))[0][0]
-        raise ValueError(f"{name} is masked at row {row}; every sample needs a value")
+    if (row := _first_missing_row(values)) is not None:
+        raise ValueError(f"{name} has no value at row {row}; fix or remove that sample")
     if hasattr(values, "__array__"):
         array = np.asarray(values)
     elif isinstance(values, Sequence) and not isinstance(values, str | bytes):
@@ -58,6 +57,15 @@ def as_column(values: Any, name: str) -> Array:
         )
     array = array.reshape(-1)
     return array.astype(object) if array.dtype.kind == "T" else array
+
+
+def _first_missing_row(values: Any) -> int | None:
+    """Look for the gaps that a conversion to NumPy can fill in silently."""
+    if type(values).__module__.startswith("pyarrow.") and getattr(values, "null_count", 0):
+        return int(np.argmax(np.asarray(values.is_null())))
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return int(np.argwhere(np.ma.getmaskarray(values))[0][0])
+    return None
 
 
 def _from_floats(values: Array, name: str) -> Array:

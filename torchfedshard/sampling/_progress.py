@@ -22,6 +22,7 @@ class Pass:
     start: Mark
     counter: IntArray
     """Its one element is how many indices the iterator has yielded."""
+    may_be_discarded: bool
     ended: bool = False
 
 
@@ -37,6 +38,7 @@ class Progress:
         self._epoch = 0
         self._epoch_was_named = False
         self._loaded: Mark | None = None
+        self._restored_by_torchdata = False
         self._last_read_to_end: int | None = None
 
     def name_epoch(self, epoch: int) -> None:
@@ -49,6 +51,14 @@ class Progress:
     def load(self, mark: Mark) -> None:
         self._loaded = mark
         self.current_pass = self._last_read_to_end = None
+
+    def note_torchdata_restore(self) -> None:
+        """Prepare for a pass that is read to its end only to be thrown away.
+
+        StatefulDataLoader with workers does so when it restores a loader that had ended. Its next
+        pass must find the epoch finished, or it would replay all of it.
+        """
+        self._restored_by_torchdata = True
 
     def overrides(self, mark: Mark) -> bool:
         """Whether ``set_epoch`` has named a later epoch than ``mark``'s."""
@@ -68,16 +78,17 @@ class Progress:
 
     def begin(self, counter: IntArray) -> Pass:
         start = self.next_mark()
-        # A finished epoch stays finished until the next set_epoch: StatefulDataLoader begins a pass
-        # and discards it when it restores one, and its second pass must not replay the epoch.
-        if not start.finished:
-            self._epoch, self._epoch_was_named, self._loaded = start.epoch, False, None
-        self.current_pass = Pass(start, counter)
+        resumes = start.finished or start.position > 0
+        self.current_pass = Pass(start, counter, self._restored_by_torchdata and resumes)
+        self._epoch_was_named &= self.current_pass.may_be_discarded and self._epoch == start.epoch
+        self._epoch, self._loaded, self._restored_by_torchdata = start.epoch, None, False
         return self.current_pass
 
     def end(self, finished_pass: Pass) -> bool:
         """Note that a pass was read to its end, and return whether its epoch was so before."""
         finished_pass.ended = True
+        if finished_pass.may_be_discarded and finished_pass is self.current_pass:
+            self._loaded = Mark(finished_pass.start.epoch, finished=True)
         if finished_pass.counter[0] == 0:
             return False
         earlier, self._last_read_to_end = self._last_read_to_end, finished_pass.start.epoch

@@ -11,7 +11,6 @@ import numpy as np
 import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
-from torchfedshard import _native
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.grouping import encode
@@ -25,11 +24,13 @@ from torchfedshard._ranks import (
 )
 from torchfedshard.partition._partition import Partition, as_partition
 from torchfedshard.sampling._epoch import EpochPlan
+from torchfedshard.sampling._iterator import IndexIterator
 from torchfedshard.sampling._options import checked_options
 from torchfedshard.sampling._progress import Mark, Progress
 from torchfedshard.sampling._source import (
     Source,
     as_local_sizes,
+    declared_local_sizes,
     local_source,
     partition_source,
     shared_source,
@@ -95,6 +96,8 @@ class DistributedShardSampler(DistributedSampler[int]):
     ) -> None:
         # The base class's constructor is skipped: it needs a process group and a sized dataset.
         self._ranks = discover_ranks(num_replicas, rank)
+        if partition is None and local_sizes is None:
+            local_sizes = declared_local_sizes(dataset, self._ranks)
         self._options = checked_options(
             world_size=self._ranks.world_size,
             shuffle=shuffle,
@@ -159,7 +162,9 @@ class DistributedShardSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         # Nothing happens before the first `next`: loaders make iterators that they never use.
         counter = np.zeros(1, dtype=np.int64)
-        return _native.BlockIterator(self._blocks(counter), counter)
+        iterator = IndexIterator(self._blocks(counter), counter)
+        iterator.progress = self._progress
+        return iterator
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return a small dict of plain values, equal on all ranks that have taken equal steps.

@@ -44,6 +44,14 @@ def shared_source(num_samples: int, num_padded: int, ranks: Ranks) -> Source:
     return Source(size, ranks.world_size, ranks.rank, 0, size, size)
 
 
+def declared_local_sizes(dataset: Any, ranks: Ranks) -> Any:
+    """Return the sizes of a dataset that knows it is one rank's own, as a silo's does.
+
+    Shared among the ranks like any other, most of it would silently go unread.
+    """
+    return getattr(dataset, "_local_sizes", None) if ranks.world_size > 1 else None
+
+
 def as_local_sizes(local_sizes: Any, num_samples: int, ranks: Ranks) -> IntArray:
     sizes = as_labels(local_sizes, "local_sizes")
     if len(sizes) != ranks.world_size:

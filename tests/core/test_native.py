@@ -1,0 +1,227 @@
+"""The kernels under every SIMD level and thread count, and under abuse. Needs no torch.
+
+CI also runs this file under the sanitizers.
+"""
+
+import contextlib
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+import torchfedshard as tfs
+from torchfedshard import _native
+
+MASK32, MASK64 = 2**32 - 1, 2**64 - 1
+
+
+def ints(*values):
+    return np.array(values, dtype=np.int64)
+
+
+def random_words(key):
+    while True:
+        x = key = (key + 0x9E3779B97F4A7C15) & MASK64
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & MASK64
+        x = (x ^ x >> 27) * 0x94D049BB133111EB & MASK64
+        yield x ^ x >> 31
+
+
+def reference_permutation(size, key, positions):
+    """The native order in plain Python, as docs/reproducibility.md describes it."""
+    words = random_words(key)
+    if size <= 4096:
+        table = list(range(size))
+        for i in range(size):
+            j = i + (next(words) * (size - i) >> 64)
+            table[i], table[j] = table[j], table[i]
+        return [table[position] for position in positions]
+
+    low_bits = ((size - 1).bit_length() + 1) // 2
+    high_count = ((size - 1) >> low_bits) + 1
+    keys = [next(words) >> 32 for _ in range(8)]
+
+    def top_bits(x, count):
+        x = x * 0x7FEB352D & MASK32
+        return ((x ^ x >> 15) * 0x846CA68B & MASK32) >> 32 - count
+
+    def encrypt(value):
+        high, low = divmod(value, 2**low_bits)
+        for high_key, low_key in zip(keys[::2], keys[1::2], strict=True):
+            high = (high + top_bits(low ^ high_key, (high_count - 1).bit_length())) % high_count
+            low = (low + top_bits(high ^ low_key, low_bits)) % 2**low_bits
+        value = high << low_bits | low
+        return value if value < size else encrypt(value)
+
+    return [encrypt(position) for position in positions]
+
+
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def simd_level(request):
+    level = ["baseline", "avx2", "avx512"].index(request.param)
+    if level > _native.best_simd_level():
+        pytest.skip(f"this processor lacks {request.param}")
+    _native.set_simd_level(level)
+    yield
+    _native.set_simd_level(_native.best_simd_level())
+
+
+@pytest.mark.usefixtures("simd_level")
+@pytest.mark.parametrize(
+    "size", [1, 2, 4096, 4097, 10**7, 2**32, 2**33, 10**12, 2**62 + 3, 2**63 - 1]
+)
+def test_permutation_equals_its_reference(size):
+    first, step = size - 1, size // 601 + 1
+    positions = _native.positions(first, step, size, 601)
+    assert positions.tolist() == [(first + i * step) % size for i in range(601)]
+    expected = reference_permutation(size, 2**64 - 5, positions.tolist())
+    assert _native.Permutation(size, 2**64 - 5).apply(positions).tolist() == expected
+
+
+@pytest.mark.usefixtures("simd_level")
+def test_balanced_draw_is_the_same_at_every_simd_level():
+    members, slots = ints(0, 1, 3, 20, 5_020), ints(0, 900, 1_801, 2_700, 3_600)
+    drawn = _native.BalancedDraw(members, slots, 7).apply(np.arange(3_600))
+    assert np.array_equal(
+        np.searchsorted(members, drawn, "right"), np.repeat([1, 2, 3, 4], np.diff(slots))
+    )
+    _native.set_simd_level(0)
+    assert np.array_equal(drawn, _native.BalancedDraw(members, slots, 7).apply(np.arange(3_600)))
+
+
+def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(300, size=420_000)
+    transition = rng.dirichlet(np.ones(7), size=(7, 300))
+
+    def results(threads):
+        monkeypatch.setenv("TORCHFEDSHARD_NUM_THREADS", str(threads))
+        shards = tfs.partition.sorted_shards(labels, 7)
+        exchange = tfs.Exchange.from_transition(shards, labels * 10**12, transition)
+        return (
+            tfs.partition.dirichlet(labels, 100, alpha=0.1),
+            tfs.partition.by_id(labels.astype(str)),
+            shards.split(0.3, labels=labels),
+            exchange.apply(seed=1),
+            exchange.pool(seed=1).tolist(),
+            shards.skew(labels),
+        )
+
+    assert results(1) == results(3)
+
+
+@pytest.mark.parametrize("written", [3, 9, 5_000, -(2**62)])
+def test_labels_that_another_thread_overwrites(written):
+    labels = np.arange(400_000) % 10
+    stop = threading.Event()
+
+    def overwrite():
+        while not stop.is_set():
+            labels[::3] = written
+            labels[::3] = 0
+
+    writer = threading.Thread(target=overwrite)
+    writer.start()
+    try:
+        for _ in range(15):
+            try:
+                index = tfs.ClusterIndex(labels, num_threads=2)
+            except ValueError as error:
+                assert "changed while" in str(error)  # noqa: PT017
+            else:
+                positions = np.concatenate([index[key] for key in index])
+                assert np.array_equal(np.sort(positions), np.arange(len(labels)))
+    finally:
+        stop.set()
+        writer.join()
+
+
+def test_impossible_allocations_raise():
+    for count in (2**50, 2**62, 2**64 - 1):
+        with pytest.raises(MemoryError):
+            _native.normals(count, 0)
+    with pytest.raises(MemoryError):
+        tfs.partition.iid(2**55, 2)
+
+
+def test_block_iterator_counts_skips_empty_blocks_and_is_collected():
+    counter = ints(0)
+    iterator = _native.BlockIterator(iter([ints(), ints(4, 2**62), ints(), ints(5)]), counter)
+    assert (next(iterator), counter[0]) == (4, 1)
+    assert (list(iterator), list(iterator), counter[0]) == ([2**62, 5], [], 3)
+
+    def blocks(cycle):
+        yield ints(len(cycle))
+
+    cycle = []
+    source = blocks(cycle)
+    cycle.append(_native.BlockIterator(source, counter))
+    alive = weakref.ref(source)
+    del cycle, source
+    gc.collect()
+    assert alive() is None
+
+
+@pytest.mark.parametrize("block", [[1], np.ones(2), ints(1, 2, 3)[::2], None])
+def test_block_iterator_refuses_other_blocks(block):
+    with pytest.raises(TypeError):
+        next(_native.BlockIterator(iter([block]), ints(0)))
+
+
+CODES = np.array([0, 1, 1, 0], dtype=np.uint8)
+VALID_CALLS = {
+    "positions": (1, 2, 5, 4),
+    "mindspore_order": (5, 1),
+    "group_dense": (ints(3, 1, 3), 2),
+    "encode_dense": (ints(3, 1, 3), 2),
+    "number_rows": (np.ones((3, 9), dtype=np.uint8), 2),
+    "gather": (ints(7, 8), ints(1, 0, 1), 2),
+    "tally": (CODES, ints(0, 1, 4), 2, 2),
+    "route": (
+        *(ints(5, 6, 7, 8), CODES, ints(0, 3, 4), 2),
+        *(ints(1, 1, 3), ints(0, 1, 1), ints(0, 2), False, 1, 4, 2),
+    ),
+    "dirichlet_weights": (3, 0.5, 1),
+    "apportion": (5, np.ones(3), 1),
+    "dirichlet_owners": (ints(0, 2, 5), 3, 0.5, True, 1, 2),
+    "shuffle_groups": (ints(1, 2, 3), ints(0, 1, 3), 1, 2),
+    "draw_from_mixes": (ints(0, 1, 3), ints(0, 2, 3), ints(0, 1, 0), 0.5, 1),
+    "trade_classes": (ints(0, 1, 1, 2), 2, 3, 1),
+    "pack_by_size": (ints(3, 1, 2), 2),
+    "Permutation": (5_000, 1),
+    "BalancedDraw": (ints(0, 1, 3), ints(0, 2, 5), 1),
+}
+
+
+def damaged(argument, rng):
+    if not isinstance(argument, np.ndarray):
+        return [0, 1, 2, 7, -1, 2**62, float("nan"), None][rng.integers(8)]
+    choice = rng.integers(8)
+    if choice < 4:
+        array = argument.copy()
+        array.flat[rng.integers(array.size)] = ints(-1, 0, 1, 2, 3, 9, 2**62)[rng.integers(7)]
+        return array
+    return [argument[:-1], argument[:0], argument[::-1], argument.astype(np.float32)][choice - 4]
+
+
+@pytest.mark.parametrize("name", VALID_CALLS)
+def test_damaged_arguments_raise_or_return(name):
+    def call(arguments):
+        copies = [
+            a.copy() if isinstance(a, np.ndarray) and a.base is None else a for a in arguments
+        ]
+        result = getattr(_native, name)(*copies)
+        return result.apply(ints(0, 4)) if hasattr(result, "apply") else result
+
+    assert call(VALID_CALLS[name]) is not None
+    rng, survived = np.random.default_rng(0), 0
+    for _ in range(300):
+        arguments = list(VALID_CALLS[name])
+        for at in set(rng.integers(len(arguments), size=2).tolist()):
+            arguments[at] = damaged(arguments[at], rng)
+        with contextlib.suppress(ValueError, TypeError, IndexError, MemoryError):
+            call(arguments)
+            survived += 1
+    assert survived < 300

@@ -1,0 +1,41 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+
+
+def accuracy(job):
+    return float(re.fullmatch(r"test accuracy (\d\.\d{3})", job.stdout.splitlines()[-1])[1])
+
+
+def label_counts(job):
+    """Return the tables before and after the exchange."""
+    rows = [row.split() for row in re.findall(r"rank \d+:([ \d]+)\n", job.stdout)]
+    return np.split(np.array(rows, dtype=int), 2)
+
+
+@pytest.mark.parametrize(("ranks", "flags"), [(1, []), (2, []), (3, ["--ddp"])])
+def test_trains_on_the_digits(torchrun, repository, ranks, flags):
+    job = torchrun(ranks, repository / "examples/train.py", *flags)
+    assert accuracy(job) >= 0.90
+    before, after = label_counts(job)
+    assert before.shape == (ranks, 10)
+    assert before.sum(axis=0).tolist() == after.sum(axis=0).tolist()
+    assert np.array_equal(before, after) == (ranks == 1)
+
+
+def test_trains_on_fashion_mnist_with_a_planned_exchange(torchrun, repository, fashion_mnist_root):
+    flags = ["--dataset=fashion-mnist", "--rounds=2", "--max-moves=600", "--balance"]
+    job = torchrun(2, repository / "examples/train.py", f"--root={fashion_mnist_root}", *flags)
+    assert accuracy(job) >= 0.75
+    before, after = label_counts(job)
+    assert before.sum(axis=1).tolist() == after.sum(axis=1).tolist()
+    assert 0 < np.maximum(after - before, 0).sum() <= 600
+
+
+def test_simulation_gives_one_model_at_any_world_size(torchrun, repository, tmp_path):
+    for ranks in (1, 2):
+        job = torchrun(ranks, repository / "examples/simulate.py", f"--save={tmp_path}/{ranks}.pt")
+        assert accuracy(job) >= 0.85
+    torch.testing.assert_close(torch.load(tmp_path / "1.pt"), torch.load(tmp_path / "2.pt"))
