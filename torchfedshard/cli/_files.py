@@ -43,6 +43,13 @@ def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
     for source in inputs:
         if source is None or not source.exists():
             continue
-        places = (output, *output.resolve().parents, *output.parent.resolve().parents)
-        if any(map(source.samefile, places)) or may_share_set(source, output):
+        if source.samefile(output) or _is_inside(output, source) or may_share_set(source, output):
             raise ValueError(f"writing {output} would overwrite the input {source}; pick another")
+
+
+def _is_inside(file: Path, folder: Path) -> bool:
+    """Tell whether the file is where a folder of LEAF files or of classes keeps its samples."""
+    folders = list(file.parent.resolve().parents)
+    if file.suffix == ".json":
+        folders.append(file.parent)
+    return any(map(folder.samefile, folders))

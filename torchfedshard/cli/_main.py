@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torchfedshard
-from torchfedshard.cli import _export, _inspect, _partition
+from torchfedshard.cli import _export, _inspect, _partition, _prepare
 
-_COMMANDS = (_partition, _inspect, _export)
+_COMMANDS = (_partition, _inspect, _export, _prepare)
 _PROGRAM = "torchfedshard"
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -38,15 +38,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run(argv)
-        sys.stdout.flush()  # A closed pipe must show here, not while Python exits.
+        sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _PIPE_CLOSED
+        status = _PIPE_CLOSED
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        status = _INTERRUPTED
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         _report("error", _describe(error))
-        return 1
+        status = 1
+    _drop_unwritable_output()
     return status
 
 
@@ -66,6 +66,14 @@ def _run(argv: Sequence[str] | None) -> int:
         warnings.showwarning = lambda message, *_, **__: _report("warning", str(message))
         args.run(args)
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Keep Python from trying again at exit, and printing what went wrong a second time."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _describe(error: Exception) -> str:

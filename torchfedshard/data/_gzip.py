@@ -7,12 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from torchfedshard._core.files import size_of_file
+
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
 @contextmanager
 def open_unpacked(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
     """Yield the file's bytes, unpacked if they are gzipped. A bad archive is a ``ValueError``."""
+    size_of_file(path)  # A pipe could be read only once, or block for ever.
     with path.open("rb") as file:
         if not file.peek(2).startswith(_GZIP_MAGIC):
             yield file

@@ -23,7 +23,7 @@ KINDS = ("bars", "heatmap")
 
 _FEW_CLIENTS = 50  # Up to here, a reader can pick out one client.
 _FEW_CLASSES = 20  # Up to here, each class has a colour or a tick of its own.
-_MAX_COLUMNS, _MAX_ROWS = 1000, 200  # About what a figure resolves. Past it, neighbours merge.
+_MAX_COLUMNS, _MAX_ROWS = 1000, 400  # About what a figure resolves. Past it, neighbours merge.
 _MAX_NAME_LENGTH = 24
 
 
@@ -114,7 +114,8 @@ def _sorted_places(cells: Cells, amounts: FloatArray) -> IntArray:
     main_class, main_amount = np.full(num_clients, num_classes), np.zeros(num_clients)
     main_class[holders] = cells.code[by_amount[first]]
     main_amount[holders] = amounts[by_amount[first]]
-    return np.argsort(np.lexsort((-main_amount, main_class)))
+    tie_breaker = np.bincount(cells.client, cells.code * amounts, minlength=num_clients)
+    return np.argsort(np.lexsort((tie_breaker, -main_amount, main_class)))
 
 
 def _draw_bars(panels: Mapping["Axes", Panel]) -> None:
@@ -122,7 +123,7 @@ def _draw_bars(panels: Mapping["Axes", Panel]) -> None:
     colors = _class_colors(len(last.values))
     for ax, panel in panels.items():
         rows, columns = np.nonzero(panel.values)
-        top = panel.values.cumsum(axis=0)[rows, columns]
+        top = _stacked(panel)[rows, columns]
         bottom = top - panel.values[rows, columns]
         step = panel.num_clients / panel.values.shape[1]
         gap = 0.08 if panel.num_clients <= _FEW_CLIENTS else 0.0
@@ -148,6 +149,16 @@ def _draw_bars(panels: Mapping["Axes", Panel]) -> None:
     colorbar.set_ticks(_class_ticks(last.keys), labels=_names(last.keys[_class_ticks(last.keys)]))
 
 
+def _stacked(panel: Panel) -> FloatArray:
+    """Return the top of each cell's bar. Sorted clients have their main class at the bottom."""
+    values = panel.values
+    if not panel.is_sorted:
+        return values.cumsum(axis=0)
+    is_main = np.arange(len(values))[:, None] == values.argmax(axis=0)
+    tops: FloatArray = np.where(is_main, 0, (values * ~is_main).cumsum(axis=0)) + values.max(axis=0)
+    return tops
+
+
 def _class_colors(count: int) -> FloatArray:
     colormaps = _matplotlib("cm")
     if count > _FEW_CLASSES:
@@ -171,18 +182,28 @@ def _add_legend(axes: list["Axes"], keys: Array, colors: FloatArray) -> None:
 
 
 def _draw_heat_maps(panels: Mapping["Axes", Panel]) -> None:
-    largest = max(float(panel.values.max()) for panel in panels.values()) or 1.0
+    tables = [_mean_per_class(panel) for panel in panels.values()]
+    largest = max(float(table.max()) for table in tables) or 1.0
     # On a linear scale, the few largest cells would leave all others white.
     norm = _matplotlib("colors").PowerNorm(0.5, vmin=0, vmax=largest)
-    for ax, panel in panels.items():
+    for (ax, panel), table in zip(panels.items(), tables, strict=True):
         extent = (-0.5, panel.num_clients - 0.5, len(panel.keys) - 0.5, -0.5)
-        image = ax.imshow(panel.values, cmap="Blues", norm=norm, aspect="auto", extent=extent)
+        image = ax.imshow(
+            table, "Blues", norm, aspect="auto", extent=extent, interpolation="nearest"
+        )
         ticks = _class_ticks(panel.keys)
         ax.set_yticks(ticks, labels=_names(panel.keys[ticks]))
         ax.set_ylabel("class")
-        if len(panels) == 1 and max(panel.values.shape) <= 16:
-            _write_cells(ax, panel.values, largest)
+        if len(panels) == 1 and max(table.shape) <= 16:
+            _write_cells(ax, table, largest)
     ax.figure.colorbar(image, ax=list(panels), label=panel.unit, pad=0.02)
+
+
+def _mean_per_class(panel: Panel) -> FloatArray:
+    """Even out rows that merge unequal numbers of classes, which would show as stripes."""
+    num_classes = len(panel.keys)
+    row_of = np.arange(num_classes) * len(panel.values) // num_classes
+    return panel.values / np.bincount(row_of)[:, None]
 
 
 def _write_cells(ax: "Axes", values: FloatArray, largest: float) -> None:
@@ -194,8 +215,10 @@ def _write_cells(ax: "Axes", values: FloatArray, largest: float) -> None:
 
 
 def _class_ticks(keys: Array) -> list[int]:
-    step = 1 if len(keys) <= _FEW_CLASSES else math.ceil(len(keys) / 10)
-    return list(range(0, len(keys), step))
+    if len(keys) <= _FEW_CLASSES:
+        return list(range(len(keys)))
+    ticks = _matplotlib("ticker").MaxNLocator(10, integer=True).tick_values(0, len(keys) - 1)
+    return [int(tick) for tick in ticks if 0 <= tick < len(keys)]
 
 
 def _names(keys: Array) -> list[str]:

@@ -50,6 +50,8 @@ def plot_side_by_side(
     draw(dict(zip(axes, panels, strict=True)), kind)
     for place, (ax, title) in enumerate(zip(axes, partitions, strict=True)):
         ax.set_title(literal(str(title)), fontsize="medium")
+        if place % columns and panels[place].unit == panels[place - 1].unit:
+            ax.set_ylabel("")
         if place % columns and kind == "heatmap":
             ax.set(ylabel="", yticklabels=[])
     return figure

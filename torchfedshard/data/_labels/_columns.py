@@ -1,5 +1,6 @@
 """Picks the column that the user asked for, or the one that evidently holds the labels."""
 
+import math
 import reprlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,14 +63,18 @@ def column_of_array(array: Array, column: Column, path: Path) -> Array:
     if array.dtype.names:
         array = array[array.dtype.names[choose_column(column, array.dtype.names, path)]]
         column = None
-    if array.ndim not in (1, 2):
+    place = column_of_shape(array.shape, column, path)
+    return np.array(array if array.ndim == 1 else array[:, place])
+
+
+def column_of_shape(shape: tuple[int, ...], column: Column, path: Path) -> int:
+    if len(shape) not in (1, 2):
         raise ValueError(
-            f"{path} holds an array of shape {array.shape}, but labels have one or two "
-            "dimensions; pass the file of labels, not of samples"
+            f"{path} holds an array of shape {shape}, but labels have one or two dimensions; "
+            "pass the file of labels, not of samples"
         )
-    check_rows(len(array), path)
-    table = array[:, None] if array.ndim == 1 else array
-    return np.array(table[:, numbered_column(column, table.shape[1], path)])
+    check_rows(shape[0], path)
+    return numbered_column(column, math.prod(shape[1:]), path)
 
 
 def listed(names: Sequence[str]) -> str:

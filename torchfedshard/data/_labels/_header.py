@@ -70,7 +70,7 @@ def starts_with_header(texts: list[str], first_recurs: bool, layout: Layout, pat
     elif _is_name_above_numbers(texts):
         if texts[0].casefold() not in _MISSING and _NAME.match(texts[0]):
             return True
-    elif len(first) > 1 and PATH_LIKE.search(first[0]):
+    elif len(first) > 1 and _names_a_like_file(first[0], [cells[0] for _, cells in below]):
         return False
     raise ValueError(
         f"{path}, line {line}: {listed(first)} may be a header or a sample; {_SAY_WHICH}"
@@ -88,8 +88,8 @@ def check_inferred_header(texts: list[str], layout: Layout, column: Column, path
         )
     if _is_name_above_numbers(texts):
         raise ValueError(
-            f"{path} has {reprlib.repr(texts[0])} between its header and a column of numbers; "
-            "remove that row if it is a second header, else pass header=True or --header"
+            f"{path}, below line {line}: {reprlib.repr(texts[0])} stands between the header and a "
+            "column of numbers; remove it if it is no sample, else pass header=True or --header"
         )
 
 
@@ -150,6 +150,11 @@ def _place_without_header(
     first = next((cells for _, cells in filled if len(cells) == width), filled[0][1])
     choose_column(column, first, path)
     raise ValueError(f"{path} has no header among its first rows; pick a column by number from 0")
+
+
+def _names_a_like_file(name: str, others: list[str]) -> bool:
+    suffix = Path(name).suffix
+    return bool(PATH_LIKE.match(suffix)) and all(Path(other).suffix == suffix for other in others)
 
 
 def _looks_like_numbered_names(first: list[str], below: list[list[str]]) -> bool:

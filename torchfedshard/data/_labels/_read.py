@@ -5,16 +5,18 @@ from pathlib import Path
 
 from torchfedshard._core.arguments import as_flag, as_int
 from torchfedshard._core.arrays import Array
-from torchfedshard._core.files import PathLike, as_path, size_of_file
+from torchfedshard._core.files import PathLike, as_path
 from torchfedshard.data._gzip import open_unpacked
-from torchfedshard.data._idx import is_idx, read_idx
+from torchfedshard.data._idx import is_idx
 from torchfedshard.data._labels._columns import Column, column_of_array
+from torchfedshard.data._labels._idx import read_idx_column
 from torchfedshard.data._labels._image_folder import read_image_folder
 from torchfedshard.data._labels._leaf import read_leaf
 from torchfedshard.data._labels._mindrecord import is_mindrecord, read_mindrecord
 from torchfedshard.data._labels._npy import map_npy
 from torchfedshard.data._labels._parquet import read_parquet
 from torchfedshard.data._labels._table import read_table
+from torchfedshard.data._labels._text import suffix_of
 from torchfedshard.data._labels._values import settled
 
 
@@ -54,7 +56,7 @@ def _read_other(kind: str, path: Path, column: Column) -> Array:
     if kind == "NumPy":
         return column_of_array(map_npy(path), column, path)
     if kind == "IDX":
-        return column_of_array(read_idx(path), column, path)
+        return read_idx_column(path, column)
     if kind == "Parquet":
         return read_parquet(path, column)
     if kind == "MindRecord":
@@ -70,10 +72,9 @@ def _format_of(path: Path) -> str:
     if path.is_dir():
         has_classes = any(map(Path.is_dir, path.iterdir()))
         return "JSON" if any(path.glob("*.json")) and not has_classes else "an image folder"
-    size_of_file(path)
     with open_unpacked(path) as file:
         head = file.read(64)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(path)
     if head.startswith(b"\x93NUMPY") or suffix == ".npy":
         return "NumPy"
     if head.startswith(b"PAR1\x15") or suffix == ".parquet":

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TextIO, TypeAlias
 
 from torchfedshard.data._labels._limits import MAX_LINE_LENGTH
-from torchfedshard.data._labels._text import lines_of
+from torchfedshard.data._labels._text import lines_of, suffix_of
+from torchfedshard.data._labels._values import is_number
 
 Row: TypeAlias = tuple[int, list[str]]
 """The number of the row's last line, and its cells. A blank line has none."""
@@ -77,7 +78,7 @@ def _sample(lines: Iterator[str]) -> list[str]:
 
 def _find_separator(sample: list[str], path: Path) -> str:
     """Return the separator that gives the most rows one width of two or more."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = suffix_of(path)
     scores = {separator: _regular_rows(sample, separator) for separator in _SEPARATORS}
     if best := max(scores.values()):
         rivals = [separator for separator in _SEPARATORS if scores[separator] == best]
@@ -87,15 +88,22 @@ def _find_separator(sample: list[str], path: Path) -> str:
             f"{path} could be separated by {rivals[0]!r} or by {rivals[1]!r}; say which in a "
             "first line such as sep=;"
         )
-    words = [line.split() for line in sample]
-    num_paths = sum(len(row) > 1 and PATH_LIKE.search(row[-2]) is not None for row in words)
-    if 2 * num_paths >= len(words) > 0 and not any('"' in line for line in sample):
-        is_wider_table = len(set(map(len, words))) == 1 and len(words[0]) > 2
-        if not is_wider_table and (suffix != ".csv" or any(row[-1].isdecimal() for row in words)):
-            return _PATH_LIST
-    if suffix not in (".csv", ".tsv") and _regular_rows([line.strip() for line in sample], " "):
-        return " "
-    return "\t" if suffix == ".tsv" or any("\t" in line.strip() for line in sample) else ","
+    default = "\t" if suffix == ".tsv" or any("\t" in line.strip() for line in sample) else ","
+    return _find_spacing(sample, is_text_list=suffix not in (".csv", ".tsv")) or default
+
+
+def _find_spacing(sample: list[str], *, is_text_list: bool) -> str | None:
+    """Return how spaces separate the cells, or None if they are part of labels like "sea lion"."""
+    rows = [line.split() for line in sample]
+    has_numbers = any(is_number(word) for words in rows for word in words)
+    is_even = len(set(map(len, rows))) == 1
+    num_paths = sum(len(words) > 1 and bool(PATH_LIKE.search(words[-2])) for words in rows)
+    if 2 * num_paths >= len(rows) > 0 and (is_text_list or has_numbers):
+        is_table = (is_even and len(rows[0]) > 2) or any('"' in line for line in sample)
+        return " " if is_table else _PATH_LIST
+    if is_text_list and (is_even or has_numbers):
+        return " " if _regular_rows([line.strip() for line in sample], " ") else None
+    return None
 
 
 def _regular_rows(sample: list[str], separator: str) -> int:

@@ -3,14 +3,15 @@
 import array
 import re
 import reprlib
+import warnings
 from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array
-from torchfedshard.data._labels._columns import Column
+from torchfedshard.data._labels._columns import Column, listed
 from torchfedshard.data._labels._header import (
     Layout,
     check_inferred_header,
@@ -20,7 +21,7 @@ from torchfedshard.data._labels._header import (
 )
 from torchfedshard.data._labels._rows import Row, long_cells_allowed, rows_of
 from torchfedshard.data._labels._text import open_text
-from torchfedshard.data._labels._values import from_texts
+from torchfedshard.data._labels._values import from_texts, is_number
 
 _TOP_ROWS = 100
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -36,6 +37,7 @@ def read_table(path: Path, column: Column, header: bool | None) -> Array:
         check_inferred_header(texts, layout, column, path)
     elif header is None and starts_with_header(texts, not codes[1:].all(), layout, path):
         texts, codes = texts[1:], codes[1:] - 1
+    _warn_of_stray_text(texts, path)
     labels: Array = from_texts(texts)[codes]
     return labels
 
@@ -94,6 +96,17 @@ def _check_text(text: str, line: int, path: Path) -> None:
         raise ValueError(
             f"{path}, line {line}: the label {reprlib.repr(text)} has a line break, a NUL or a "
             "byte-order mark; look for a stray quote, or for files that were joined"
+        )
+
+
+def _warn_of_stray_text(texts: list[str], path: Path) -> None:
+    """A lone "n/a" among numbers is more often a missing value than a class."""
+    strays = list(islice(filterfalse(is_number, texts), 3))
+    if 0 < len(strays) < min(3, len(texts) - len(strays)):
+        warnings.warn(
+            f"{path} has {listed(strays)} among numbers, so every label is read as text, and each "
+            "distinct text is a class; fix those rows if their labels are missing",
+            stacklevel=4,
         )
 
 

@@ -30,8 +30,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
         encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
         if encoding is None and b"\0" in head:
             raise ValueError(
-                f"{path} is not .npy, IDX, Parquet or MindRecord, nor text in UTF-8 or in UTF-16 "
-                "with a byte-order mark; save the labels as one of those, such as UTF-8 CSV"
+                f"{path} has NUL bytes, so it is not text, or is UTF-16 without a byte-order mark; "
+                "save the labels as UTF-8 CSV, .npy or Parquet"
             )
         # Measuring first is far quicker than parsing up to a limit.
         num_bytes, num_lines = len(head), head.count(b"\n")
@@ -46,6 +46,11 @@ def open_text(path: Path) -> Iterator[TextIO]:
                 yield text
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is damaged: it is not {encoding} ({error.reason})") from None
+
+
+def suffix_of(path: Path) -> str:
+    """Return the suffix in lower case, looking past ``.gz``."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def lines_of(file: TextIO, path: Path) -> Iterator[str]:
