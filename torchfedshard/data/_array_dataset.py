@@ -11,7 +11,7 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import plain_scalar
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard.data._mapped import MappedView
-from torchfedshard.data._stacked import StackedSamples, as_rows, outside_error
+from torchfedshard.data._stacked import StackedSamples, as_rows, fetched_rows, outside_error
 from torchfedshard.data._structure import is_text, map_columns, named_columns, rebuilt
 
 
@@ -67,10 +67,12 @@ class ArrayDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not ArrayDataset.__getitem__ or len(indices) == 0:
             return [self[index] for index in indices]
-        batch = self._batch(as_rows(indices))
+        batch = self._batch(fetched_rows(indices))
+        if isinstance(batch, (tuple, dict)):  # First, since the checks below are slower.
+            return StackedSamples(batch)
         if isinstance(batch, torch.Tensor):
             return StackedSamples.of_tensor(batch)
-        return list(batch) if is_text(batch) else StackedSamples(batch)
+        return batch if is_text(batch) else StackedSamples(batch)
 
     def __repr__(self) -> str:
         columns = ", ".join(
@@ -177,10 +179,7 @@ def _gatherer(data: Any) -> Callable[[IntArray], Any]:
             return lambda rows: tuple([part(rows) for part in parts])
         return lambda rows: rebuilt(data, [part(rows) for part in parts])
     if isinstance(data, torch.Tensor):
-        if not _is_plain_memory(data):
-            return lambda rows: data[torch.from_numpy(rows.copy())]
-        # A view that was kept would dangle once a spawned worker moves the tensor to shared memory.
-        return lambda rows: torch.from_numpy(data.numpy().take(rows, 0))
+        return _tensor_gatherer(data)
     array = np.asarray(data)
     if array.dtype.kind not in "biufc":
         return lambda rows: array[rows].tolist()
@@ -191,11 +190,22 @@ def _gatherer(data: Any) -> Callable[[IntArray], Any]:
     return lambda rows: torch.from_numpy(np.ascontiguousarray(array[rows], native))
 
 
-def _is_plain_memory(tensor: torch.Tensor) -> bool:
+def _tensor_gatherer(tensor: torch.Tensor) -> Callable[[IntArray], torch.Tensor]:
     try:
-        return bool(tensor.numpy().flags.c_contiguous)
+        view = tensor.numpy() if tensor.is_contiguous() else None
     except (TypeError, RuntimeError):  # On a GPU, with a gradient, or of a type that NumPy lacks.
-        return False
+        view = None
+    if view is None:
+        return lambda rows: tensor[torch.from_numpy(rows.copy())]
+    array, address = view, tensor.data_ptr()
+
+    def gather(rows: IntArray) -> torch.Tensor:
+        nonlocal array, address
+        if tensor.data_ptr() != address:  # Spawning a worker moves a tensor to shared memory.
+            array, address = tensor.numpy(), tensor.data_ptr()
+        return torch.from_numpy(array.take(rows, 0))
+
+    return gather
 
 
 def _transformed(column: Any, size: int) -> Any:

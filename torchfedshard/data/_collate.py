@@ -12,6 +12,8 @@ from torch.utils.data import default_collate
 from torchfedshard.data._stacked import stacked_batch
 from torchfedshard.data._structure import is_text, named_columns, parts_of, rebuilt
 
+_ONLY_TENSORS = frozenset([torch.Tensor])
+
 
 @dataclass(frozen=True)
 class Collate:
@@ -66,6 +68,8 @@ def check_names(names: Sequence[Any], sample: Any, argument: str) -> None:
 
 def _as_collated(batch: Any) -> Any:
     """Give a batch that was read whole the very types that ``default_collate`` gives."""
+    if type(batch) is tuple and _ONLY_TENSORS.issuperset(map(type, batch)):
+        return list(batch)  # The usual case, where the checks below would show in an epoch's time.
     if type(batch) is torch.Tensor:
         return batch
     if isinstance(batch, np.ndarray):
@@ -75,10 +79,7 @@ def _as_collated(batch: Any) -> Any:
         return list(batch) if is_text(batch) else batch
     if isinstance(batch, Mapping):
         return {name: _as_collated(part) for name, part in batch.items()}
-    parts = [
-        part if type(part) is torch.Tensor else tuple(part) if is_text(part) else _as_collated(part)
-        for part in parts
-    ]
+    parts = [tuple(part) if is_text(part) else _as_collated(part) for part in parts]
     return type(batch)(*parts) if hasattr(batch, "_fields") else parts
 
 

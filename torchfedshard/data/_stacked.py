@@ -1,13 +1,16 @@
 """Lets a dataset hand a whole batch to a loader that expects a list of samples."""
 
 import reprlib
-from collections.abc import Callable, Iterable
+import struct
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from torchfedshard._core.arrays import IntArray, to_numpy
 from torchfedshard.data._structure import samples_of
+
+_INT64 = np.dtype(np.int64)
 
 
 class StackedSamples(list[Any]):
@@ -63,9 +66,17 @@ def stacked_batch(samples: Any) -> Any:
     return samples.batch if isinstance(samples, StackedSamples) else None
 
 
+def fetched_rows(indices: Sequence[int]) -> IntArray:
+    """Like :func:`as_rows` for the list that a loader passes, and several times as fast."""
+    try:
+        return np.frombuffer(struct.pack(f"{len(indices)}q", *indices), _INT64)
+    except struct.error:
+        return as_rows(indices)
+
+
 def as_rows(indices: Any) -> IntArray:
     """Return a batch's indices as an array."""
-    rows = np.asarray(indices if type(indices) is list else to_numpy(indices))
+    rows = np.asarray(to_numpy(indices))
     if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
         raise TypeError(f"indices must be a flat list of integers, not {reprlib.repr(indices)}")
     return rows.astype(np.int64, copy=False)

@@ -133,7 +133,7 @@ def _entry(owner: Any, key: str, kind: type) -> Any:
 
 
 def _columns(fields: dict[str, Any]) -> dict[str, Column]:
-    schema = next(iter(_entry(fields, "schema", list)), None)
+    schema: Any = (_entry(fields, "schema", list) or [None])[0]
     specs = _entry(schema, "schema", dict)
     blob_names = _entry(schema, "blob_fields", list) if schema.get("blob_fields") else []
     places = {name: place for place, name in enumerate(blob_names) if isinstance(name, str)}
