@@ -5,6 +5,7 @@ That reads the same with clients and clusters swapped, so the shorter side is ma
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard.exchange._even_table import even_counts, rounded_even_table
 from torchfedshard.exchange._shifting import level_rows, push_cycles, share_out
 
-_GRADES = 6
+_GRADES = 12
 """In how many steps the moves that mend only part of a sample are let in."""
 
 
@@ -52,28 +53,43 @@ def _stages(
         # A cell's last sample overshoots, and mends only the part that was left.
         worth = np.where(full > sure, fraction, 1 - fraction)
         partial = worth[full != sure]
-        shares = np.arange(_GRADES, 0, -1) / _GRADES
-        for least in dict.fromkeys(np.quantile(partial, shares) if len(partial) else ()):
-            yield np.where(worth >= least, full, sure), False
+        grades = np.quantile(partial, np.linspace(1, 0, _GRADES + 1)[1:-1]) if len(partial) else ()
+        stages = (np.where(worth >= least, full, sure) for least in (*dict.fromkeys(grades), 0))
+        for stage, wider in pairwise(stages):
+            if _most_moves(wider).sum() > budget:  # Or the budget covers the next stage as well.
+                yield stage, False
     yield full, True
 
 
-def _zero_sum_part(room: IntArray, missing: Array, budget: int | None = None) -> IntArray:
+def _zero_sum_part(room: Array, missing: Array, budget: int | None = None) -> Array:
     """Return changes between 0 and ``room`` with zero sums: all it can, or ``budget`` moves.
 
     The first sample of a ``missing`` cell comes first. The rest is in proportion to ``room``.
     """
-    leaving, first = np.maximum(-room, 0), ((room > 0) & missing).astype(np.int64)
+    # The narrowest type saves most of the time and memory.
+    room = room.astype(np.min_scalar_type(-1 - int(np.abs(room).max())))
+    changes, excess = _shared_out(room, missing, budget)
+    # Give up the moves that found no partner, then add whole cycles from what is left.
+    level_rows(changes, np.minimum(changes, 0), np.maximum(changes, 0), excess)
+    left = room - changes
+    spare = _size(left) if budget is None else budget - _size(changes)
+    return changes + push_cycles(np.minimum(left, 0), np.maximum(left, 0), spare)
+
+
+def _shared_out(room: Array, missing: Array, budget: int | None) -> tuple[Array, IntArray]:
+    """Return changes whose columns sum to zero, and the sums of the rows, which are near zero."""
+    leaving, first = np.maximum(-room, 0), ((room > 0) & missing).astype(room.dtype)
     later = np.maximum(room, 0) - first
-    num_moves = np.minimum(leaving.sum(axis=0), first.sum(axis=0) + later.sum(axis=0))
+    num_moves = _most_moves(room)
     num_first = np.minimum(first.sum(axis=0), num_moves)
     num_later = num_moves - num_first
     if budget is not None:
         num_first = share_out(num_first, min(budget, int(num_first.sum())))
         num_later = share_out(num_later, budget - int(num_first.sum()))
 
-    # Every column sums to zero from here on. Side by side, its three parts also keep their sizes.
-    phase = _native.uniforms(room.shape[1], 0)
+    # Laid side by side, a column's three parts each keep their size while the rows are levelled.
+    width = room.shape[1]
+    phase = _native.uniforms(width, 0)
     parts = np.hstack(
         [
             -share_out(leaving, num_first + num_later, phase),
@@ -86,21 +102,19 @@ def _zero_sum_part(room: IntArray, missing: Array, budget: int | None = None) ->
     upper = np.hstack([np.zeros_like(leaving), first, later])
     if budget is not None:  # Rounding the even shares the other way may be enough.
         least = later * num_later // np.maximum(later.sum(axis=0), 1)
-        width = room.shape[1]
         lower[:, -width:], upper[:, -width:] = least, np.minimum(least + 1, later)
         level_rows(parts, lower, upper, excess)
         lower[:, -width:], upper[:, -width:] = 0, later
     level_rows(parts, lower, upper, excess)
-    changes: IntArray = parts.reshape(len(room), 3, -1).sum(axis=1)
-    del parts, lower, upper
-
-    # Give up the moves that found no partner, then add whole cycles from what is left.
-    level_rows(changes, np.minimum(changes, 0), np.maximum(changes, 0), excess)
-    left = room - changes
-    spare = _size(left) if budget is None else budget - _size(changes)
-    return changes + push_cycles(np.minimum(left, 0), np.maximum(left, 0), spare)
+    return parts.reshape(len(room), 3, width).sum(axis=1, dtype=room.dtype), excess
 
 
-def _size(changes: IntArray) -> int:
+def _most_moves(room: Array) -> IntArray:
+    """How many samples each column could both lose and gain."""
+    most: IntArray = np.minimum(np.maximum(room, 0).sum(axis=0), -np.minimum(room, 0).sum(axis=0))
+    return most
+
+
+def _size(changes: Array) -> int:
     """How many samples arrive."""
     return int(np.maximum(changes, 0).sum())

@@ -19,8 +19,9 @@ def even_counts(held: IntArray) -> tuple[IntArray, FloatArray]:
     return whole, remainder / total
 
 
-def surplus(table: IntArray, whole: IntArray, fraction: FloatArray) -> float:
+def surplus(table: IntArray) -> float:
     """Return the skew times the number of samples."""
+    whole, fraction = even_counts(table)
     return float(np.maximum(table - whole - fraction, 0).sum())
 
 

@@ -1,13 +1,13 @@
 """Chooses the moves that lower skew the most within limits."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchfedshard._core.arrays import IntArray, sums_by
+from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.labels import Labels
 from torchfedshard.exchange._budget import changes_within
-from torchfedshard.exchange._even_table import even_counts, surplus
+from torchfedshard.exchange._even_table import surplus
 from torchfedshard.exchange._exchange import Exchange, PlanNotes
 from torchfedshard.exchange._holdings import Holdings
 from torchfedshard.exchange._limits import Limits
@@ -15,8 +15,20 @@ from torchfedshard.partition._partition import Partition
 
 MAX_CELLS = 20_000
 """The most clients x clusters that the solver is given."""
-MAX_LINK_FLOWS = 100_000
+MAX_LINK_FLOWS = 50_000
 """The most links x clusters that the solver is given."""
+
+_TINY_TABLE, _TINY_BUDGET = 50, 200
+"""Up to here one sample matters, so the solver checks a plan that falls short of the bound."""
+_ROUNDING = 1e-12
+"""More than the relative error of a skew in floating point."""
+
+
+class _Plan(NamedTuple):
+    moves: IntArray
+    surplus: float
+    least_surplus: float
+    binding_limits: list[str]
 
 
 def plan_exchange(
@@ -46,7 +58,7 @@ def plan_exchange(
 
     Raises:
         ValueError: With ``max_latency``, ``links`` or ``private``, there are more than 20,000
-            clients x clusters, or more than 100,000 links x clusters.
+            clients x clusters, or more than 50,000 links x clusters.
 
     Example:
         >>> labels = [0] * 6 + [1] * 6
@@ -85,37 +97,44 @@ def plan_moves(
 ) -> tuple[IntArray, PlanNotes]:
     """Plan from clients x clusters tables alone. The limits are the user's own, unchecked."""
     limits = Limits.of(movable, max_moves, max_latency, uplink, links)
-    no_moves = np.empty((0, 4), dtype=np.int64)
-    before = surplus(held, *even_counts(held))
+    no_moves, before = np.empty((0, 4), dtype=np.int64), surplus(held)
     if before == 0:
         return no_moves, PlanNotes(0.0, "none")
-
     if limits.max_sent is None and limits.routes is None and np.array_equal(held, movable):
-        changes, is_cut_short = changes_within(held, limits.max_moves)
-        moves, binding = _paired_off(changes), ["max_moves"] * is_cut_short
-        # A move mends at most one sample of surplus, and in fractions that is always reached.
-        least = 0.0 if limits.max_moves is None else max(before - limits.max_moves, 0.0)
+        plan = _budgeted(held, limits, before)
     else:
-        moves, least, binding = _solved(held, movable, limits)
-
-    after = surplus(_table_after(held, moves), *even_counts(held))
-    if after >= before * (1 - 1e-12):  # Making the moves whole can cost all that they gained.
-        moves, after = no_moves, before
-    # The margin is for rounding errors, which differ from those of `Partition.skew`.
-    bound = min(least, after) / int(held.sum()) * (1 - 1e-12)
-    return moves, PlanNotes(bound, ", ".join(binding) or "none")
+        plan = _solved(held, movable, limits)
+    # Making the moves whole can cost all that they gained.
+    moves = plan.moves if plan.surplus < before * (1 - _ROUNDING) else no_moves
+    bound = min(plan.least_surplus, plan.surplus, before) / int(held.sum()) * (1 - _ROUNDING)
+    return moves, PlanNotes(bound, ", ".join(plan.binding_limits) or "none")
 
 
-def _solved(held: IntArray, movable: IntArray, limits: Limits) -> tuple[IntArray, float, list[str]]:
+def _budgeted(held: IntArray, limits: Limits, before: float) -> _Plan:
+    budget = limits.max_moves
+    changes, is_cut_short = changes_within(held, budget)
+    # A move mends at most one sample of surplus, and fractions of samples always reach that.
+    least = 0.0 if budget is None else max(before - budget, 0.0)
+    moves, after = _paired_off(changes), surplus(held + changes)
+    is_tiny = budget is not None and 2 <= budget <= _TINY_BUDGET and held.size <= _TINY_TABLE
+    if is_tiny and is_cut_short and after > least + 1e-6:
+        searched = _solved(held, held, limits)
+        if searched.surplus < after - 1e-6:
+            moves, after = searched.moves, searched.surplus
+    return _Plan(moves, after, least, ["max_moves"] if is_cut_short else [])
+
+
+def _solved(held: IntArray, movable: IntArray, limits: Limits) -> _Plan:
     _refuse_too_large(held, limits)
     from torchfedshard.exchange._programme import solve  # It imports SciPy.
 
-    flows, least, binding = solve(held, movable, limits)
+    flows, changes, least, binding_limits = solve(held, movable, limits)
     if limits.routes is None:
-        leaving, arriving = np.split(flows, 2)
-        return _paired_off(arriving - leaving), least, binding
-    route, cluster = np.nonzero(flows)
-    return np.column_stack([limits.routes[route], cluster, flows[route, cluster]]), least, binding
+        moves = _paired_off(changes)
+    else:
+        route, cluster = np.nonzero(flows)
+        moves = np.column_stack([limits.routes[route], cluster, flows[route, cluster]])
+    return _Plan(moves, surplus(held + changes), least, binding_limits)
 
 
 def _refuse_too_large(held: IntArray, limits: Limits) -> None:
@@ -147,11 +166,3 @@ def _paired_off(changes: IntArray) -> IntArray:
     receiver = gaining[np.searchsorted(received, ends)] % num_clients
     order = np.argsort(sender * num_clients + receiver, kind="stable")
     return np.column_stack([sender, receiver, cluster, counts])[order]
-
-
-def _table_after(held: IntArray, moves: IntArray) -> IntArray:
-    sender, receiver, cluster, count = moves.T
-    sent, received = (
-        sums_by(client * held.shape[1] + cluster, count, held.size) for client in (sender, receiver)
-    )
-    return held + (received - sent).reshape(held.shape)

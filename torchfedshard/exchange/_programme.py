@@ -18,9 +18,11 @@ from torchfedshard.exchange._limits import Limits
 
 # The aims in their order: a sample of surplus, a move, a missing cluster, an uneven fill.
 _SURPLUS_COST, _MOVE_COST, _MISSING_COST, _UNEVEN_COST = 1e6, 1e2, 5.0, 0.1
-_MAX_FILL_SEGMENTS = 30_000
-_MAX_INTEGERS = 100
-"""Up to this many flows are made whole by branch and bound."""
+_MAX_FILL_SEGMENTS = 8_000
+_MAX_FRACTIONS = 100
+"""Up to this many fractional flows are rounded by branch and bound."""
+_SMALL_NETWORK, _SMALL_PLAN = 1_000, 200
+"""With so few flows and moves, one sample matters, and a search of all plans is quick."""
 _MAX_NODES = 200
 """A limit on nodes, unlike one on time, gives the same plan on every run."""
 _TOLERANCE = 1e-6
@@ -28,7 +30,8 @@ _TOLERANCE = 1e-6
 
 class Solution(NamedTuple):
     flows: IntArray
-    """Routes x clusters; without links, the leaving and the arriving table, stacked."""
+    """With links, routes x clusters."""
+    changes: IntArray
     least_surplus: float
     binding_limits: list[str]
 
@@ -49,11 +52,13 @@ def solve(held: IntArray, movable: IntArray, limits: Limits) -> Solution:
     result = programme.relax()
     flows = _made_whole(result.x[: network.num_flows], network, programme)
 
-    is_binding = np.abs(result.ineqlin.marginals) > _MOVE_COST
+    # A limit binds if one more sample of it would buy skew, and not only save a move.
+    is_binding = np.abs(result.ineqlin.marginals) > 10 * _MOVE_COST
     names = [name for name in dict.fromkeys(network.cap_names[is_binding].tolist()) if name]
     if not names and limits.routes is not None and least_surplus > 0:
         names = ["links"]
-    return Solution(flows.reshape(-1, held.shape[1]), least_surplus, names)
+    changes = (network.changes @ flows).astype(np.int64).reshape(held.shape)
+    return Solution(flows.reshape(-1, held.shape[1]), changes, least_surplus, names)
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,10 +151,10 @@ class _Programme:
             linprog(self.costs, self.capped, self.caps, self.equations, self.constants, bounds)
         )
 
-    def branch(self, lower: FloatArray, upper: FloatArray) -> FloatArray | None:
-        """Return the best whole flows within these bounds that the search finds."""
+    def branch(self, lower: FloatArray, upper: FloatArray) -> Any:
+        """Search for whole flows within these bounds. The result's ``x`` may be ``None``."""
         num_flows = len(lower)
-        result = milp(
+        return milp(
             self.costs,
             integrality=np.arange(len(self.costs)) < num_flows,
             bounds=Bounds(
@@ -162,13 +167,12 @@ class _Programme:
             ],
             options={"node_limit": _MAX_NODES, "mip_rel_gap": 0},
         )
-        return None if result.x is None else result.x[:num_flows]
 
 
 def _fill_segments(whole: IntArray) -> list[tuple[Any, Any]]:
     """Reward a cell's first sample most, then each by how far the cell is from its even count."""
     segments: list[tuple[Any, Any]] = [(np.minimum(whole, 1), -_MISSING_COST)]
-    num_steps = min(max(_MAX_FILL_SEGMENTS // len(whole), 2), 32)
+    num_steps = min(max(_MAX_FILL_SEGMENTS // len(whole), 2), 48)
     logarithm = np.log(np.maximum(whole, 1))
     for step in range(1, num_steps + 1):
         reward = _UNEVEN_COST * logarithm * (1 - step / num_steps)
@@ -179,13 +183,15 @@ def _fill_segments(whole: IntArray) -> list[tuple[Any, Any]]:
 def _made_whole(flows: FloatArray, network: _Network, programme: _Programme) -> IntArray:
     lower, upper = np.floor(flows + _TOLERANCE), np.ceil(flows - _TOLERANCE)
     num_fractions = np.count_nonzero(lower < upper)
-    found = None if num_fractions else lower
-    if num_fractions and network.num_flows <= _MAX_INTEGERS:
-        found = programme.branch(np.zeros_like(flows), np.full_like(flows, np.inf))
-    if found is None and num_fractions <= _MAX_INTEGERS:
-        found = programme.branch(lower, upper)
-    if found is None:
-        found = _rounded_down(lower, upper, network)
+    searches = []
+    if 0 < num_fractions <= _MAX_FRACTIONS:
+        searches.append(programme.branch(lower, upper))
+    if num_fractions and len(flows) <= _SMALL_NETWORK and network.moved @ flows <= _SMALL_PLAN:
+        searches.append(programme.branch(np.zeros_like(flows), np.full_like(flows, np.inf)))
+    if results := [result for result in searches if result.x is not None]:
+        found = min(results, key=lambda result: result.fun).x[: len(flows)]
+    else:
+        found = _rounded_down(lower, upper, network) if num_fractions else lower
     whole: IntArray = np.rint(found).astype(np.int64)
     if not network.allows(whole):
         raise RuntimeError("HiGHS returned a plan that breaks a limit; please report this")

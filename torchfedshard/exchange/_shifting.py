@@ -12,7 +12,7 @@ import numpy as np
 from torchfedshard._core.arrays import Array, IntArray
 
 
-def level_rows(table: IntArray, lower: IntArray, upper: IntArray, excess: IntArray) -> None:
+def level_rows(table: Array, lower: Array, upper: Array, excess: IntArray) -> None:
     """Shift each row's ``excess`` to rows that are short, as far as the bounds allow. In place."""
     while excess.any():
         arcs = _arcs(table, lower, upper)
@@ -32,7 +32,7 @@ def level_rows(table: IntArray, lower: IntArray, upper: IntArray, excess: IntArr
             return
 
 
-def push_cycles(lower: IntArray, upper: IntArray, budget: int) -> IntArray:
+def push_cycles(lower: Array, upper: Array, budget: int) -> Array:
     """Return a table within the bounds, with zero sums, that shifts up to ``budget`` units.
 
     No cell may have room both below and above zero.
@@ -53,17 +53,17 @@ def push_cycles(lower: IntArray, upper: IntArray, budget: int) -> IntArray:
     return table
 
 
-def share_out(room: IntArray, total: IntArray | int, phase: Array | float = 0.5) -> IntArray:
+def share_out(room: Array, total: IntArray | int, phase: Array | float = 0.5) -> Array:
     """Split each column's ``total`` in proportion to ``room``. ``phase`` steers the rounding."""
-    cuts = np.cumsum(room, axis=0)
+    cuts = np.cumsum(room, axis=0, dtype=np.int64)
     whole = np.maximum(cuts[-1], 1)
     cuts *= total
     cuts += (phase * whole).astype(np.int64)
     cuts //= whole
-    return np.diff(cuts, axis=0, prepend=0)
+    return np.diff(cuts, axis=0, prepend=0).astype(room.dtype)
 
 
-def _arcs(table: IntArray, lower: IntArray, upper: IntArray) -> Array:
+def _arcs(table: Array, lower: Array, upper: Array) -> Array:
     # BLAS multiplies floats far faster than NumPy does booleans.
     arcs: Array = (table > lower).astype(np.float32) @ (table < upper).astype(np.float32).T > 0
     np.fill_diagonal(arcs, False)
@@ -87,7 +87,7 @@ def _shortest_path(arcs: Array, source: int, is_goal: Array, unseen: Array) -> l
 
 
 def _push(
-    table: IntArray, lower: IntArray, upper: IntArray, arcs: Array, path: list[int], wanted: int
+    table: Array, lower: Array, upper: Array, arcs: Array, path: list[int], wanted: int
 ) -> int:
     """Shift up to ``wanted`` units along ``path``, close the arcs that fill, and say how many."""
     hops = []
