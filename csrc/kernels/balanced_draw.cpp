@@ -11,7 +11,7 @@ struct Lanes {
   uint32_t high_count[kLanes], high_shift[kLanes], low_shift[kLanes], tweak[kLanes];
 };
 
-TFS_INLINE void encrypt_lanes(Lanes* lanes, size_t count, const feistel::Keys* keys) {
+TFS_INLINE void encrypt_by_label(Lanes* lanes, size_t count, const feistel::Keys* keys) {
   const auto shape_of = [=](size_t i) {
     return feistel::Shape{lanes->high_count[i], lanes->high_shift[i], lanes->low_shift[i]};
   };
@@ -69,7 +69,7 @@ void BalancedDraw::apply(Span<int64_t> slots) const {
       lanes.low_shift[i] = label.shape.low_shift;
       lanes.tweak[i] = label.tweak;
     }
-    run_simd<encrypt_lanes>(&lanes, count, &keys_);
+    run_simd<encrypt_by_label>(&lanes, count, &keys_);
     for (size_t i = 0; i < count; ++i) {
       const Label& label = *labels[i];
       uint64_t member = label.shape.join(lanes.high[i], lanes.low[i]);

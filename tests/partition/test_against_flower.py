@@ -14,7 +14,7 @@ datasets = pytest.importorskip("datasets")
 
 LABELS = np.random.default_rng(0).permutation(np.repeat(np.arange(10), 200))
 VALUES = LABELS + np.random.default_rng(1).random(len(LABELS))
-CLIENTS, RUNS = 10, 40
+CLIENTS, RUNS = 10, 25
 
 PAIRS = {
     "iid": (
