@@ -1,0 +1,63 @@
+"""Without a process group, nothing moves, and all else works."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import torchfedshard as tfs
+from torchfedshard.silo import ExchangedDataset
+
+WORDS = ["ant", "bee", "cat", "dog"]
+
+
+def test_the_result_is_the_dataset_with_its_pool():
+    result = tfs.exchange_samples(WORDS, ["y", "x", "y", "x"], transition=[[1], [0.5]], uplink=[2])
+    assert (list(result), result[-1], result[np.int64(1)]) == (WORDS, "dog", "bee")
+    assert (result.pool.tolist(), result.pool_latency) == ([1, 3, 0], 6.0)
+    assert result.origin.tolist() == [[0, 0], [0, 1], [0, 2], [0, 3]]
+    assert repr(result) == "ExchangedDataset(4 own samples, 0 arrivals in memory)"
+    assert list(pickle.loads(pickle.dumps(result))) == WORDS
+
+
+@pytest.mark.parametrize("table", ["clusters", "origin", "pool", "sizes"])
+def test_tables_are_read_only(table):
+    result = tfs.exchange_samples(WORDS, [0] * 4, transition=[[1]])
+    with pytest.raises(ValueError, match="read-only"):
+        getattr(result, table)[0] = 1
+
+
+@pytest.mark.parametrize("index", [4, -5])
+def test_an_index_outside_is_refused(index):
+    result = tfs.exchange_samples(WORDS, [0] * 4)
+    with pytest.raises(IndexError, match=f"index {index} is outside"):
+        result[index]
+    with pytest.raises(IndexError, match=f"index {index} is outside"):
+        result.__getitems__([0, index])
+
+
+def test_samples_that_stay_are_never_read_or_encoded():
+    stays = object()
+    assert tfs.exchange_samples([stays], [0])[0] is stays
+
+
+def test_a_subclass_of_array_dataset_reads_its_own_way():
+    class Negated(tfs.ArrayDataset):
+        def __getitem__(self, index):
+            return -super().__getitem__(index)
+
+    result = tfs.exchange_samples(Negated(torch.ones(2)), [0, 0])
+    assert [value.item() for value in result.__getitems__([0, 1])] == [-1, -1]
+
+
+def test_a_launched_job_without_a_process_group_is_refused(monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="init_process_group"):
+        tfs.exchange_samples(WORDS, [0] * 4)
+
+
+def test_the_result_has_no_constructor():
+    with pytest.raises(TypeError, match="exchange_samples"):
+        ExchangedDataset(WORDS)

@@ -1,0 +1,118 @@
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import torchfedshard as tfs
+from torchfedshard.silo import open_store
+
+OWN = ["a", "b", "c", "d"]
+
+
+@pytest.fixture
+def store(repository, tmp_path):
+    return shutil.copytree(repository / "tests/stored/silo-store-v1-records", tmp_path / "store")
+
+
+def own_rows(dtype=np.int16):
+    ids = np.arange(4, dtype=dtype)
+    return tfs.ArrayDataset({"id": ids, "pair": torch.tensor(np.c_[ids, -ids]).bfloat16()})
+
+
+def test_version_1_of_records_opens_whole(store, specimens):
+    result, wanted = open_store(store, OWN), specimens.specimens()
+    own, arrived = list(result)[:3], list(result)[3:]
+    assert (own, len(arrived)) == (["b", "c", "d"], 91)
+    for name, value in arrived:
+        specimens.assert_same(value, wanted[name])
+    assert result.clusters.tolist() == ["ours"] * 3 + ["theirs"] * len(arrived)
+    assert result.origin[2:5].tolist() == [[0, 3], [1, 0], [1, 1]]
+    assert (result.pool.tolist(), result.pool_latency) == ([0, 1], 3.0)
+    assert result.sizes.tolist() == [len(result), 1]
+
+
+def test_version_1_of_rows_opens_whole(repository):
+    result = open_store(repository / "tests/stored/silo-store-v1-rows", own_rows())
+    batch = next(iter(tfs.make_loader(result, 99, train=False)))
+    assert batch["id"].tolist() == (result.origin @ [10, 1]).tolist() == [1, 2, 3, 10, 11, 12, 13]
+    assert batch["pair"].equal(torch.stack([batch["id"], -batch["id"]], 1).bfloat16())
+
+
+def test_another_dataset_is_refused(store, repository):
+    with pytest.raises(ValueError, match=r"dataset has 3 samples, but .* one with 4"):
+        open_store(store, OWN[1:])
+    for other in (OWN, own_rows(np.int32)):
+        with pytest.raises(ValueError, match="pass the ArrayDataset that it was made from"):
+            open_store(repository / "tests/stored/silo-store-v1-rows", other)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), r"has \d+ bytes, not"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1] + b"!"), "does not match"),
+    ],
+)
+def test_a_damaged_file_is_named(store, damage, message):
+    damage(store / "exchanged/records-0.bin")
+    with pytest.raises(ValueError, match=rf"is damaged: records-0\.bin {message}"):
+        open_store(store, OWN)
+
+
+def test_a_later_version_asks_for_an_upgrade(store):
+    path = store / "exchanged/manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+        open_store(store, OWN)
+
+
+def test_a_pickle_holds_the_place_and_notices_another_store_there(store, monkeypatch):
+    monkeypatch.chdir(store.parent)
+    pickled = pickle.dumps(open_store("store", OWN))
+    monkeypatch.chdir(store)
+    assert len(pickled) < 1500
+    assert pickle.loads(pickled)[3][0] == "tensor bool"
+    shutil.rmtree(store / "exchanged")
+    tfs.exchange_samples(OWN, [0] * 4, store=store)
+    with pytest.raises(ValueError, match="now holds another exchange"):
+        pickle.loads(pickled)
+
+
+def test_the_draft_of_a_killed_job_is_cleared_and_nothing_else(tmp_path):
+    for name in ("incomplete-" + "0" * 32, "incomplete-notes"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "records-0.bin").touch()
+    tfs.exchange_samples(OWN, [0] * 4, store=tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["exchanged", "incomplete-notes"]
+
+
+def test_a_store_that_another_job_finishes_first_is_not_replaced(tmp_path, store, monkeypatch):
+    fsync, late = os.fsync, tmp_path / "late"
+
+    def finish_other_job(descriptor):
+        shutil.copytree(store, late, dirs_exist_ok=True)
+        fsync(descriptor)
+
+    monkeypatch.setattr("os.fsync", finish_other_job)
+    with pytest.raises(OSError, match="exchanged"):
+        tfs.exchange_samples(OWN, [0] * 4, store=late)
+    assert [path.name for path in late.iterdir()] == ["exchanged"]
+    assert open_store(late, OWN)[0] == "b"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
+@pytest.mark.usefixtures("specimens")
+def test_fuzzed_records_and_stores(jobs, tmp_path):
+    command = [sys.executable, jobs / "fuzz.py", "9000", tmp_path]
+    job = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert job.returncode == 0, job.stderr
+    outcomes = json.loads(job.stdout)
+    assert len(outcomes) == 4
+    assert min(outcomes.values()) > 20

@@ -1,0 +1,119 @@
+"""The collective that moves samples between ranks."""
+
+import secrets
+from typing import Any
+
+import torch.distributed as dist
+
+from torchfedshard._core.files import PathLike
+from torchfedshard._core.labels import Labels
+from torchfedshard.silo._dataset import ExchangedDataset
+from torchfedshard.silo._keys import keys_to_json
+from torchfedshard.silo._request import Request
+from torchfedshard.silo._share import share_of
+from torchfedshard.silo._shipment import Shipment
+from torchfedshard.silo._store import DiskShelf, MemoryShelf, Shelf
+from torchfedshard.silo._team import Team
+from torchfedshard.silo._transfer import Channel
+
+
+def exchange_samples(
+    dataset: Any,
+    clusters: Labels,
+    *,
+    transition: Any = None,
+    max_moves: int | None = None,
+    max_latency: float | None = None,
+    uplink: Any = None,
+    links: Any = None,
+    private: Any = None,
+    keys: Labels | None = None,
+    copy: bool = False,
+    seed: int | None = None,
+    store: PathLike | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    chunk_bytes: int = 2**23,
+    progress: bool = True,
+) -> ExchangedDataset:
+    """Move samples between ranks that each have only their own data. A collective.
+
+    Each rank gets what :meth:`Exchange.apply` would give its client on shared storage: what
+    stayed, then what arrived. If anything fails on one rank, all raise. ``dataset`` is not changed.
+
+    Raw samples leave their rank, unencrypted, and the planning rank sees all ranks' cluster counts.
+
+    Args:
+        dataset: This rank's map-style dataset, or an earlier result. Samples are tensors, arrays,
+            PIL images, numbers, strings or bytes, alone or in tuples, lists and dicts. One that
+            leaves is read once, so a random transform is frozen into it.
+        clusters: The cluster of each of its samples.
+        transition: This rank's clusters x ranks fractions, as in :meth:`Exchange.from_transition`.
+            Without it, the group's first rank plans as :func:`plan_exchange` does.
+        max_moves: For the planner: how many samples may move in all.
+        max_latency: For the planner: the seconds that the slowest sender may need.
+        uplink: Each rank's seconds a sample; 1 by default.
+        links: For the planner: ``links[sender][receiver]`` allows that route.
+        private: A boolean mask of this rank's samples that neither leave nor join its pool.
+        keys: The clusters in the order that numbers them; by default those of all ranks, sorted.
+        copy: Senders keep what they send, too.
+        seed: Draws the samples that move. Without it, they are the first of their cluster.
+        store: A folder of this rank's own for the arrivals, which otherwise go to memory.
+            :func:`open_store` reads it after a restart.
+        group: The ranks that take part; by default all.
+        chunk_bytes: The most that a rank sends, or receives, at once. The smallest of any rank
+            holds for all.
+        progress: Show how far a transfer is, once it has taken a few seconds.
+
+    Example:
+        >>> # Under torchrun each rank passes its own data, and a transition column for each rank.
+        >>> samples = ["ant", "bee", "cat", "dog"]
+        >>> result = exchange_samples(samples, [6, 6, 4, 4], transition=[[0.5], [1.0]])
+        >>> len(result), [result[position] for position in result.pool]
+        (4, ['cat', 'ant', 'bee'])
+    """
+    team = Team(group)
+    arguments: dict[str, Any] = {
+        "transition": transition,
+        "max_moves": max_moves,
+        "max_latency": max_latency,
+        "uplink": uplink,
+        "links": links,
+        "private": private,
+        "keys": keys,
+        "copy": copy,
+        "seed": seed,
+        "store": store,
+        "chunk_bytes": chunk_bytes,
+        "progress": progress,
+    }
+    request = Request(dataset, clusters, **arguments)
+    with team.together():
+        request.check(team.size)
+        announcement = request.announcement() | {"token": secrets.token_hex(16)}
+    announcements = team.gather(announcement)
+
+    shelf: Shelf = MemoryShelf()
+    try:
+        with team.together():
+            request.agree(announcements)
+            if request.store is not None:
+                shelf = DiskShelf(request.store, announcements[0]["token"])
+        result = _carry_out(request, Channel(team, request.chunk_bytes), shelf)
+    except BaseException:
+        shelf.conclude(succeeded=False)
+        raise
+    shelf.conclude(succeeded=True)
+    return result
+
+
+def _carry_out(request: Request, channel: Channel, shelf: Shelf) -> ExchangedDataset:
+    team = channel.team
+    share = share_of(request, channel)
+    with team.together():
+        shipment = Shipment(request.dataset, share, team)
+    description = shipment.deliver(channel, shelf, request.progress)
+    with team.together():
+        description["keys"] = keys_to_json(share.keys)
+        shelf.seal(description)
+    with team.together():  # Only a rename is left, so the stores appear at nearly one moment.
+        return ExchangedDataset._of(shipment.source, shelf.publish(), description)

@@ -1,0 +1,106 @@
+"""Samples of any kind, which travel and are kept as one record each."""
+
+from bisect import bisect_right
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from torchfedshard._core.arrays import Array, IntArray, offsets_of
+from torchfedshard.silo._codec import UnsupportedError, decode, encode
+from torchfedshard.silo._raw import Piece
+from torchfedshard.silo._store import Shelf
+
+
+class Records:
+    """The ``kept`` samples of ``source``, then the records of each part in turn.
+
+    A part is what one sender sent. ``lengths`` has the bytes of each record.
+    """
+
+    layout = None
+
+    def __init__(
+        self,
+        source: Any,
+        kept: IntArray,
+        files: Mapping[str, Array],
+        part_sizes: list[int],
+        lengths: IntArray,
+    ) -> None:
+        self.source, self.kept = source, kept
+        self._parts = [files[_file_name(part)] for part in range(len(part_sizes))]
+        self._firsts = offsets_of(np.array(part_sizes, np.int64)).tolist()
+        self._offsets = offsets_of(lengths)
+        spans = np.diff(self._offsets[self._firsts]).tolist()
+        if spans != list(map(len, self._parts)) or (np.diff(self._offsets) <= 0).any():
+            raise ValueError("the records that arrived are not of the sizes that were sent")
+
+    def sample(self, position: int) -> Any:
+        if position < len(self.kept):
+            return self.source[int(self.kept[position])]
+        record = position - len(self.kept)
+        part = bisect_right(self._firsts, record) - 1
+        start, stop = self._offsets[record : record + 2] - self._offsets[self._firsts[part]]
+        return decode(self._parts[part][start:stop])
+
+    def samples(self, positions: IntArray) -> list[Any]:
+        is_own = positions < len(self.kept)
+        read_many = getattr(self.source, "__getitems__", None)
+        if read_many is None or not is_own.any():
+            return [self.sample(position) for position in positions.tolist()]
+        own = iter(read_many(self.kept[positions[is_own]].tolist()))
+        return [next(own) if at < len(self.kept) else self.sample(at) for at in positions.tolist()]
+
+
+class RecordSender:
+    """The records of some samples as one stream, each loaded when its turn comes."""
+
+    def __init__(self, holder: Any, positions: IntArray) -> None:
+        self._holder, self._positions = holder, positions
+        self.lengths = np.zeros(len(positions), np.int64)
+        self.num_sent = 0
+
+    def __iter__(self) -> Iterator[Piece]:
+        for at, position in enumerate(map(int, self._positions)):
+            self.lengths[at] = yield from self._record(position)
+            self.num_sent += 1
+
+    def _record(self, position: int) -> Generator[Piece, None, int]:
+        try:
+            sample = self._holder.sample(position)
+        except Exception as error:
+            raise RuntimeError(f"dataset[{position}] raised {error!r}") from error
+        try:
+            pieces = encode(sample)
+        except UnsupportedError as error:
+            raise TypeError(
+                f"dataset[{position}]{error.path} is {error}, which cannot travel; have the "
+                "dataset return tensors, arrays, PIL images, numbers, strings or bytes, alone or "
+                "in tuples, lists and dicts"
+            ) from None
+        length = 0
+        for piece in pieces:
+            length += len(piece)
+            yield piece
+        return length
+
+
+class RecordSink:
+    """Appends one sender's stream to the file of its part."""
+
+    def __init__(self, shelf: Shelf, part: int) -> None:
+        self._shelf, self._name = shelf, _file_name(part)
+        self.num_bytes = 0
+        shelf.create(self._name)
+
+    def window(self, size: int) -> Array | None:
+        return None
+
+    def write(self, data: Array) -> None:
+        self._shelf.write(self._name, self.num_bytes, data)
+        self.num_bytes += len(data)
+
+
+def _file_name(part: int) -> str:
+    return f"records-{part}"

@@ -1,0 +1,172 @@
+"""The samples of an ArrayDataset, which travel and are kept as the bare rows of its columns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfedshard._core.arrays import Array, IntArray, offsets_of
+from torchfedshard.data._array_dataset import ArrayDataset
+from torchfedshard.data._structure import map_columns, named_columns
+from torchfedshard.silo._raw import PIECE_BYTES, Form, Piece, bytes_of, pieces_of
+from torchfedshard.silo._store import Shelf
+from torchfedshard.silo._transfer import Picked
+
+
+def layout_of(dataset: Any) -> list[Any] | None:
+    """Return the name, dtype and row shape of each column; ``None`` if rows cannot travel bare."""
+    if type(dataset) is not ArrayDataset:  # A subclass may read its samples in another way.
+        return None
+    try:
+        columns = named_columns(dataset.data, "data")
+        return [[name, *_row_form(column).to_json()] for name, column in columns]
+    except TypeError:
+        return None
+
+
+class Rows:
+    """The ``kept`` rows of ``source``, then ``num_arrived`` rows in one file for each column."""
+
+    def __init__(
+        self, source: ArrayDataset, kept: IntArray, files: Mapping[str, Array], num_arrived: int
+    ) -> None:
+        self.source, self.kept = source, kept
+        self.layout = layout_of(source)
+        self.columns = [
+            _Column(own, kept, files.get(_file_name(number), np.empty(0, np.uint8)), num_arrived)
+            for number, (_, own) in enumerate(named_columns(source.data, "data"))
+        ]
+
+    def sample(self, position: int) -> Any:
+        if position < len(self.kept):
+            return self.source[int(self.kept[position])]
+        return self._gathered(np.array([position]))[0]
+
+    def samples(self, positions: IntArray) -> list[Any]:
+        return self._gathered(positions).__getitems__(range(len(positions)))
+
+    def _gathered(self, positions: IntArray) -> ArrayDataset:
+        """Return just these rows as a dataset, which reads and transforms as the source does."""
+        columns = iter(self.columns)
+        data = map_columns(lambda _: next(columns).values(positions), self.source.data)
+        return ArrayDataset(data, batch_transform=self.source.batch_transform)
+
+
+class RowSender:
+    """Some rows as one stream: all of the first column, then all of the next."""
+
+    def __init__(self, rows: Rows, positions: IntArray) -> None:
+        self._columns, self._positions = rows.columns, positions
+        self._row_bytes = sum(column.width for column in rows.columns)
+        self.lengths = np.full(len(positions), self._row_bytes)
+        self.num_sent = 0
+
+    def __iter__(self) -> Iterator[Piece | Picked]:
+        sent = 0
+        for column in self._columns:
+            for piece in column.pieces(self._positions):
+                yield piece
+                sent += len(piece)
+                self.num_sent = sent // self._row_bytes
+
+
+class RowSink:
+    """Writes one sender's stream to its rows, ``first`` and the ``count`` from there."""
+
+    def __init__(self, shelf: Shelf, rows: Rows, first: int, count: int) -> None:
+        self._shelf = shelf
+        self.num_bytes = 0
+        self._gaps = [
+            (_file_name(number), first * column.width, (first + count) * column.width)
+            for number, column in enumerate(rows.columns)
+            if column.width
+        ]
+
+    def window(self, size: int) -> Array | None:
+        for name, start, stop in self._gaps[:1]:
+            if size <= stop - start:
+                return self._shelf.window(name, start, size)
+        return None
+
+    def write(self, data: Array) -> None:
+        self.num_bytes += len(data)
+        while len(data) and self._gaps:
+            name, start, stop = self._gaps.pop(0)
+            fitting, data = data[: stop - start], data[stop - start :]
+            self._shelf.write(name, start, fitting)
+            if start + len(fitting) < stop:
+                self._gaps.insert(0, (name, start + len(fitting), stop))
+
+
+def row_sinks(shelf: Shelf, rows: Rows, part_sizes: list[int]) -> list[RowSink]:
+    firsts = offsets_of(np.array(part_sizes, np.int64)).tolist()
+    for number, column in enumerate(rows.columns):
+        shelf.create(_file_name(number), firsts[-1] * column.width)
+    return [RowSink(shelf, rows, firsts[part], size) for part, size in enumerate(part_sizes)]
+
+
+class _Column:
+    def __init__(self, own: Any, kept: IntArray, arrived: Array, num_arrived: int) -> None:
+        self._own, self._kept, self._form = own, kept, _row_form(own)
+        self.width = self._form.nbytes
+        self._arrived = arrived.reshape(num_arrived, self.width)
+
+    def values(self, positions: IntArray) -> Any:
+        form = Form(self._form.dtype, (len(positions), *self._form.shape))
+        values = form.holding(self._bytes(positions))
+        return values.to(self._own.device) if isinstance(values, torch.Tensor) else values
+
+    def pieces(self, positions: IntArray) -> Iterator[Piece | Picked]:
+        if self.width > PIECE_BYTES:
+            for at in positions.tolist():
+                if at < len(self._kept):
+                    yield from pieces_of(self._own[int(self._kept[at]), ...])
+                else:
+                    yield self._arrived[at - len(self._kept)]
+        elif self.width:
+            step = PIECE_BYTES // max(self.width, positions.itemsize)
+            table = self._own_table()
+            for start in range(0, len(positions), step):
+                run = positions[start : start + step]
+                if table is not None and run.max() < len(self._kept):
+                    yield Picked(table, self._kept[run])
+                else:
+                    yield self._bytes(run).reshape(-1)
+
+    def _bytes(self, positions: IntArray) -> Array:
+        is_own = positions < len(self._kept)
+        if is_own.all():
+            return self._own_bytes(self._kept[positions])
+        rows = np.empty((len(positions), self.width), np.uint8)
+        rows[is_own] = self._own_bytes(self._kept[positions[is_own]])
+        rows[~is_own] = self._arrived.take(positions[~is_own] - len(self._kept), axis=0)
+        return rows
+
+    def _own_bytes(self, indices: IntArray) -> Array:
+        if (table := self._own_table()) is not None:
+            return table.take(indices, axis=0)
+        is_tensor = isinstance(self._own, torch.Tensor)
+        picked = self._own[torch.from_numpy(indices) if is_tensor else indices]
+        return bytes_of(picked).reshape(len(indices), self.width)
+
+    def _own_table(self) -> Array | None:
+        """View the column as rows of bytes, if it lies so in memory.
+
+        The view is not kept: it would dangle once a tensor is moved to shared memory for a worker.
+        """
+        own = self._own
+        if isinstance(own, torch.Tensor):
+            is_plain = own.is_cpu and own.is_contiguous() and not (own.is_conj() or own.is_neg())
+        else:
+            is_plain = own.flags.c_contiguous
+        return bytes_of(own).reshape(len(own), self.width) if is_plain else None
+
+
+def _row_form(column: Any) -> Form:
+    dtype, shape = Form.of(column)
+    return Form(dtype, shape[1:])
+
+
+def _file_name(column: int) -> str:
+    return f"column-{column}"

@@ -1,0 +1,167 @@
+"""Carries streams of bytes between ranks, in checksummed rounds of bounded size."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard.silo._checksum import crc32
+from torchfedshard.silo._raw import Piece, pieces_of
+from torchfedshard.silo._team import Team
+
+# Before each round, each rank tells each other rank these numbers.
+_SIZE, _CHECKSUM, _BUSY, _FAILED, _PROGRESS = _HEADER = range(5)
+
+
+@dataclass(frozen=True)
+class Picked:
+    """A piece of a stream that is some rows of a table of bytes, to be copied only once."""
+
+    table: Array
+    rows: IntArray
+
+    def __len__(self) -> int:
+        return len(self.rows) * int(self.table.shape[1])
+
+
+class Sink(Protocol):
+    """Takes one sender's stream."""
+
+    def window(self, size: int) -> Array | None:
+        """Return where the next bytes will end up, if they can be received right there."""
+
+    def write(self, data: Array) -> None:
+        """Take the next bytes. Unless they are in the window, they are soon overwritten."""
+
+
+class Channel:
+    """In one round a rank sends at most ``chunk_bytes``, and receives at most as many."""
+
+    def __init__(self, team: Team, chunk_bytes: int) -> None:
+        self.team = team
+        self._chunk_bytes = chunk_bytes
+
+    def transfer(
+        self,
+        routes: Array,
+        streams: Mapping[int, Iterable[Piece | Picked]],
+        sinks: Mapping[int, Sink],
+        count_sent: Callable[[], int] = int,
+        show_sent: Callable[[int], object] = int,
+    ) -> None:
+        """Pour each stream into a sink of its receiver. If either raises, all ranks raise.
+
+        Args:
+            routes: Whether there is a stream, by sender and receiver. The same on all ranks.
+            streams: This rank's, by receiver.
+            sinks: This rank's, by sender.
+            count_sent: Says how far this rank is.
+            show_sent: Gets the sum of that over the ranks, in each round.
+        """
+        team, error = self.team, None
+        sharers = np.maximum(routes.sum(axis=1)[:, None], routes.sum(axis=0)).clip(min=1)
+        quotas = routes * (self._chunk_bytes // sharers).clip(min=1)
+        with team.together():
+            outbox = np.empty(quotas[team.rank].sum(), np.uint8)
+            inbox = np.empty(quotas[:, team.rank].sum(), np.uint8)
+            readers = {receiver: _Reader(streams[receiver]) for receiver in sorted(streams)}
+
+        while True:
+            told = np.zeros((team.size, len(_HEADER)), np.int64)
+            try:
+                if error is None:
+                    _pack(readers, quotas[team.rank], outbox, told)
+            except Exception as caught:
+                error = caught
+            told[:, _BUSY], told[:, _FAILED] = told[:, _SIZE].any(), error is not None
+            told[:, _PROGRESS] = count_sent()
+            heard = np.empty_like(told)
+            team.all_to_all(heard, told, [1] * team.size, [1] * team.size)
+            if heard[:, _FAILED].any():
+                team.settle(error)
+            if not heard[:, _BUSY].any():
+                return
+
+            in_sizes, out_sizes = heard[:, _SIZE], told[:, _SIZE]
+            if ((in_sizes < 0) | (in_sizes > quotas[:, team.rank])).any():
+                raise RuntimeError(f"chunks of {in_sizes} bytes were announced, beyond the limit")
+            arrived, sent = _landing(inbox, in_sizes, sinks), outbox[: out_sizes.sum()]
+            team.all_to_all(arrived, sent, in_sizes.tolist(), out_sizes.tolist())
+            try:
+                _unpack(arrived, heard, sinks)
+                show_sent(int(heard[:, _PROGRESS].sum()))
+            except Exception as caught:
+                error = caught
+
+    def swap(self, routes: Array, tables: Mapping[int, IntArray]) -> dict[int, IntArray]:
+        """Send a table of integers along each route, and return those that came, flattened."""
+        came = {sender: _Collector() for sender in routes[:, self.team.rank].nonzero()[0].tolist()}
+        streams = {receiver: pieces_of(table.astype("<i8")) for receiver, table in tables.items()}
+        self.transfer(routes, streams, came)
+        return {sender: np.frombuffer(each.data, "<i8") for sender, each in came.items()}
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def window(self, size: int) -> Array | None:
+        return None
+
+    def write(self, data: Array) -> None:
+        self.data += data.data
+
+
+class _Reader:
+    """Cuts a stream where asked, whatever pieces it comes in."""
+
+    def __init__(self, stream: Iterable[Piece | Picked]) -> None:
+        self._pieces = iter(stream)
+        self._rest = memoryview(b"")
+
+    def read_into(self, target: memoryview) -> int:
+        """Return how many bytes there were: fewer than fit only at the end of the stream."""
+        room = self._fill(target, self._rest)
+        while len(room) and (piece := next(self._pieces, None)) is not None:
+            room = self._fill(room, piece)
+            del piece  # Or two samples would be in memory while the next is loaded.
+        return len(target) - len(room)
+
+    def _fill(self, room: memoryview, piece: Piece | Picked | memoryview) -> memoryview:
+        """Put as much of ``piece`` in ``room`` as fits, and return the room that is left."""
+        if isinstance(piece, Picked):
+            if len(piece) <= len(room):
+                out = np.asarray(room[: len(piece)]).reshape(len(piece.rows), -1)
+                piece.table.take(piece.rows, 0, out, mode="clip")  # "raise" would copy twice.
+                return room[len(piece) :]
+            piece = piece.table.take(piece.rows, 0).reshape(-1)
+        data = piece.data if isinstance(piece, np.ndarray) else memoryview(piece)
+        size = min(len(data), len(room))
+        room[:size] = data[:size]
+        self._rest = data[size:] if size < len(data) else memoryview(b"")
+        return room[size:]
+
+
+def _landing(inbox: Array, sizes: IntArray, sinks: Mapping[int, Sink]) -> Array:
+    """Return where a round is received. It is one array, so only a lone sender saves the copy."""
+    senders, total = np.flatnonzero(sizes).tolist(), int(sizes.sum())
+    window = sinks[senders[0]].window(total) if len(senders) == 1 else None
+    return inbox[:total] if window is None else window
+
+
+def _pack(readers: dict[int, _Reader], quotas: IntArray, outbox: Array, told: IntArray) -> None:
+    start = 0
+    for receiver, reader in readers.items():
+        size = reader.read_into(outbox[start : start + quotas[receiver]].data)
+        told[receiver, [_SIZE, _CHECKSUM]] = size, crc32(outbox[start : start + size])
+        start += size
+
+
+def _unpack(arrived: Array, heard: IntArray, sinks: Mapping[int, Sink]) -> None:
+    for sender, chunk in enumerate(np.split(arrived, heard[:-1, _SIZE].cumsum())):
+        if crc32(chunk) != heard[sender, _CHECKSUM]:
+            raise RuntimeError(f"a chunk from rank {sender} was damaged on the way; try again")
+        if len(chunk):
+            sinks[sender].write(chunk)
