@@ -206,11 +206,11 @@ def test_one_way_links_need_a_whole_cycle():
 
 def test_a_large_network_with_many_fractions_is_rounded_within_its_limits():
     generator = np.random.default_rng(0)
-    shards, labels = shards_of(generator.integers(4, size=(40, 15)) ** 2)
-    links = generator.random((40, 40)) < 0.12
-    exchange, after = checked_plan(shards, labels, links=links, max_latency=25, max_moves=801)
+    shards, labels = shards_of(generator.integers(3, size=(160, 20)) ** 2)
+    links = generator.random((160, 160)) < 0.02
+    exchange, after = checked_plan(shards, labels, links=links, max_latency=15, max_moves=2001)
     gained = shards.skew(labels) - after.skew(labels)
-    assert gained > 0.7 * (shards.skew(labels) - exchange.skew_bound)
+    assert gained > 0.85 * (shards.skew(labels) - exchange.skew_bound)
 
 
 @pytest.mark.parametrize(
@@ -278,14 +278,12 @@ def test_the_dry_run_names_the_limits_that_bind():
     assert binding(max_moves=47_000) == binding(max_moves=600, max_latency=100) == "max_moves"
     assert binding(max_moves=6000, max_latency=100, private=PRIVATE) == "max_latency"
     assert binding(max_latency=5000, private=PRIVATE) == "private"
-    exchange = tfs.plan_exchange(shards, LABELS, max_moves=600, max_latency=30, uplink=[0.5] * 10)
-    assert str(exchange).splitlines()[2] == "  latency        30 s"
-    assert str(tfs.plan_exchange(shards, LABELS, max_moves=600, uplink=[0] * 10)) == (
+    assert str(tfs.plan_exchange(shards, LABELS, max_latency=30, uplink=[0.5] * 10)) == (
         "Exchange among 10 clients, 10 clusters\n"
         "  moves          600 of 60,000 samples\n"
-        "  latency        0 s\n"
+        "  latency        30 s\n"
         "  skew           0.8000 before, 0.7900 after (bound 0.7900)\n"
-        "  binding limit  max_moves"
+        "  binding limit  max_latency"
     )
 
 

@@ -44,7 +44,7 @@ def _in_time(sendable: IntArray, uplink: FloatArray, max_latency: float) -> IntA
     with np.errstate(over="ignore"):
         quotient = np.divide(max_latency, uplink, out=sendable * 1.0, where=uplink > 0)
         # The rounded quotient may fall on either side of the count that the product allows.
-        counts = np.minimum(quotient + 1, sendable).astype(np.int64)
+        counts: IntArray = np.minimum(quotient + 1, sendable).astype(np.int64)
         while (late := counts * uplink > max_latency).any():
             counts -= late
     return counts

@@ -38,7 +38,8 @@ class Solution(NamedTuple):
 
 def solve(held: IntArray, movable: IntArray, limits: Limits) -> Solution:
     network = _Network.of(held, movable, limits)
-    whole, fraction = (part.ravel() for part in even_counts(held))
+    whole, fraction = even_counts(held)
+    whole, fraction = whole.ravel(), fraction.ravel()
     unbounded = np.full(held.size, np.inf)
     relaxed = _Programme.of(network, held, [(whole + fraction, 0.0), (unbounded, 1.0)], 0.0)
     least_surplus = max(relaxed.relax().fun - _TOLERANCE, 0.0)
