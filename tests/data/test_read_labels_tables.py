@@ -158,6 +158,12 @@ def test_what_could_lose_or_shift_a_row_is_refused(read, content, column, messag
         read(content, column)
 
 
+def test_a_header_with_one_name_of_two_is_not_taken_for_a_title(read):
+    with pytest.raises(ValueError, match="line 1: 'kind', '' may be a title or the header"):
+        read("kind,\ncat,1\ndog,2\n", 0, header=True)
+    assert read("Pets,\n,\nkind,age\ncat,1\n", 0, header=True) == ["cat"]
+
+
 @pytest.mark.parametrize("separator", ",;\t")
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
     rng, path = random.Random(0), tmp_path / "random.csv"

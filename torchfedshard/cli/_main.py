@@ -20,7 +20,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation in a user's script would break when a like-named flag is added.
-        super().__init__(**options | {"allow_abbrev": False})
+        super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         _report("error", f"{message} (see {self.prog} --help)")

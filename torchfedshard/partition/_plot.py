@@ -16,6 +16,7 @@ from torchfedshard.partition._cells import Cells
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
     from torchfedshard.partition._partition import Partition
 
@@ -57,8 +58,10 @@ def plot_partition(
     return ax
 
 
-def new_figure(*, width: float, height: float) -> Any:
-    return _matplotlib("pyplot").figure(figsize=(width, height), dpi=150, layout="constrained")
+def new_figure(*, width: float, height: float) -> "Figure":
+    pyplot = _matplotlib("pyplot")
+    figure: Figure = pyplot.figure(figsize=(width, height), dpi=150, layout="constrained")
+    return figure
 
 
 def tabulate(

@@ -45,7 +45,7 @@ def plot_side_by_side(
     ]
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    figure: Figure = new_figure(width=3.4 * columns + 1.4, height=2.2 * rows + 0.8)
+    figure = new_figure(width=3.4 * columns + 1.4, height=2.2 * rows + 0.8)
     axes = [figure.add_subplot(rows, columns, place + 1) for place in range(len(panels))]
     draw(dict(zip(axes, panels, strict=True)), kind)
     for place, (ax, title) in enumerate(zip(axes, partitions, strict=True)):

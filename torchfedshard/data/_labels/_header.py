@@ -49,6 +49,8 @@ def find_layout(top: list[Row], column: Column, header: bool | None, path: Path)
         if _used_width(cells) > width or len(cells) < used:
             raise ragged(names, width, path)
         place = choose_column(column, [name.strip() for name in cells[:used]], path)
+        if isinstance(column, int) and used == 2 and not places_of(None, cells):
+            _refuse_half_named_header(top[: top.index(names)], path)
     else:
         place = _place_without_header(filled, column, header, used, width, path)
     return Layout(place, width, used == 1, names, rows)
@@ -136,6 +138,16 @@ def _possible_headers(top: list[Row], used: int) -> list[Row]:
         if sum(bool(cell.strip()) for cell in row[1]) >= used:  # A full row is not a title.
             break
     return candidates
+
+
+def _refuse_half_named_header(above: list[Row], path: Path) -> None:
+    """Right above two columns, ``name,`` may be the header, and the next row a sample."""
+    if above and len(above[-1][1]) > 1 and _used_width(above[-1][1]):
+        line, cells = above[-1]
+        raise ValueError(
+            f"{path}, line {line}: {listed(cells)} may be a title or the header; name both "
+            "columns, or put a blank line below the title"
+        )
 
 
 def _place_without_header(
