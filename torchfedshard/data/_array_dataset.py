@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from torchfedshard import _native
 from torchfedshard._core.arguments import plain_scalar
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard.data._mapped import MappedView
@@ -183,9 +184,8 @@ def _gatherer(data: Any) -> Callable[[IntArray], Any]:
     array = np.asarray(data)
     if array.dtype.kind not in "biufc":
         return lambda rows: array[rows].tolist()
-    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
-        return lambda rows: torch.from_numpy(array.take(rows, 0))
-    # `take` would first copy the whole of such an array.
+    if array.flags.c_contiguous and array.dtype.isnative:
+        return lambda rows: torch.from_numpy(_native.take_rows(array, rows))
     native = array.dtype.newbyteorder("=")
     return lambda rows: torch.from_numpy(np.ascontiguousarray(array[rows], native))
 
@@ -203,7 +203,7 @@ def _tensor_gatherer(tensor: torch.Tensor) -> Callable[[IntArray], torch.Tensor]
         nonlocal array, address
         if tensor.data_ptr() != address:  # Spawning a worker moves a tensor to shared memory.
             array, address = tensor.numpy(), tensor.data_ptr()
-        return torch.from_numpy(array.take(rows, 0))
+        return torch.from_numpy(_native.take_rows(array, rows))
 
     return gather
 

@@ -79,7 +79,7 @@ def as_rows(indices: Any) -> IntArray:
     rows = np.asarray(to_numpy(indices))
     if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
         raise TypeError(f"indices must be a flat list of integers, not {reprlib.repr(indices)}")
-    return rows.astype(np.int64, copy=False)
+    return np.require(rows, np.int64, ["C", "A"])
 
 
 def outside_error(rows: IntArray, size: int) -> IndexError:
