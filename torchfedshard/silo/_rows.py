@@ -13,6 +13,9 @@ from torchfedshard.silo._raw import PIECE_BYTES, Form, Piece, bytes_of, pieces_o
 from torchfedshard.silo._store import Shelf
 from torchfedshard.silo._transfer import Picked
 
+_RUN_BYTES = 2**22
+"""How much of a column is picked at once: progress is counted in these steps."""
+
 
 def layout_of(dataset: Any) -> list[Any] | None:
     """Return the name, dtype and row shape of each column; ``None`` if rows cannot travel bare."""
@@ -67,7 +70,7 @@ class RowSender:
         for column in self._columns:
             for piece in column.pieces(self._positions):
                 yield piece
-                sent += len(piece)
+                sent += len(piece.rows) * column.width if isinstance(piece, Picked) else len(piece)
                 self.num_sent = sent // self._row_bytes
 
 
@@ -118,21 +121,24 @@ class _Column:
         return values.to(self._own.device) if isinstance(values, torch.Tensor) else values
 
     def pieces(self, positions: IntArray) -> Iterator[Piece | Picked]:
-        if self.width > PIECE_BYTES:
-            for at in positions.tolist():
-                if at < len(self._kept):
-                    yield from pieces_of(self._own[int(self._kept[at]), ...])
-                else:
-                    yield self._arrived[at - len(self._kept)]
-        elif self.width:
-            step = PIECE_BYTES // max(self.width, positions.itemsize)
-            table = self._own_table()
-            for start in range(0, len(positions), step):
-                run = positions[start : start + step]
-                if table is not None and run.max() < len(self._kept):
-                    yield Picked(table, self._kept[run])
-                else:
-                    yield self._bytes(run).reshape(-1)
+        if self.width == 0:
+            return
+        run_rows = max(1, _RUN_BYTES // max(self.width, 256))
+        for start in range(0, len(positions), run_rows):
+            run, table = positions[start : start + run_rows], self._own_table()
+            if table is not None and run.max() < len(self._kept):
+                yield Picked(table, self._kept[run])
+            elif step := PIECE_BYTES // self.width:
+                for first in range(0, len(run), step):
+                    yield self._bytes(run[first : first + step]).reshape(-1)
+            else:
+                for position in run.tolist():
+                    yield from self._wide_row(position)
+
+    def _wide_row(self, position: int) -> Iterator[Piece]:
+        if position < len(self._kept):
+            return pieces_of(self._own[int(self._kept[position]), ...])
+        return pieces_of(self._arrived[position - len(self._kept)])
 
     def _bytes(self, positions: IntArray) -> Array:
         is_own = positions < len(self._kept)

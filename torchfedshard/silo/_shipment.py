@@ -1,6 +1,7 @@
 """Carries out a rank's share of an exchange, and lays down the files of its result."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ class Shipment:
                 receiver: RecordSender(holder, each) if rows is None else RowSender(rows, each)
                 for receiver, each in self._outgoing.items()
             }
-            sinks: list[RecordSink] | list[RowSink] = (
+            sinks: Sequence[RecordSink | RowSink] = (
                 [RecordSink(shelf, part) for part in range(len(parts))]
                 if rows is None
                 else row_sinks(shelf, rows, parts)

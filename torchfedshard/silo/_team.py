@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
-from torchfedshard._core.arrays import Array
+from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._ranks import collective_device, discover_ranks, gather_json, has_process_group
 
 _ERROR_TYPES = (TypeError, ValueError, OSError, MemoryError, RuntimeError)
@@ -36,20 +37,32 @@ class Team:
         with _explaining_lost_contact():
             return gather_json(value, self._group)
 
+    @contextmanager
     def all_to_all(
         self, inbox: Array, outbox: Array, in_sizes: list[int], out_sizes: list[int]
-    ) -> None:
-        """Send consecutive runs of ``outbox`` to the ranks in turn, and fill ``inbox`` likewise."""
+    ) -> Iterator[None]:
+        """Send the ranks consecutive runs of ``outbox``, and fill ``inbox``, while a block runs."""
         if self.size == 1:
             inbox[:] = outbox
+            yield
             return
         device, target = collective_device(self._group), torch.from_numpy(inbox)
         landing = target if device.type == "cpu" else torch.empty_like(target, device=device)
+        source = torch.from_numpy(outbox).to(device)
         with _explaining_lost_contact():
-            source = torch.from_numpy(outbox).to(device)
-            dist.all_to_all_single(landing, source, in_sizes, out_sizes, group=self._group)
-            if landing is not target:
-                target.copy_(landing)
+            work: Any = dist.all_to_all_single(
+                landing, source, in_sizes, out_sizes, group=self._group, async_op=True
+            )
+            yield
+            work.wait()
+        if landing is not target:
+            target.copy_(landing)
+
+    def tell(self, rows: IntArray) -> IntArray:
+        """Send each rank its row, and return the row that each sent."""
+        heard = np.empty_like(rows)
+        with self.all_to_all(heard, rows, [1] * self.size, [1] * self.size):
+            return heard
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -63,10 +76,10 @@ class Team:
 
     def settle(self, error: Exception | None) -> None:
         """Raise if any rank passes an error: the same type on all, so that all handle it alike."""
-        reports = self.gather(None if error is None else _report(error))
-        failed = [rank for rank, report in enumerate(reports) if report is not None]
+        failed = np.flatnonzero(self.tell(np.full(self.size, error is not None, np.int64))).tolist()
         if not failed:
             return
+        reports = self.gather(None if error is None else _report(error))
         kind, errno, message = reports[failed[0]]
         if any(report != reports[0] for report in reports):
             message = f"on rank {failed[0]}: {message}"

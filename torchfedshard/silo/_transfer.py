@@ -1,8 +1,7 @@
 """Carries streams of bytes between ranks, in checksummed rounds of bounded size."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,15 +14,11 @@ from torchfedshard.silo._team import Team
 _SIZE, _CHECKSUM, _BUSY, _FAILED, _PROGRESS = _HEADER = range(5)
 
 
-@dataclass(frozen=True)
-class Picked:
+class Picked(NamedTuple):
     """A piece of a stream that is some rows of a table of bytes, to be copied only once."""
 
     table: Array
     rows: IntArray
-
-    def __len__(self) -> int:
-        return len(self.rows) * int(self.table.shape[1])
 
 
 class Sink(Protocol):
@@ -63,32 +58,33 @@ class Channel:
         team, error = self.team, None
         sharers = np.maximum(routes.sum(axis=1)[:, None], routes.sum(axis=0)).clip(min=1)
         quotas = routes * (self._chunk_bytes // sharers).clip(min=1)
+        out_quotas, in_quotas = quotas[team.rank], quotas[:, team.rank]
         with team.together():
-            outbox = np.empty(quotas[team.rank].sum(), np.uint8)
-            inbox = np.empty(quotas[:, team.rank].sum(), np.uint8)
+            inbox = np.empty(in_quotas.sum(), np.uint8)
+            outbox, spare = np.empty((2, out_quotas.sum()), np.uint8)
             readers = {receiver: _Reader(streams[receiver]) for receiver in sorted(streams)}
+            told = _pack(readers, out_quotas, outbox)
 
         while True:
-            told = np.zeros((team.size, len(_HEADER)), np.int64)
-            try:
-                if error is None:
-                    _pack(readers, quotas[team.rank], outbox, told)
-            except Exception as caught:
-                error = caught
             told[:, _BUSY], told[:, _FAILED] = told[:, _SIZE].any(), error is not None
             told[:, _PROGRESS] = count_sent()
-            heard = np.empty_like(told)
-            team.all_to_all(heard, told, [1] * team.size, [1] * team.size)
+            heard = team.tell(told)
             if heard[:, _FAILED].any():
                 team.settle(error)
             if not heard[:, _BUSY].any():
                 return
 
             in_sizes, out_sizes = heard[:, _SIZE], told[:, _SIZE]
-            if ((in_sizes < 0) | (in_sizes > quotas[:, team.rank])).any():
+            if ((in_sizes < 0) | (in_sizes > in_quotas)).any():
                 raise RuntimeError(f"chunks of {in_sizes} bytes were announced, beyond the limit")
             arrived, sent = _landing(inbox, in_sizes, sinks), outbox[: out_sizes.sum()]
-            team.all_to_all(arrived, sent, in_sizes.tolist(), out_sizes.tolist())
+            outbox, spare = spare, outbox
+            # An error waits for the next header, since the other ranks are in mid-round.
+            with team.all_to_all(arrived, sent, in_sizes.tolist(), out_sizes.tolist()):
+                try:
+                    told = _pack(readers, out_quotas, outbox)
+                except Exception as caught:
+                    error = caught
             try:
                 _unpack(arrived, heard, sinks)
                 show_sent(int(heard[:, _PROGRESS].sum()))
@@ -119,29 +115,37 @@ class _Reader:
 
     def __init__(self, stream: Iterable[Piece | Picked]) -> None:
         self._pieces = iter(stream)
-        self._rest = memoryview(b"")
+        self._put_back: list[Piece | Picked] = []
 
     def read_into(self, target: memoryview) -> int:
         """Return how many bytes there were: fewer than fit only at the end of the stream."""
-        room = self._fill(target, self._rest)
-        while len(room) and (piece := next(self._pieces, None)) is not None:
-            room = self._fill(room, piece)
+        room = target
+        while len(room):
+            piece = self._put_back.pop() if self._put_back else next(self._pieces, None)
+            if piece is None:
+                break
+            size = self._pick(piece, room) if isinstance(piece, Picked) else self._copy(piece, room)
+            room = room[size:]
             del piece  # Or two samples would be in memory while the next is loaded.
         return len(target) - len(room)
 
-    def _fill(self, room: memoryview, piece: Piece | Picked | memoryview) -> memoryview:
-        """Put as much of ``piece`` in ``room`` as fits, and return the room that is left."""
-        if isinstance(piece, Picked):
-            if len(piece) <= len(room):
-                out = np.asarray(room[: len(piece)]).reshape(len(piece.rows), -1)
-                piece.table.take(piece.rows, 0, out, mode="clip")  # "raise" would copy twice.
-                return room[len(piece) :]
-            piece = piece.table.take(piece.rows, 0).reshape(-1)
+    def _copy(self, piece: Piece, room: memoryview) -> int:
         data = piece.data if isinstance(piece, np.ndarray) else memoryview(piece)
         size = min(len(data), len(room))
         room[:size] = data[:size]
-        self._rest = data[size:] if size < len(data) else memoryview(b"")
-        return room[size:]
+        if size < len(data):
+            self._put_back.append(np.asarray(data[size:]))
+        return size
+
+    def _pick(self, piece: Picked, room: memoryview) -> int:
+        table, rows = piece
+        width: int = table.shape[1]
+        count = min(len(rows), len(room) // width)
+        out = np.asarray(room[: count * width]).reshape(count, width)
+        table.take(rows[:count], 0, out, mode="clip")  # "raise" would copy twice.
+        if count < len(rows):
+            self._put_back += [Picked(table, rows[count + 1 :]), table[rows[count]]]
+        return count * width
 
 
 def _landing(inbox: Array, sizes: IntArray, sinks: Mapping[int, Sink]) -> Array:
@@ -151,12 +155,14 @@ def _landing(inbox: Array, sizes: IntArray, sinks: Mapping[int, Sink]) -> Array:
     return inbox[:total] if window is None else window
 
 
-def _pack(readers: dict[int, _Reader], quotas: IntArray, outbox: Array, told: IntArray) -> None:
-    start = 0
+def _pack(readers: dict[int, _Reader], quotas: IntArray, outbox: Array) -> IntArray:
+    """Fill ``outbox`` with the next round, and return the header for each rank."""
+    told, start = np.zeros((len(quotas), len(_HEADER)), np.int64), 0
     for receiver, reader in readers.items():
         size = reader.read_into(outbox[start : start + quotas[receiver]].data)
         told[receiver, [_SIZE, _CHECKSUM]] = size, crc32(outbox[start : start + size])
         start += size
+    return told
 
 
 def _unpack(arrived: Array, heard: IntArray, sinks: Mapping[int, Sink]) -> None:

@@ -16,7 +16,6 @@ import torch.distributed as dist
 from silo_job import pass_on
 
 import torchfedshard as tfs
-from torchfedshard.silo import open_store
 
 SAMPLES = [bytes([index]) * 2000 for index in range(30)]
 CLUSTERS = [0, 1, 2] * 10
@@ -135,7 +134,7 @@ def check_a_full_disk(rank, world_size, folder):
         error = assert_fails_cleanly(folder, OSError, r"on rank 1: .*\.bin", dataset)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert error.errno == errno.EFBIG
-    assert list(earlier) == list(open_store(folder / "earlier", SAMPLES)) == SAMPLES
+    assert list(earlier) == list(tfs.open_store(folder / "earlier", SAMPLES)) == SAMPLES
 
 
 def check_a_failure_at_the_last_step(rank, world_size, folder):
@@ -151,15 +150,23 @@ def check_damage_on_the_way(rank, world_size, folder):
     deliver = dist.all_to_all_single
 
     def deliver_badly(output, *arguments, **options):
-        deliver(output, *arguments, **options)
+        deliver(output, *arguments, **options).wait()
         if rank == 1 and output.dtype == torch.uint8 and len(output) > 2000:
             output[1500] ^= 4
+        return mock.Mock()
 
     with mock.patch.object(dist, "all_to_all_single", deliver_badly):
         for dataset in (SAMPLES, tfs.ArrayDataset(np.ones((30, 2000)))):
             for options in ({}, {"store": None, "chunk_bytes": 2**20}):
                 message = "on rank 1: a chunk from rank 0 was damaged"
                 assert_fails_cleanly(folder, RuntimeError, message, dataset, **options)
+
+
+def check_a_stream_that_falls_short(rank, world_size, folder):
+    with ExitStack() as stack:
+        if rank == 1:
+            stack.enter_context(mock.patch("torchfedshard.silo._records.RecordSink.write"))
+        assert_fails_cleanly(folder, RuntimeError, "on rank 1: what came from rank 0 is not of")
 
 
 def check_an_existing_store(rank, world_size, folder):

@@ -64,6 +64,7 @@ def check_make_loader(rank, world_size, folder):
         sampler = tfs.DistributedShardSampler(result, local_sizes=result.sizes)
         ids = ids_read(tfs.make_loader(result, 4, sampler=sampler, drop_last=False))
         assert (len(ids), set(ids)) == (17, set(ids_of(result)))
+        assert ids_read(tfs.make_loader(result, 4, train=False)) == ids_of(result)
 
 
 def check_persistent_workers(rank, world_size, folder):

@@ -20,7 +20,6 @@ from torchvision.datasets import FakeData, ImageFolder
 from torchvision.transforms import v2
 
 import torchfedshard as tfs
-from torchfedshard.silo import open_store
 
 LABELS = np.arange(120) % 5
 WORDS = [f"sample {index}" for index in range(len(LABELS))]
@@ -125,7 +124,7 @@ def check_ranks_that_hold_or_send_nothing(rank, world_size, folder):
     )
     assert tfs.exchange_samples([], []).sizes.tolist() == [0] * world_size
     emptied = pass_on(WORDS if rank == 0 else [], store=folder)
-    assert list(emptied) == list(open_store(folder, emptied)) == (WORDS if rank == 1 else [])
+    assert list(emptied) == list(tfs.open_store(folder, emptied)) == (WORDS if rank == 1 else [])
 
 
 def check_clusters_that_differ_between_ranks(rank, world_size, folder):
@@ -190,7 +189,7 @@ def check_exchanging_again(rank, world_size, folder):
         gc.collect()
         assert [alive() for alive in earlier] == [local] + [None] * 5
         assert_as_on_shared_storage(
-            open_store(store, local), dataset, LABELS, first, exchange, turn
+            tfs.open_store(store, local), dataset, LABELS, first, exchange, turn
         )
 
 
