@@ -1,0 +1,110 @@
+"""Silos that share no storage: exchange a few samples, train, average, and distil on the pool.
+
+    torchrun --standalone --nproc-per-node=2 examples/silos.py
+
+Each rank is a silo with only some of the digits. The clusters are k-means ids, not labels.
+"""
+
+import argparse
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from sklearn.cluster import KMeans
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from torch import nn
+
+import torchfedshard as tfs
+
+NUM_CLUSTERS = 10
+
+
+def gather(mine: torch.Tensor) -> torch.Tensor:
+    """Concatenate the rows of all ranks, which may have different numbers of them."""
+    counts = torch.zeros(dist.get_world_size(), dtype=torch.int64)
+    counts[dist.get_rank()] = len(mine)
+    dist.all_reduce(counts)
+    rows = mine.new_empty(int(counts.sum()), *mine.shape[1:])
+    dist.all_to_all_single(rows, torch.cat([mine] * len(counts)), counts.tolist())
+    return rows
+
+
+def common_clusters(images: torch.Tensor) -> np.ndarray:
+    """Cluster the centres of all silos, so that a cluster id means the same in each."""
+    kmeans = KMeans(NUM_CLUSTERS, n_init=3, random_state=0)
+    centres = gather(torch.from_numpy(kmeans.fit(images.numpy()).cluster_centers_))
+    return kmeans.fit(centres.numpy()).predict(images.numpy())
+
+
+def train(rounds: int, send: float, offer: float) -> None:
+    rank, num_silos = dist.get_rank(), dist.get_world_size()
+
+    # This stands in for the files of a silo. From here on, a rank has only its own samples.
+    pixels, digits = load_digits(return_X_y=True)
+    images, test_images, labels, test_labels = train_test_split(
+        torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits), random_state=0
+    )
+    own = tfs.partition.sorted_shards(labels, num_silos)[rank].tolist()
+    images, labels = images[own], labels[own]
+
+    # A row for each cluster, a column for each rank. A rank's own column sizes its pool.
+    transition = np.full((NUM_CLUSTERS, num_silos), send / max(num_silos - 1, 1))
+    transition[:, rank] = offer
+    dataset = tfs.exchange_samples(
+        tfs.ArrayDataset((images, labels)),
+        common_clusters(images),
+        transition=transition,
+        keys=range(NUM_CLUSTERS),
+        seed=0,
+    )
+    # The pool holds positions in this rank's dataset. Sharing those samples is up to us.
+    offered = [dataset[position][0][None] for position in dataset.pool]
+    pool = gather(torch.cat([images[:0], *offered]))
+    if rank == 0:
+        arrived = (dataset.origin[:, 0] != rank).sum()
+        print(f"{arrived} samples arrived on rank 0; the pool has {len(pool)}")
+
+    sampler = tfs.DistributedShardSampler(dataset, local_sizes=dataset.sizes)
+    loader = tfs.make_loader(dataset, 32, sampler=sampler)
+    weight = len(dataset) / dataset.sizes.sum()
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+
+    def step(inputs: torch.Tensor, targets: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+
+    for round_number in range(rounds):
+        sampler.set_epoch(round_number)
+        for inputs, targets in loader:
+            step(inputs, targets)
+        with torch.no_grad():  # Average the silos' predictions on the pool, and their weights.
+            logits = model(pool)
+            for tensor in (logits, *model.parameters()):
+                dist.all_reduce(tensor.mul_(weight))
+        if len(pool):  # Distil those predictions into the average model, alike on all ranks.
+            step(pool, logits.softmax(1))
+
+    if rank == 0:
+        accuracy = (model(test_images).argmax(1) == test_labels).float().mean()
+        print(f"test accuracy {accuracy:.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--send", type=float, default=0.1, help="fraction for the other silos")
+    parser.add_argument("--offer", type=float, default=0.05, help="fraction for the pool")
+    arguments = parser.parse_args()
+    dist.init_process_group("gloo")
+    train(arguments.rounds, arguments.send, arguments.offer)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
