@@ -1,9 +1,13 @@
-// BlockIterator(blocks, counter) yields the elements of an iterator of int64 arrays as Python ints,
-// and counts them in counter[0].
+// BlockIterator(blocks, counter) yields the elements of an iterator of blocks as Python ints, and
+// counts them in counter[0]. A block is a pair of int64 arrays (positions, table) and stands for
+// table[positions], or for the positions themselves if the table is None. Looking them up one at a
+// time hides the cache misses behind the caller's loop.
 //
 // It uses the C API directly, because a call through pybind11 costs several times as much as the
 // int that it returns.
+#include "../kernels/simd.h"
 #include "arrays.h"
+#include "int_pool.h"
 #include "module.h"
 
 namespace tfs::python {
@@ -13,10 +17,12 @@ struct BlockIterator {
   PyObject base;
   const int64_t* next;
   const int64_t* end;
+  Span<const int64_t> table;
   int64_t* count;
   PyObject* block;
   PyObject* blocks;
   PyObject* counter;
+  IntPool ints;
 };
 
 BlockIterator* cast(PyObject* self) { return reinterpret_cast<BlockIterator*>(self); }
@@ -56,8 +62,19 @@ PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject*) {
 }
 
 PyObject* yield_one(BlockIterator* self) {
-  ++*self->count;
-  return PyLong_FromLongLong(*self->next++);
+  constexpr ptrdiff_t kLookAhead = 24;
+  int64_t value = *self->next++;
+  if (self->table.data != nullptr) {
+    if (self->end - self->next > kLookAhead) {
+      prefetch(self->table.data, static_cast<uint64_t>(self->next[kLookAhead]));
+    }
+    if (static_cast<uint64_t>(value) >= self->table.size) {
+      return PyErr_Format(PyExc_IndexError, "a position lies outside the table");
+    }
+    value = self->table[static_cast<size_t>(value)];
+  }
+  auto& count = reinterpret_cast<uint64_t&>(*self->count);
+  return self->ints.make(value, count++);
 }
 
 PYBIND11_NOINLINE PyObject* refill_and_yield(BlockIterator* self) {
@@ -66,7 +83,10 @@ PYBIND11_NOINLINE PyObject* refill_and_yield(BlockIterator* self) {
       if (self->blocks == nullptr) return nullptr;
       auto block = py::reinterpret_steal<py::object>(PyIter_Next(self->blocks));
       if (!block) return nullptr;
-      const auto elements = elements_of<const int64_t>(block.ptr());
+      require(PyTuple_Check(block.ptr()) && PyTuple_GET_SIZE(block.ptr()) == 2, "expected a pair");
+      const auto elements = elements_of<const int64_t>(PyTuple_GET_ITEM(block.ptr(), 0));
+      PyObject* table = PyTuple_GET_ITEM(block.ptr(), 1);
+      self->table = table == Py_None ? Span<const int64_t>{} : elements_of<const int64_t>(table);
       self->next = elements.begin();
       self->end = elements.end();
       Py_XSETREF(self->block, block.release().ptr());
@@ -95,6 +115,7 @@ void destroy(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
   clear(self);
+  cast(self)->ints.clear();
   Py_XDECREF(cast(self)->block);
   Py_XDECREF(cast(self)->counter);
   type->tp_free(self);

@@ -105,6 +105,7 @@ class Census {
   TFS_INLINE void scan(size_t worker, Steps... steps) const {
     const auto [first, last] = share_of(labels_.size, worker, tables_.size());
     const auto slot_at = [labels = labels_.data, base = base_, width = uint64_t{width_}](size_t i) {
+      prefetch(labels, i + 256);
       const uint64_t slot = bits_of(labels[i]) - base;
       return static_cast<size_t>(slot < width ? slot : width);
     };
@@ -134,7 +135,7 @@ class Census {
     const auto advance = [cursors = tables_[worker].data(), order](size_t slot) {
       const size_t at = cursors[slot]++;
       require(at < order.size, kChanged);
-      prefetch(order.data, at + 8);
+      prefetch(order.data, at + 2);
       return at;
     };
     scan(worker, advance, [order](size_t i, size_t at) { order[at] = static_cast<int64_t>(i); });

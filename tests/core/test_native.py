@@ -148,12 +148,13 @@ def test_impossible_allocations_raise():
 
 def test_block_iterator_counts_skips_empty_blocks_and_is_collected():
     counter = ints(0)
-    iterator = _native.BlockIterator(iter([ints(), ints(4, 2**62), ints(), ints(5)]), counter)
+    given = [(ints(), None), (ints(4, 2**62), None), (ints(), ints()), (ints(1), ints(9, 5))]
+    iterator = _native.BlockIterator(iter(given), counter)
     assert (next(iterator), counter[0]) == (4, 1)
     assert (list(iterator), list(iterator), counter[0]) == ([2**62, 5], [], 3)
 
     def blocks(cycle):
-        yield ints(len(cycle))
+        yield ints(len(cycle)), None
 
     cycle = []
     source = blocks(cycle)
@@ -164,9 +165,33 @@ def test_block_iterator_counts_skips_empty_blocks_and_is_collected():
     assert alive() is None
 
 
-@pytest.mark.parametrize("block", [[1], np.ones(2), ints(1, 2, 3)[::2], None])
+def test_an_int_that_is_kept_never_changes():
+    values = np.random.default_rng(0).choice([0, 256, 257, 99_999, 2**30 - 1, 2**30, 2**62], 20_000)
+    expected, kept = values.tolist(), {}
+    for at, value in enumerate(_native.BlockIterator(iter([(values, None)]), ints(0))):
+        assert (value, hash(value), str(value)) == (
+            expected[at],
+            hash(expected[at]),
+            str(values[at]),
+        )
+        if at % 7 == 0:
+            kept[at] = value
+    assert list(kept.values()) == expected[::7]
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        None,
+        ints(1),
+        ([1], None),
+        (np.ones(2), None),
+        (ints(1, 2, 3)[::2], None),
+        (ints(-1), ints(1)),
+    ],
+)
 def test_block_iterator_refuses_other_blocks(block):
-    with pytest.raises(TypeError):
+    with pytest.raises((TypeError, IndexError)):
         next(_native.BlockIterator(iter([block]), ints(0)))
 
 

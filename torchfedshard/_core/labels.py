@@ -61,7 +61,7 @@ def as_column(values: Any, name: str) -> Array:
 
 def _first_missing_row(values: Any) -> int | None:
     """Look for the gaps that a conversion to NumPy can fill in silently."""
-    if type(values).__module__.startswith("pyarrow.") and getattr(values, "null_count", 0):
+    if type(values).__module__.startswith("pyarrow.") and getattr(values, "null_count", 0) > 0:
         return int(np.argmax(np.asarray(values.is_null())))
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return int(np.argwhere(np.ma.getmaskarray(values))[0][0])

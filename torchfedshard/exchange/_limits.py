@@ -31,7 +31,7 @@ class Limits:
         max_sent = sendable
         if max_latency is not None:
             max_sent = _in_time(sendable, seconds, as_number(max_latency, "max_latency", minimum=0))
-        allowed = None if links is None else _as_links(links, len(movable))
+        allowed = None if links is None else as_links(links, len(movable))
         return cls(
             None if max_moves is None or max_moves >= sendable.sum() else max_moves,
             None if np.array_equal(max_sent, sendable) else max_sent,
@@ -50,7 +50,7 @@ def _in_time(sendable: IntArray, uplink: FloatArray, max_latency: float) -> IntA
     return counts
 
 
-def _as_links(links: Any, num_clients: int) -> Array:
+def as_links(links: Any, num_clients: int) -> Array:
     table = as_floats(links, "links", (num_clients, num_clients), "senders x receivers")
     invalid = (table != 0) & (table != 1)
     if invalid.any():

@@ -15,6 +15,9 @@ from torchfedshard.sampling._tail import Lengths, lengths_of, refuse_empty
 # Long enough to hide the Python between blocks, and short enough to stay in cache.
 _BLOCK_SIZE = 16384
 
+Block = tuple[IntArray, IntArray | None]
+"""Places, and the table that holds their dataset indices; ``None`` if they are the indices."""
+
 
 class EpochPlan:
     """What this rank reads from one source, in any epoch and from any position.
@@ -37,7 +40,7 @@ class EpochPlan:
         whole = lengths_of(self.source, self._options, share.length, start)
         return Lengths(*(max(0, n - steps_taken) for n in whole.capped(self._options.num_samples)))
 
-    def blocks(self, epoch: int, position: int, placeholder: int) -> Iterator[IntArray]:
+    def blocks(self, epoch: int, position: int, placeholder: int) -> Iterator[Block]:
         """Yield what is left of ``epoch``, in blocks."""
         # `start` is not 0 only where a position was saved at another world size.
         steps_taken, start = divmod(position, self._world_size)
@@ -50,6 +53,6 @@ class EpochPlan:
             block = _native.positions(block_start, step, size, min(_BLOCK_SIZE, read - done))
             for next_step in steps:
                 block = next_step(block)
-            yield block
+            yield block, self._order.members
         for done in range(read, total, _BLOCK_SIZE):
-            yield np.full(min(_BLOCK_SIZE, total - done), placeholder, dtype=np.int64)
+            yield np.full(min(_BLOCK_SIZE, total - done), placeholder, dtype=np.int64), None

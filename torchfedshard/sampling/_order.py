@@ -30,23 +30,22 @@ class Order:
                 f"{source.largest}; use order='native'"
             )
         self._source, self._options = source, options
-        self._members = source.members
+        self.members = source.members
+        """The dataset index of each place that the steps lead to; ``None`` if it is the place."""
         self._label_offsets: IntArray | None = None
         if balance_codes is not None:
             members = source.members
             by_label = group(balance_codes if members is None else gather(balance_codes, members))
-            self._members = by_label.order if members is None else gather(members, by_label.order)
+            self.members = by_label.order if members is None else gather(members, by_label.order)
             self._label_offsets = by_label.offsets
 
     def steps(self, epoch: int) -> list[Step]:
-        """Return the steps that lead from positions in ``epoch`` to dataset indices."""
+        """Return the steps that lead from positions in ``epoch`` to places in ``members``."""
         steps = []
         if self._options.shuffle:
             steps.append(self._shuffle(epoch))
         if self._label_offsets is not None:
             steps.append(self._balance(self._label_offsets, epoch))
-        if self._members is not None:
-            steps.append(_look_up(self._members))
         return steps
 
     def _shuffle(self, epoch: int) -> Step:

@@ -23,7 +23,7 @@ from torchfedshard._ranks import (
     has_process_group,
 )
 from torchfedshard.partition._partition import Partition, as_partition
-from torchfedshard.sampling._epoch import EpochPlan
+from torchfedshard.sampling._epoch import Block, EpochPlan
 from torchfedshard.sampling._iterator import IndexIterator
 from torchfedshard.sampling._options import checked_options
 from torchfedshard.sampling._progress import Mark, Progress
@@ -234,7 +234,7 @@ class DistributedShardSampler(DistributedSampler[int]):
             f"epoch {self.epoch}, {len(self):,} indices, tail={self.tail!r})"
         )
 
-    def _blocks(self, counter: IntArray) -> Iterator[IntArray]:
+    def _blocks(self, counter: IntArray) -> Iterator[Block]:
         confirm_ranks(self._ranks, "sampler")
         self._check_length()
         plan = self._plan(self.epoch)

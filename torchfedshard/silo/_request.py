@@ -16,7 +16,7 @@ from torchfedshard._core.labels import as_labels
 from torchfedshard._core.seeds import as_seed
 from torchfedshard._ranks import describe_disagreement
 from torchfedshard.exchange._holdings import as_private_mask, as_uplink
-from torchfedshard.exchange._limits import _as_links
+from torchfedshard.exchange._limits import as_links
 from torchfedshard.silo._dataset import source_of
 from torchfedshard.silo._keys import keys_to_json, union_of_keys
 
@@ -63,7 +63,7 @@ class Request:
             self.max_latency = as_number(self.max_latency, "max_latency", minimum=0)
         self.uplink = as_uplink(self.uplink, num_ranks)
         if self.links is not None:
-            self.links = _as_links(self.links, num_ranks)
+            self.links = as_links(self.links, num_ranks)
         if self.private is not None:
             self.private = as_private_mask(self.private, len(self.clusters))
         if self.keys is not None:
