@@ -82,7 +82,7 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 
 def _ratio(row: Row) -> str:
     speedup = row.peer.seconds / row.ours.seconds
-    if row.within is not None:
+    if row.within is not None or speedup < 1:
         return f"{1 / speedup:.2f}x the time"
     return f"{speedup:,.{0 if speedup >= 20 else 1}f}x faster"
 

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torchfedshard import partition
+# _core comes first, because it explains a missing extension.
+from torchfedshard import _core, partition  # noqa: F401
 from torchfedshard._core.cluster_index import ClusterIndex
 from torchfedshard.exchange import Exchange
 from torchfedshard.partition import Partition

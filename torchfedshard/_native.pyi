@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,4 +68,6 @@ def read_plain(
 def read_packed(
     file: NDArray[np.uint8], values: _Ints, item_size: int
 ) -> tuple[NDArray[Any], _Ints]: ...
-def take_rows(table: NDArray[Any], rows: _Ints) -> NDArray[Any]: ...
+def take_rows(
+    tables: tuple[NDArray[Any], ...], rows: Sequence[int] | _Ints, wrap: Callable[[Any], Any]
+) -> tuple[Any, ...]: ...

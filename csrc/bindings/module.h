@@ -10,6 +10,7 @@ void bind_grouping(pybind11::module_& module);
 void bind_ordering(pybind11::module_& module);
 void bind_partitioning(pybind11::module_& module);
 void bind_records(pybind11::module_& module);
+void bind_rows(pybind11::module_& module);
 void bind_transport(pybind11::module_& module);
 
 }  // namespace tfs::python

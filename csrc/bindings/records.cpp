@@ -1,32 +1,12 @@
-// Reading samples: the rows of an array, and the records of a MindRecord file. An array of extents
-// is int64, with a last axis of (start, stop).
+// The records of a MindRecord file. An array of extents is int64, with a last axis of (start,
+// stop).
 #include "../kernels/records.h"
 
-#include <string_view>
-
-#include "../kernels/rows.h"
 #include "arrays.h"
 #include "module.h"
 
 namespace tfs::python {
 namespace {
-
-py::array take_rows(const py::array& table, const py::array& rows) {
-  const auto chosen = span_of<const int64_t>(rows);
-  const py::dtype dtype = table.dtype();
-  require(table.ndim() > 0 && (table.flags() & py::array::c_style) != 0 &&
-              std::string_view("biufc").find(dtype.kind()) != std::string_view::npos,
-          "the table must be a contiguous array of numbers");
-  std::vector<py::ssize_t> shape(table.shape(), table.shape() + table.ndim());
-  const auto num_rows = static_cast<size_t>(shape[0]);
-  const size_t width = num_rows ? static_cast<size_t>(table.nbytes()) / num_rows : 0;
-  shape[0] = static_cast<py::ssize_t>(chosen.size);
-  py::array out(dtype, std::move(shape));
-  const auto* from = static_cast<const uint8_t*>(table.data());
-  auto* to = static_cast<uint8_t*>(out.mutable_data());
-  without_gil([&] { gather_rows(from, num_rows, width, chosen, to); });
-  return out;
-}
 
 template <class Word>
 auto as_extents(Span<Word> words) {
@@ -113,7 +93,6 @@ py::tuple read_packed(const py::array& file, const py::array& values, size_t ite
 
 void bind_records(py::module_& module) {
   const py::arg file = array_arg("file"), values = array_arg("values"), item_size("item_size");
-  module.def("take_rows", take_rows, array_arg("table"), array_arg("rows"));
   module.def("find_records", find_records, file, py::arg("start"), py::arg("stop"),
              py::arg("count"));
   module.def("find_fields", find_fields, file, array_arg("records"), py::arg("num_fields"));

@@ -196,6 +196,9 @@ def test_block_iterator_refuses_other_blocks(block):
 
 
 CODES = np.array([0, 1, 1, 0], dtype=np.uint8)
+RECORDS = np.array([4, *[0] * 7, 1, 2, 3, 4, 1, *[0] * 7, 5], dtype=np.uint8)
+FIELDS = np.array([*[0] * 7, 2, 1, 2, *[0] * 7, 1, 3], dtype=np.uint8)
+PACKED = np.array([0, 0, 0, 3, 0b00_01_10_00, 1, 2, 0, 3, 0, 0, 0], dtype=np.uint8)
 VALID_CALLS = {
     "positions": (1, 2, 5, 4),
     "mindspore_order": (5, 1),
@@ -215,6 +218,12 @@ VALID_CALLS = {
     "draw_from_mixes": (ints(0, 1, 3), ints(0, 2, 3), ints(0, 1, 0), 0.5, 1),
     "trade_classes": (ints(0, 1, 1, 2), 2, 3, 1),
     "pack_by_size": (ints(3, 1, 2), 2),
+    "take_rows": (np.ones((3, 40)), ints(2, -3)),
+    "find_records": (RECORDS, 0, len(RECORDS), 2),
+    "find_fields": (FIELDS, ints(0, len(FIELDS)).reshape(1, 2), 2),
+    "read_plain": (RECORDS, ints(8, 12).reshape(1, 2), 4),
+    "read_packed": (PACKED, ints(0, len(PACKED)).reshape(1, 2), 8),
+    "fold_crc32": (np.arange(20_000).astype(np.uint8), 5),
     "Permutation": (5_000, 1),
     "BalancedDraw": (ints(0, 1, 3), ints(0, 2, 5), 1),
 }
@@ -226,7 +235,8 @@ def damaged(argument, rng):
     choice = rng.integers(8)
     if choice < 4:
         array = argument.copy()
-        array.flat[rng.integers(array.size)] = ints(-1, 0, 1, 2, 3, 9, 2**62)[rng.integers(7)]
+        values = ints(-1, 0, 1, 2, 3, 9, 2**62).astype(array.dtype)
+        array.flat[rng.integers(array.size)] = rng.choice(values)
         return array
     return [argument[:-1], argument[:0], argument[::-1], argument.astype(np.float32)][choice - 4]
 
@@ -237,6 +247,8 @@ def test_damaged_arguments_raise_or_return(name):
         copies = [
             a.copy() if isinstance(a, np.ndarray) and a.base is None else a for a in arguments
         ]
+        if name == "take_rows":
+            return _native.take_rows((copies[0],), copies[1], np.sum)
         result = getattr(_native, name)(*copies)
         return result.apply(ints(0, 4)) if hasattr(result, "apply") else result
 

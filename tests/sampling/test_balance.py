@@ -35,7 +35,7 @@ def test_a_rare_label_does_not_swamp_the_epoch():
     labels = ["rare"] + ["common", "usual"] * 3_000
     sampler = tfs.DistributedShardSampler(len(labels), balance=labels, max_repeats=25)
     assert list(sampler).count(0) == 25
-    assert list(tfs.DistributedShardSampler(len(labels), balance=labels)).count(0) <= 100
+    assert list(tfs.DistributedShardSampler(len(labels), balance=labels)).count(0) == 50
 
 
 def test_each_epoch_picks_other_members_and_favours_none():

@@ -51,6 +51,14 @@ def test_results_on_four_ranks(failures):
     assert not failed, output
 
 
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_a_group_of_one_rank(failures, backend):
+    if backend == "nccl" and not torch.cuda.is_available():
+        pytest.skip("NCCL needs a GPU")
+    output, failed = failures(1, "alone", backend=backend)
+    assert not failed, output
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each of two ranks")
 def test_results_over_nccl(failures):
     output, failed = failures(2, "results", backend="nccl")

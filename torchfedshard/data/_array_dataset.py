@@ -1,5 +1,6 @@
 """A dataset over arrays, which reads a batch with one gather."""
 
+import copy
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,11 +9,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from torchfedshard import _native
 from torchfedshard._core.arguments import plain_scalar
 from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard.data._gather import gatherer
 from torchfedshard.data._mapped import MappedView
-from torchfedshard.data._stacked import StackedSamples, as_rows, fetched_rows, outside_error
+from torchfedshard.data._stacked import StackedSamples, as_rows, outside_error
 from torchfedshard.data._structure import is_text, map_columns, named_columns, rebuilt
 
 
@@ -40,6 +41,7 @@ class ArrayDataset(Dataset[Any]):
                 f"batch_transform must be a function, not {reprlib.repr(batch_transform)}"
             )
         self._batch_transform = batch_transform
+        self._collated_by_us = False
         self._adopt(_checked(data, "data"))
 
     @property
@@ -68,8 +70,8 @@ class ArrayDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not ArrayDataset.__getitem__ or len(indices) == 0:
             return [self[index] for index in indices]
-        batch = self._batch(fetched_rows(indices))
-        if isinstance(batch, (tuple, dict)):  # First, since the checks below are slower.
+        batch = self._batch(indices)
+        if isinstance(batch, (tuple, dict)) or self._collated_by_us:
             return StackedSamples(batch)
         if isinstance(batch, torch.Tensor):
             return StackedSamples.of_tensor(batch)
@@ -110,13 +112,21 @@ class ArrayDataset(Dataset[Any]):
                 )
         self._data, self._size = data, len(first)
         self._views = {id(column): MappedView.of(column) for _, column in columns}
-        self._gather = _gatherer(data)
+        self._gather = gatherer(data)
 
-    def _batch(self, rows: IntArray) -> Any:
+    def _for_make_loader(self) -> "ArrayDataset":
+        """Return a dataset that never splits a batch of one tensor into samples unasked."""
+        if isinstance(self._data, tuple | dict):
+            return self
+        duplicate = copy.copy(self)
+        duplicate._collated_by_us = True
+        return duplicate
+
+    def _batch(self, rows: Sequence[int] | IntArray) -> Any:
         try:
             batch = self._gather(rows)
         except IndexError:
-            raise outside_error(rows, self._size) from None
+            raise outside_error(as_rows(rows), self._size) from None
         if self._batch_transform is None:
             return batch
         return map_columns(
@@ -170,42 +180,6 @@ def _check_elements(column: Array, name: str) -> None:
             f"{name} must hold numbers, or one string a sample, not {column.dtype} of shape "
             f"{column.shape}; convert it with .astype(...), and pad rows of different lengths"
         )
-
-
-def _gatherer(data: Any) -> Callable[[IntArray], Any]:
-    """Return the fastest function from rows to their batch. The choices are made once, here."""
-    if isinstance(data, tuple | dict):
-        parts = [_gatherer(part) for part in (data.values() if isinstance(data, dict) else data)]
-        if type(data) is tuple:
-            return lambda rows: tuple([part(rows) for part in parts])
-        return lambda rows: rebuilt(data, [part(rows) for part in parts])
-    if isinstance(data, torch.Tensor):
-        return _tensor_gatherer(data)
-    array = np.asarray(data)
-    if array.dtype.kind not in "biufc":
-        return lambda rows: array[rows].tolist()
-    if array.flags.c_contiguous and array.dtype.isnative:
-        return lambda rows: torch.from_numpy(_native.take_rows(array, rows))
-    native = array.dtype.newbyteorder("=")
-    return lambda rows: torch.from_numpy(np.ascontiguousarray(array[rows], native))
-
-
-def _tensor_gatherer(tensor: torch.Tensor) -> Callable[[IntArray], torch.Tensor]:
-    try:
-        view = tensor.numpy() if tensor.is_contiguous() else None
-    except (TypeError, RuntimeError):  # On a GPU, with a gradient, or of a type that NumPy lacks.
-        view = None
-    if view is None:
-        return lambda rows: tensor[torch.from_numpy(rows.copy())]
-    array, address = view, tensor.data_ptr()
-
-    def gather(rows: IntArray) -> torch.Tensor:
-        nonlocal array, address
-        if tensor.data_ptr() != address:  # Spawning a worker moves a tensor to shared memory.
-            array, address = tensor.numpy(), tensor.data_ptr()
-        return torch.from_numpy(_native.take_rows(array, rows))
-
-    return gather
 
 
 def _transformed(column: Any, size: int) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from torchfedshard._core.arguments import as_flag, as_int
+from torchfedshard.data._array_dataset import ArrayDataset
 from torchfedshard.data._collate import Collate, check_names
 from torchfedshard.data._mindrecord import MindRecordDataset
 from torchfedshard.data._padded import PaddedDataset
@@ -82,6 +83,8 @@ def make_loader(
     collate = _collate_for(dataset, columns, dtype, loader_options.pop("collate_fn", None))
     if collate.columns is not None and type(dataset) is MindRecordDataset:
         dataset = dataset._narrowed(collate.columns)
+    if collate.collate_fn is None and type(dataset) is ArrayDataset:
+        dataset = dataset._for_make_loader()
     return DataLoader(
         dataset,
         batch_size,

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int
-from torchfedshard.data._stacked import StackedSamples, fetched_rows, stacked_batch
+from torchfedshard.data._stacked import StackedSamples, as_rows, stacked_batch
 
 
 class PaddedDataset(Dataset[tuple[Any, bool]]):
@@ -51,7 +51,7 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
         return self.dataset[0] if self.padded_sample is None else self.padded_sample, False
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, bool]]:
-        rows = fetched_rows(indices)
+        rows = as_rows(indices)
         is_real = rows < len(self)
         read_batch = getattr(self.dataset, "__getitems__", None)
         if (

@@ -1,16 +1,13 @@
 """Lets a dataset hand a whole batch to a loader that expects a list of samples."""
 
 import reprlib
-import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from torchfedshard._core.arrays import IntArray, to_numpy
 from torchfedshard.data._structure import samples_of
-
-_INT64 = np.dtype(np.int64)
 
 
 class StackedSamples(list[Any]):
@@ -64,14 +61,6 @@ for _name in vars(list).keys() - {"__new__", "__init__", "__getattribute__", "__
 def stacked_batch(samples: Any) -> Any:
     """Return the batch that ``samples`` were read as, or ``None``."""
     return samples.batch if isinstance(samples, StackedSamples) else None
-
-
-def fetched_rows(indices: Sequence[int]) -> IntArray:
-    """Like :func:`as_rows` for the list that a loader passes, and several times as fast."""
-    try:
-        return np.frombuffer(struct.pack(f"{len(indices)}q", *indices), _INT64)
-    except struct.error:
-        return as_rows(indices)
 
 
 def as_rows(indices: Any) -> IntArray:

@@ -86,7 +86,7 @@ class DistributedShardSampler(DistributedSampler[int]):
         partition: Partition | Callable[[int], Partition] | None = None,
         local_sizes: Sequence[int] | Array | None = None,
         balance: Labels | None = None,
-        max_repeats: int | None = 100,
+        max_repeats: int | None = 50,
         tail: Literal["repeat", "drop", "pad", "uneven"] | None = None,
         num_samples: int | None = None,
         num_padded: int = 0,

@@ -20,7 +20,8 @@ class Team:
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         self._group = group
         self.rank, self.global_rank, self.size = 0, 0, 1
-        if has_process_group():
+        self._is_grouped = has_process_group()
+        if self._is_grouped:
             self._check_membership(group)
             self.rank, self.global_rank = dist.get_rank(group), dist.get_rank()
             self.size = dist.get_world_size(group)
@@ -32,7 +33,7 @@ class Team:
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's ``value``, which JSON must be able to carry."""
-        if self.size == 1:
+        if not self._is_grouped:
             return [value]
         with _explaining_lost_contact():
             return gather_json(value, self._group)
@@ -42,7 +43,7 @@ class Team:
         self, inbox: Array, outbox: Array, in_sizes: list[int], out_sizes: list[int]
     ) -> Iterator[None]:
         """Send the ranks consecutive runs of ``outbox``, and fill ``inbox``, while a block runs."""
-        if self.size == 1:
+        if not self._is_grouped:
             inbox[:] = outbox
             yield
             return

@@ -1,0 +1,71 @@
+"""Chooses, once, the fastest way to read a batch from some arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfedshard import _native
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard.data._stacked import as_rows
+from torchfedshard.data._structure import rebuilt
+
+Gather = Callable[[Sequence[int] | IntArray], Any]
+
+
+def gatherer(data: Any) -> Gather:
+    """Return a function from rows to their batch, which has the structure of ``data``."""
+    if not isinstance(data, tuple | dict):
+        if _table_of(data) is None:
+            return _indexer(data)
+        gather_one = _native_gatherer([data])
+        return lambda rows: gather_one(rows)[0]
+
+    parts = list(data.values() if isinstance(data, dict) else data)
+    if all(_table_of(part) is not None for part in parts):
+        gather = _native_gatherer(parts)
+        return gather if type(data) is tuple else lambda rows: rebuilt(data, list(gather(rows)))
+    gatherers = [gatherer(part) for part in parts]
+    return lambda rows: rebuilt(data, [gather_part(rows) for gather_part in gatherers])
+
+
+def _table_of(column: Any) -> Array | None:
+    """Return a column as an array that the kernel can read, if it is one."""
+    if isinstance(column, torch.Tensor):
+        try:
+            column = column.numpy()
+        except (TypeError, RuntimeError):  # On a GPU, with a gradient, or of a type NumPy lacks.
+            return None
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in "biufc":
+        return None
+    return column if column.flags.c_contiguous and column.dtype.isnative else None
+
+
+def _native_gatherer(columns: list[Any]) -> Gather:
+    tensors = [column for column in columns if isinstance(column, torch.Tensor)]
+    take_rows, from_numpy, data_ptr = _native.take_rows, torch.from_numpy, torch.Tensor.data_ptr
+    tables: tuple[Any, ...] = ()
+    addresses = None
+
+    def gather(rows: Sequence[int] | IntArray) -> Any:
+        nonlocal tables, addresses
+        # Spawning a worker moves a tensor to shared memory, and leaves its array dangling.
+        if (current := [*map(data_ptr, tensors)]) != addresses:
+            tables, addresses = tuple(map(_table_of, columns)), current
+        try:
+            return take_rows(tables, rows, from_numpy)
+        except (TypeError, ValueError):  # The rows are not plain ints, or are a strided array.
+            return take_rows(tables, as_rows(rows).copy(), from_numpy)
+
+    return gather
+
+
+def _indexer(column: Any) -> Gather:
+    if isinstance(column, torch.Tensor):
+        return lambda rows: column[torch.from_numpy(as_rows(rows).copy())]
+    array = np.asarray(column)
+    if array.dtype.kind not in "biufc":
+        return lambda rows: array[as_rows(rows)].tolist()
+    native = array.dtype.newbyteorder("=")
+    return lambda rows: torch.from_numpy(np.ascontiguousarray(array[as_rows(rows)], native))
