@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from torchfedshard._core.arguments import as_int
 
+_SHORT_TEXT = 504
+
 
 class Ranks(NamedTuple):
     rank: int
@@ -75,15 +77,18 @@ def gather_json(value: Any, group: "dist.ProcessGroup | None" = None) -> list[An
     """Return every rank's ``value``, sent as JSON. A collective."""
     device, world_size = collective_device(group), dist.get_world_size(group)
 
-    def gather(mine: torch.Tensor) -> list[torch.Tensor]:
-        parts = [torch.empty_like(mine, device=device) for _ in range(world_size)]
-        dist.all_gather(parts, mine.to(device), group=group)
-        return [part.cpu() for part in parts]
+    def gather(mine: bytes) -> list[bytes]:
+        source = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(device)
+        parts = [torch.empty_like(source, device=device) for _ in range(world_size)]
+        dist.all_gather(parts, source, group=group)
+        return [part.cpu().numpy().tobytes() for part in parts]
 
+    # Most values fit behind their length, which saves the second collective.
     text = json.dumps(value).encode()
-    longest = max(map(int, gather(torch.tensor([len(text)], device="cpu"))))
-    padded = torch.frombuffer(bytearray(text.ljust(longest)), dtype=torch.uint8)
-    return [json.loads(part.numpy().tobytes()) for part in gather(padded)]
+    heads = gather(len(text).to_bytes(8, "little") + text[:_SHORT_TEXT].ljust(_SHORT_TEXT))
+    longest = max(int.from_bytes(head[:8], "little") for head in heads)
+    texts = [head[8:] for head in heads] if longest <= _SHORT_TEXT else gather(text.ljust(longest))
+    return [json.loads(each) for each in texts]
 
 
 def describe_disagreement(settings_by_rank: list[dict[str, Any]]) -> str | None:

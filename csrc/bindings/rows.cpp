@@ -1,4 +1,4 @@
-// Reading a batch from arrays.
+// Reading chosen rows of arrays.
 #include "../kernels/rows.h"
 
 #include <string_view>
@@ -54,10 +54,22 @@ py::tuple take_rows(const py::tuple& tables, const py::object& rows, const py::o
   return batch;
 }
 
+// Fills `out` with table[rows], for a table of bytes.
+void copy_rows(const py::array& table, const py::array& rows, const py::array& out) {
+  const auto from = span_of<const uint8_t>(table);
+  const auto chosen = span_of<const int64_t>(rows);
+  const auto to = span_of<uint8_t>(out);
+  require(table.ndim() == 2 && table.shape(1) > 0, "the table must be a matrix of bytes");
+  const auto width = static_cast<size_t>(table.shape(1));
+  require(to.size / width >= chosen.size, "the output is too short");
+  without_gil([&] { gather_rows(from.data, from.size / width, width, chosen, to.data); });
+}
+
 }  // namespace
 
 void bind_rows(py::module_& module) {
   module.def("take_rows", take_rows, py::arg("tables"), py::arg("rows"), py::arg("wrap"));
+  module.def("copy_rows", copy_rows, array_arg("table"), array_arg("rows"), array_arg("out"));
 }
 
 }  // namespace tfs::python

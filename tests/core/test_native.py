@@ -219,6 +219,7 @@ VALID_CALLS = {
     "trade_classes": (ints(0, 1, 1, 2), 2, 3, 1),
     "pack_by_size": (ints(3, 1, 2), 2),
     "take_rows": (np.ones((3, 40)), ints(2, -3)),
+    "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),
     "find_records": (RECORDS, 0, len(RECORDS), 2),
     "find_fields": (FIELDS, ints(0, len(FIELDS)).reshape(1, 2), 2),
     "read_plain": (RECORDS, ints(8, 12).reshape(1, 2), 4),
@@ -252,7 +253,7 @@ def test_damaged_arguments_raise_or_return(name):
         result = getattr(_native, name)(*copies)
         return result.apply(ints(0, 4)) if hasattr(result, "apply") else result
 
-    assert call(VALID_CALLS[name]) is not None
+    call(VALID_CALLS[name])
     rng, survived = np.random.default_rng(0), 0
     for _ in range(300):
         arguments = list(VALID_CALLS[name])

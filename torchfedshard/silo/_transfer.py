@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard.silo._checksum import crc32
 from torchfedshard.silo._raw import Piece, pieces_of
@@ -65,15 +66,13 @@ class Channel:
             readers = {receiver: _Reader(streams[receiver]) for receiver in sorted(streams)}
             told = _pack(readers, out_quotas, outbox)
 
-        while True:
+        def swap_headers() -> IntArray:
             told[:, _BUSY], told[:, _FAILED] = told[:, _SIZE].any(), error is not None
             told[:, _PROGRESS] = count_sent()
-            heard = team.tell(told)
-            if heard[:, _FAILED].any():
-                team.settle(error)
-            if not heard[:, _BUSY].any():
-                return
+            return team.tell(told)
 
+        heard = swap_headers()
+        while heard[:, _BUSY].any() and not heard[:, _FAILED].any():
             in_sizes, out_sizes = heard[:, _SIZE], told[:, _SIZE]
             if ((in_sizes < 0) | (in_sizes > in_quotas)).any():
                 raise RuntimeError(f"chunks of {in_sizes} bytes were announced, beyond the limit")
@@ -84,12 +83,16 @@ class Channel:
                 try:
                     told = _pack(readers, out_quotas, outbox)
                 except Exception as caught:
-                    error = caught
+                    error = error or caught
+                upcoming = swap_headers()  # Behind the data, its round trip costs nothing.
             try:
-                _unpack(arrived, heard, sinks)
+                if error is None:
+                    _unpack(arrived, heard, sinks)
                 show_sent(int(heard[:, _PROGRESS].sum()))
             except Exception as caught:
-                error = caught
+                error = error or caught
+            heard = upcoming
+        team.settle(error)
 
     def swap(self, routes: Array, tables: Mapping[int, IntArray]) -> dict[int, IntArray]:
         """Send a table of integers along each route, and return those that came, flattened."""
@@ -141,8 +144,7 @@ class _Reader:
         table, rows = piece
         width: int = table.shape[1]
         count = min(len(rows), len(room) // width)
-        out = np.asarray(room[: count * width]).reshape(count, width)
-        table.take(rows[:count], 0, out, mode="clip")  # "raise" would copy twice.
+        _native.copy_rows(table, rows[:count], np.asarray(room))
         if count < len(rows):
             self._put_back += [Picked(table, rows[count + 1 :]), table[rows[count]]]
         return count * width
