@@ -37,7 +37,7 @@ SAME_TABLE = {
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "UTF-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "Windows-1252 in another column": CLEAN.replace("a.png", "é.png").encode("cp1252"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "CR CR LF": CLEAN.replace("\n", "\r\r\n"),
@@ -150,7 +150,7 @@ def test_a_stray_text_among_numbers_is_kept_with_a_warning(read):
         ("label\ncaf\xe9\n".encode("cp1252"), None, "line 2: the label is not UTF-8"),
         (CLEAN.encode("utf-16-le"), None, "UTF-16 without a byte-order mark"),
         (CLEAN.encode("utf-16")[:-1], None, "damaged: it is not utf-16"),
-        (gzip.compress(CLEAN.encode())[:-9], None, "truncated"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], None, "truncated"),
     ],
 )
 def test_what_could_lose_or_shift_a_row_is_refused(read, content, column, message):
