@@ -5,6 +5,7 @@ CI also runs this file under the sanitizers.
 
 import contextlib
 import gc
+import os
 import threading
 import weakref
 
@@ -195,6 +196,8 @@ def test_block_iterator_refuses_other_blocks(block):
         next(_native.BlockIterator(iter([block]), ints(0)))
 
 
+# Under AddressSanitizer a failed `new` aborts, where it would otherwise throw.
+HUGE_COUNT = 99_999 if "libasan" in os.environ.get("LD_PRELOAD", "") else 2**62
 CODES = np.array([0, 1, 1, 0], dtype=np.uint8)
 RECORDS = np.array([4, *[0] * 7, 1, 2, 3, 4, 1, *[0] * 7, 5], dtype=np.uint8)
 FIELDS = np.array([*[0] * 7, 2, 1, 2, *[0] * 7, 1, 3], dtype=np.uint8)
@@ -232,7 +235,7 @@ VALID_CALLS = {
 
 def damaged(argument, rng):
     if not isinstance(argument, np.ndarray):
-        return [0, 1, 2, 7, -1, 2**62, float("nan"), None][rng.integers(8)]
+        return [0, 1, 2, 7, -1, HUGE_COUNT, float("nan"), None][rng.integers(8)]
     choice = rng.integers(8)
     if choice < 4:
         array = argument.copy()
