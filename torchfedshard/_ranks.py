@@ -1,13 +1,12 @@
 """Which rank this is, and whether the ranks agree."""
 
 import json
-import os
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from torchfedshard._core.arguments import as_int
+from torchfedshard._core.arguments import as_int, int_from_environment
 
 _SHORT_TEXT = 504
 
@@ -34,9 +33,9 @@ def discover_ranks(num_replicas: int | None = None, rank: int | None = None) -> 
 
     grouped = has_process_group()
     if num_replicas is None:
-        num_replicas = dist.get_world_size() if grouped else _from_environment("WORLD_SIZE", 1)
+        num_replicas = dist.get_world_size() if grouped else int_from_environment("WORLD_SIZE", 1)
     if rank is None:
-        rank = dist.get_rank() if grouped else _from_environment("RANK", 0)
+        rank = dist.get_rank() if grouped else int_from_environment("RANK", 0)
 
     if num_replicas is None:
         if rank:
@@ -103,12 +102,3 @@ def describe_disagreement(settings_by_rank: list[dict[str, Any]]) -> str | None:
                 )
                 break
     return "; ".join(differences) or None
-
-
-def _from_environment(variable: str, minimum: int) -> int | None:
-    text = os.environ.get(variable, "").strip()
-    if not text:
-        return None
-    if not text.isdecimal() or int(text) < minimum:
-        raise ValueError(f"{variable} must be an integer of at least {minimum}, not {text!r}")
-    return int(text)

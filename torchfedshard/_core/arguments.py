@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 import reprlib
 from collections.abc import Collection
 from typing import Any
@@ -26,6 +27,24 @@ def as_int(value: Any, name: str, *, minimum: int = 0, maximum: int = MAX_INDEX)
     if number > maximum:
         raise ValueError(f"{name} must be at most {maximum}, not {number}")
     return number
+
+
+def as_client(client: Any, num_clients: int) -> int:
+    """Return the number of a client, which may be given from the end as in a list."""
+    number = as_int(client, "client", minimum=-MAX_INDEX)
+    if not -num_clients <= number < num_clients:
+        raise IndexError(f"client {number} is not among the {num_clients} clients")
+    return number % num_clients
+
+
+def int_from_environment(variable: str, minimum: int) -> int | None:
+    """Return ``None`` if the variable is unset or blank."""
+    text = os.environ.get(variable, "").strip()
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) < minimum:
+        raise ValueError(f"{variable} must be an integer of at least {minimum}, not {text!r}")
+    return int(text)
 
 
 def as_number(

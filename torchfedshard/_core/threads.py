@@ -3,7 +3,7 @@
 import os
 import sys
 
-from torchfedshard._core.arguments import as_int
+from torchfedshard._core.arguments import as_int, int_from_environment
 
 _MAX_THREADS = 1024
 
@@ -13,9 +13,9 @@ def thread_count(requested: int | None = None) -> int:
         return min(as_int(requested, "num_threads", minimum=1), _MAX_THREADS)
     if _in_dataloader_worker():
         return 1
-    if configured := _positive_setting("TORCHFEDSHARD_NUM_THREADS"):
+    if configured := int_from_environment("TORCHFEDSHARD_NUM_THREADS", 1):
         return min(configured, _MAX_THREADS)
-    return max(1, _usable_cpus() // (_positive_setting("LOCAL_WORLD_SIZE") or 1))
+    return max(1, _usable_cpus() // (int_from_environment("LOCAL_WORLD_SIZE", 1) or 1))
 
 
 def _in_dataloader_worker() -> bool:
@@ -27,12 +27,3 @@ def _usable_cpus() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def _positive_setting(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
-    if not text:
-        return None
-    if not text.isdecimal() or int(text) == 0:
-        raise ValueError(f"{variable} must be a positive integer, not {text!r}")
-    return int(text)

@@ -7,8 +7,8 @@ from typing import overload
 
 import numpy as np
 
-from torchfedshard._core.arguments import as_int
-from torchfedshard._core.arrays import MAX_INDEX, Array
+from torchfedshard._core.arguments import as_client
+from torchfedshard._core.arrays import Array
 from torchfedshard.data._array_dataset import ArrayDataset
 from torchfedshard.data._mapped import allow_open_files
 from torchfedshard.partition import Partition
@@ -74,12 +74,10 @@ class StoredClients(Sequence[ArrayDataset]):
     def __getitem__(self, client: int | slice) -> ArrayDataset | list[ArrayDataset]:
         if isinstance(client, slice):
             return [self[number] for number in range(len(self))[client]]
-        number = as_int(client, "client", minimum=-MAX_INDEX)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"client {number} is not among the {len(self)} clients")
+        number = as_client(client, len(self))
         latest = self._latest
         if latest is None or latest[0] != number:
-            dataset = open_split(self._folder / client_name(number % len(self)))
+            dataset = open_split(self._folder / client_name(number))
             latest = self._latest = number, dataset
         return latest[1]
 

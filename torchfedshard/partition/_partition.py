@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from torchfedshard._core.arguments import as_flag, as_int, as_number
+from torchfedshard._core.arguments import as_client, as_flag, as_number
 from torchfedshard._core.arrays import (
-    MAX_INDEX,
     Array,
     IntArray,
     concatenated_ranges,
@@ -188,10 +187,7 @@ class Partition(Sequence[IntArray]):
             if len(chosen) == 0:
                 raise ValueError(f"{client} selects none of the {len(self)} clients")
             return self._from_flat(self._members_of(chosen), offsets_of(self._sizes[chosen]))
-        number = as_int(client, "client", minimum=-MAX_INDEX)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"client {number} is not among the {len(self)} clients")
-        number %= len(self)
+        number = as_client(client, len(self))
         return self._indices[self._offsets[number] : self._offsets[number + 1]]
 
     def __len__(self) -> int:
