@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
-
 import torchfedshard as tfs
 
 SNAPSHOT = Path(__file__).with_name("public-api.txt")
@@ -38,14 +36,6 @@ def public_api():
         yield f"{name}{signature(value)}"
         if inspect.isclass(value):
             yield from members(value)
-
-    split = np.zeros((2, 1)), [0, 1]
-    for result in (
-        tfs.ClientSchedule(tfs.partition.iid(2, 2), 1).round(0)[0],
-        tfs.exchange_samples([0, 1], [0, 1]),
-        tfs.preprocess(split, split, partitioner=tfs.partition.by_id, use_cache=False),
-    ):
-        yield from members(type(result))
 
 
 def test_names_and_signatures_are_as_released():

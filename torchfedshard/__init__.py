@@ -6,31 +6,37 @@ from typing import TYPE_CHECKING, Any
 # _core comes first, because it explains a missing extension.
 from torchfedshard import _core, partition  # noqa: F401
 from torchfedshard._core.cluster_index import ClusterIndex
-from torchfedshard.exchange import Exchange
+from torchfedshard.exchange import Exchange, plan_exchange
 from torchfedshard.partition import Partition
+from torchfedshard.partition._report import Spread, Summary
 
 if TYPE_CHECKING:
+    from torchfedshard._formats.labels.read import read_labels
     from torchfedshard.data._array_dataset import ArrayDataset
-    from torchfedshard.data._labels import read_labels
-    from torchfedshard.data._loader import make_loader
-    from torchfedshard.data._mindrecord import MindRecordDataset
+    from torchfedshard.data._loading.loader import make_loader
+    from torchfedshard.data._mindrecord_dataset import MindRecordDataset
     from torchfedshard.data._padded import PaddedDataset
-    from torchfedshard.data._preprocess import preprocess
-    from torchfedshard.exchange import plan_exchange
-    from torchfedshard.sampling import ClientSchedule, DistributedShardSampler
-    from torchfedshard.silo import exchange_samples, open_store
+    from torchfedshard.data._preprocessing.preprocess import preprocess
+    from torchfedshard.data._preprocessing.preprocessed import Preprocessed
+    from torchfedshard.sampling import ClientSchedule, ClientTurn, DistributedShardSampler
+    from torchfedshard.silo import ExchangedDataset, exchange_samples, open_store
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArrayDataset",
     "ClientSchedule",
+    "ClientTurn",
     "ClusterIndex",
     "DistributedShardSampler",
     "Exchange",
+    "ExchangedDataset",
     "MindRecordDataset",
     "PaddedDataset",
     "Partition",
+    "Preprocessed",
+    "Spread",
+    "Summary",
     "exchange_samples",
     "make_loader",
     "open_store",
@@ -44,15 +50,17 @@ __all__ = [
 _LAZY_MODULES = {
     "ArrayDataset": "data._array_dataset",
     "ClientSchedule": "sampling",
+    "ClientTurn": "sampling",
     "DistributedShardSampler": "sampling",
-    "MindRecordDataset": "data._mindrecord",
+    "ExchangedDataset": "silo",
+    "MindRecordDataset": "data._mindrecord_dataset",
     "PaddedDataset": "data._padded",
+    "Preprocessed": "data._preprocessing.preprocessed",
     "exchange_samples": "silo",
     "open_store": "silo",
-    "make_loader": "data._loader",
-    "preprocess": "data._preprocess",
-    "read_labels": "data._labels",
-    "plan_exchange": "exchange",
+    "make_loader": "data._loading.loader",
+    "preprocess": "data._preprocessing.preprocess",
+    "read_labels": "_formats.labels.read",
 }
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.

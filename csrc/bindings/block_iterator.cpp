@@ -7,7 +7,6 @@
 // int that it returns.
 #include "../kernels/simd.h"
 #include "arrays.h"
-#include "int_pool.h"
 #include "module.h"
 
 namespace tfs::python {
@@ -22,7 +21,6 @@ struct BlockIterator {
   PyObject* block;
   PyObject* blocks;
   PyObject* counter;
-  IntPool ints;
 };
 
 BlockIterator* cast(PyObject* self) { return reinterpret_cast<BlockIterator*>(self); }
@@ -73,8 +71,8 @@ PyObject* yield_one(BlockIterator* self) {
     }
     value = self->table[static_cast<size_t>(value)];
   }
-  auto& count = reinterpret_cast<uint64_t&>(*self->count);
-  return self->ints.make(value, count++);
+  ++reinterpret_cast<uint64_t&>(*self->count);
+  return PyLong_FromLongLong(value);
 }
 
 PYBIND11_NOINLINE PyObject* refill_and_yield(BlockIterator* self) {
@@ -115,7 +113,6 @@ void destroy(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   PyObject_GC_UnTrack(self);
   clear(self);
-  cast(self)->ints.clear();
   Py_XDECREF(cast(self)->block);
   Py_XDECREF(cast(self)->counter);
   type->tp_free(self);

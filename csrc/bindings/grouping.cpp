@@ -1,7 +1,7 @@
 // Grouping, encoding and counting labels, and moving indices by them.
 #include <pybind11/stl.h>
 
-#include "../kernels/census.h"
+#include "../kernels/counting_sort.h"
 #include "../kernels/dictionary.h"
 #include "../kernels/gather.h"
 #include "../kernels/routing.h"
@@ -12,41 +12,43 @@
 namespace tfs::python {
 namespace {
 
-// Calls finish(census, keys), or returns None if the labels are too sparse for a census.
+// Calls finish(sorter, keys), or returns None if the labels are too sparse for a sorter.
 template <class Finish>
-py::object with_census(const py::array& labels, size_t threads, Finish finish) {
+py::object with_counting_sort(const py::array& labels, size_t threads, Finish finish) {
   return visit_integers(labels, [&](auto values) -> py::object {
     using T = ElementOf<decltype(values)>;
-    auto census = without_gil([&] { return Census<T>::take(values, threads); });
-    if (!census) return py::none();
-    Output<T> keys(census->num_keys());
-    census->write_keys(keys.span);
-    return finish(*census, keys.array);
+    auto sorter = without_gil([&] { return CountingSort<T>::of(values, threads); });
+    if (!sorter) return py::none();
+    Output<T> keys(sorter->num_keys());
+    sorter->write_keys(keys.span);
+    return finish(*sorter, keys.array);
   });
 }
 
 py::object group_dense(const py::array& labels, size_t threads) {
   const auto size = static_cast<size_t>(labels.size());
-  return with_census(labels, threads, [&](auto& census, const py::array& keys) -> py::object {
-    Output<int64_t> offsets(census.num_keys() + 1), order(size);
-    without_gil([&] { census.group(offsets.span, order.span); });
-    return py::make_tuple(keys, offsets.array, order.array);
-  });
+  return with_counting_sort(labels, threads,
+                            [&](auto& sorter, const py::array& keys) -> py::object {
+                              Output<int64_t> offsets(sorter.num_keys() + 1), order(size);
+                              without_gil([&] { sorter.group(offsets.span, order.span); });
+                              return py::make_tuple(keys, offsets.array, order.array);
+                            });
 }
 
 py::object encode_dense(const py::array& labels, size_t threads) {
   const auto size = static_cast<size_t>(labels.size());
-  return with_census(labels, threads, [&](auto& census, const py::array& keys) -> py::object {
-    const auto encode_as = [&](auto code) -> py::object {
-      Output<decltype(code)> codes(size);
-      without_gil([&] { census.encode(codes.span); });
-      return py::make_tuple(keys, codes.array);
-    };
-    if (census.num_keys() <= UINT8_MAX) return encode_as(uint8_t{});
-    if (census.num_keys() <= UINT16_MAX) return encode_as(uint16_t{});
-    require(census.num_keys() <= UINT32_MAX, "there are more than 2^32 - 1 distinct labels");
-    return encode_as(uint32_t{});
-  });
+  return with_counting_sort(
+      labels, threads, [&](auto& sorter, const py::array& keys) -> py::object {
+        const auto encode_as = [&](auto code) -> py::object {
+          Output<decltype(code)> codes(size);
+          without_gil([&] { sorter.encode(codes.span); });
+          return py::make_tuple(keys, codes.array);
+        };
+        if (sorter.num_keys() <= UINT8_MAX) return encode_as(uint8_t{});
+        if (sorter.num_keys() <= UINT16_MAX) return encode_as(uint16_t{});
+        require(sorter.num_keys() <= UINT32_MAX, "there are more than 2^32 - 1 distinct labels");
+        return encode_as(uint32_t{});
+      });
 }
 
 py::tuple number_byte_rows(const py::array& rows, size_t threads) {

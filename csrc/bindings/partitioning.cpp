@@ -39,8 +39,8 @@ py::array shuffle_in_place(const py::array& items, const py::array& offsets, uin
   return items;
 }
 
-py::array draw_takers(const py::array& class_offsets, const py::array& client_offsets,
-                      const py::array& turns, double alpha, uint64_t key) {
+py::array draw_mixed_owners(const py::array& class_offsets, const py::array& client_offsets,
+                            const py::array& turns, double alpha, uint64_t key) {
   const auto order = span_of<const int64_t>(turns);
   const OwnedGroups classes(class_offsets), clients(client_offsets);
   Output<int64_t> owners(order.size);
@@ -51,11 +51,11 @@ py::array draw_takers(const py::array& class_offsets, const py::array& client_of
   return owners.array;
 }
 
-py::array trade_in_place(const py::array& hands, size_t hand_size, size_t num_classes,
-                         uint64_t key) {
-  const auto flat = span_of<int64_t>(hands);
-  without_gil([&] { trade_classes(flat, hand_size, num_classes, key); });
-  return hands;
+py::array swap_in_place(const py::array& class_sets, size_t set_size, size_t num_classes,
+                        uint64_t key) {
+  const auto flat = span_of<int64_t>(class_sets);
+  without_gil([&] { swap_classes(flat, set_size, num_classes, key); });
+  return class_sets;
 }
 
 py::array pack(const py::array& sizes, size_t num_bins) {
@@ -75,9 +75,9 @@ void bind_partitioning(py::module_& module) {
              py::arg("self_balancing"), key, threads);
   module.def("shuffle_groups", shuffle_in_place, array_arg("items"), array_arg("offsets"), key,
              threads);
-  module.def("draw_from_mixes", draw_takers, array_arg("class_offsets"),
+  module.def("draw_from_mixes", draw_mixed_owners, array_arg("class_offsets"),
              array_arg("client_offsets"), array_arg("turns"), alpha, key);
-  module.def("trade_classes", trade_in_place, array_arg("hands"), py::arg("hand_size"),
+  module.def("swap_classes", swap_in_place, array_arg("class_sets"), py::arg("set_size"),
              py::arg("num_classes"), key);
   module.def("pack_by_size", pack, array_arg("sizes"), py::arg("num_bins"));
 }

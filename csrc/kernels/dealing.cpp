@@ -14,7 +14,7 @@ namespace tfs {
 void shuffle_groups(Span<int64_t> items, const Groups& groups, uint64_t key, size_t max_threads) {
   const size_t workers = workers_for(items.size, max_threads);
   run_workers(workers, [&](size_t worker) {
-    const auto [first, last] = share_of(groups, worker, workers);
+    const auto [first, last] = range_of_worker(groups, worker, workers);
     for (size_t g = first; g < last; ++g) Random(subkey(key, g)).shuffle(groups.of(items, g));
   });
 }
@@ -59,12 +59,13 @@ void draw_from_mixes(const Groups& classes, const Groups& clients, Span<const in
   }
 }
 
-void trade_classes(Span<int64_t> hands, size_t hand_size, size_t num_classes, uint64_t key) {
-  require(hand_size > 0 && hands.size % hand_size == 0, "hands must be of equal size");
-  for (const int64_t k : hands) require(static_cast<uint64_t>(k) < num_classes, "no such class");
+void swap_classes(Span<int64_t> class_sets, size_t set_size, size_t num_classes, uint64_t key) {
+  require(set_size > 0 && class_sets.size % set_size == 0, "class_sets must be of equal size");
+  for (const int64_t k : class_sets)
+    require(static_cast<uint64_t>(k) < num_classes, "no such class");
   // Each sweep halves, about, what remains of the starting pattern.
   constexpr int kSweeps = 24;
-  std::vector<size_t> clients(hands.size / hand_size);
+  std::vector<size_t> clients(class_sets.size / set_size);
   std::iota(clients.begin(), clients.end(), size_t{0});
   std::vector<uint8_t> holders(num_classes);
   std::vector<int64_t*> places;
@@ -72,17 +73,17 @@ void trade_classes(Span<int64_t> hands, size_t hand_size, size_t num_classes, ui
   for (int sweep = 0; sweep < kSweeps; ++sweep) {
     random.shuffle(Span<size_t>{clients.data(), clients.size()});
     for (size_t pair = 0; pair + 1 < clients.size(); pair += 2) {
-      const auto for_both_hands = [&](auto visit) {
+      const auto for_both_clients = [&](auto visit) {
         for (const size_t client : {clients[pair], clients[pair + 1]}) {
-          for (int64_t& k : hands.slice(client * hand_size, (client + 1) * hand_size)) {
+          for (int64_t& k : class_sets.slice(client * set_size, (client + 1) * set_size)) {
             visit(k, holders[static_cast<size_t>(k)]);
           }
         }
       };
       // The two redeal the classes that only one of them holds.
       places.clear();
-      for_both_hands([](int64_t&, uint8_t& count) { ++count; });
-      for_both_hands([&](int64_t& k, uint8_t& count) {
+      for_both_clients([](int64_t&, uint8_t& count) { ++count; });
+      for_both_clients([&](int64_t& k, uint8_t& count) {
         if (std::exchange(count, uint8_t{0}) == 1) places.push_back(&k);
       });
       for (size_t i = 0; i < places.size(); ++i) {

@@ -9,13 +9,13 @@ namespace tfs {
 void shuffle_groups(Span<int64_t> items, const Groups& groups, uint64_t key, size_t max_threads);
 
 // Gives each client a Dir(alpha) mix over the classes. In `turns` order the clients draw one sample
-// each from the classes that have any left. Fills each class's part of `owners` with its takers.
+// each from the classes that have any left. Fills each class's part of `owners` with its owners.
 void draw_from_mixes(const Groups& classes, const Groups& clients, Span<const int64_t> turns,
                      double alpha, uint64_t key, Span<int64_t> owners);
 
-// `hands` has `hand_size` distinct classes for each client. Randomises who holds what, keeping
+// `class_sets` has `set_size` distinct classes for each client. Randomises who holds what, keeping
 // the number of holders of each class (the Curveball algorithm of Strona et al. 2014).
-void trade_classes(Span<int64_t> hands, size_t hand_size, size_t num_classes, uint64_t key);
+void swap_classes(Span<int64_t> class_sets, size_t set_size, size_t num_classes, uint64_t key);
 
 // Puts each item, largest first, into the lightest bin. Ties go to fewer items, then the lower bin.
 void pack_by_size(Span<const int64_t> sizes, size_t num_bins, Span<int64_t> bins);

@@ -82,14 +82,14 @@ std::vector<int64_t> number_rows(const uint8_t* rows, size_t width, Span<int64_t
   std::vector<std::vector<int64_t>> found(workers);
   run_workers(workers, [&](size_t worker) {
     Dictionary dictionary(rows, width);
-    const auto [first, last] = share_of(entries.size, worker, workers);
+    const auto [first, last] = range_of_worker(entries.size, worker, workers);
     for (size_t row = first; row < last; ++row) entries[row] = dictionary.entry_of(row);
     found[worker] = dictionary.take_first_rows();
   });
 
   std::vector<int64_t> first_rows = std::move(found[0]);
   for (size_t worker = 1; worker < workers; ++worker) {
-    const auto [first, last] = share_of(entries.size, worker, workers);
+    const auto [first, last] = range_of_worker(entries.size, worker, workers);
     const auto earlier = static_cast<int64_t>(first_rows.size());
     for (int64_t& entry : entries.slice(first, last)) entry += earlier;
     first_rows.insert(first_rows.end(), found[worker].begin(), found[worker].end());

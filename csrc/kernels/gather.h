@@ -12,7 +12,7 @@ void gather(Span<const T> values, Span<const int64_t> indices, Span<T> out, size
   const size_t workers = workers_for(indices.size, max_threads);
   run_workers(workers, [=](size_t worker) {
     // Locals, because a store through `out` could otherwise alias the captures.
-    const auto [first, last] = share_of(indices.size, worker, workers);
+    const auto [first, last] = range_of_worker(indices.size, worker, workers);
     const auto from = values;
     const int64_t* at = indices.data;
     T* to = out.data;

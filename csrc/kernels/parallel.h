@@ -22,20 +22,20 @@ inline size_t workers_for(size_t items, size_t max_threads) {
   return std::max<size_t>(1, std::min(max_threads, items / kItemsPerThread));
 }
 
-inline Range share_of(size_t items, size_t worker, size_t workers) {
+inline Range range_of_worker(size_t items, size_t worker, size_t workers) {
   const auto start = [&](size_t w) { return items / workers * w + std::min(w, items % workers); };
   return {start(worker), start(worker + 1)};
 }
 
 // Whole groups, such that the workers get about equally many items.
-inline Range share_of(const Groups& groups, size_t worker, size_t workers) {
+inline Range range_of_worker(const Groups& groups, size_t worker, size_t workers) {
   const auto offsets = groups.offsets();
   const auto group_at = [&](size_t item) {
     return static_cast<size_t>(
         std::lower_bound(offsets.begin(), offsets.end(), static_cast<int64_t>(item)) -
         offsets.begin());
   };
-  const Range items = share_of(groups.total(), worker, workers);
+  const Range items = range_of_worker(groups.total(), worker, workers);
   return {group_at(items.first), worker + 1 == workers ? groups.count() : group_at(items.last)};
 }
 

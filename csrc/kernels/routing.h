@@ -136,7 +136,7 @@ void route(const Routing<Code>& job, Span<int64_t> out, size_t max_threads) {
   const size_t workers = workers_for(job.members.size, max_threads);
   run_workers(workers, [&](size_t worker) {
     detail::Router<Code> router(job, out);
-    const auto [first, last] = share_of(job.clients, worker, workers);
+    const auto [first, last] = range_of_worker(job.clients, worker, workers);
     for (size_t client = first; client < last; ++client) router.route(client);
   });
 }

@@ -111,7 +111,7 @@ void dirichlet_owners(const Groups& classes, size_t num_clients, double alpha, b
     std::vector<size_t> held(num_clients);
     std::vector<double> weights(num_clients);
     Rounder rounder;
-    const auto [first, last] = share_of(classes.count(), worker, workers);
+    const auto [first, last] = range_of_worker(classes.count(), worker, workers);
     for (size_t k = first; k < last; ++k) {
       if (classes.size(k) == 0) continue;
       dirichlet_weights(alpha, subkey(key, 2 * k), {weights.data(), open.size()});

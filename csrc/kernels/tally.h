@@ -24,7 +24,7 @@ std::vector<Cell> tally(Span<const Code> codes, const Groups& clients, size_t nu
     std::vector<int64_t> counts(num_codes);
     std::vector<Code> seen;
     std::vector<Cell> cells;
-    const auto [first, last] = share_of(clients, worker, workers);
+    const auto [first, last] = range_of_worker(clients, worker, workers);
     for (size_t client = first; client < last; ++client) {
       const auto own = clients.of(codes, client);
       const auto code_at = [own, num_codes](size_t i) {

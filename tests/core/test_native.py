@@ -219,7 +219,7 @@ VALID_CALLS = {
     "dirichlet_owners": (ints(0, 2, 5), 3, 0.5, True, 1, 2),
     "shuffle_groups": (ints(1, 2, 3), ints(0, 1, 3), 1, 2),
     "draw_from_mixes": (ints(0, 1, 3), ints(0, 2, 3), ints(0, 1, 0), 0.5, 1),
-    "trade_classes": (ints(0, 1, 1, 2), 2, 3, 1),
+    "swap_classes": (ints(0, 1, 1, 2), 2, 3, 1),
     "pack_by_size": (ints(3, 1, 2), 2),
     "take_rows": (np.ones((3, 40)), ints(2, -3)),
     "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),

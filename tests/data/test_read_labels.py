@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from torchfedshard import read_labels
-from torchfedshard.data._idx import read_idx
+from torchfedshard._formats.idx import read_idx
 
 IDX_CODES = {"u1": 8, "i1": 9, "i2": 11, "i4": 12, "f4": 13, "f8": 14}
 LEAF = {

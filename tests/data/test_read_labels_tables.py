@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from torchfedshard import read_labels
-from torchfedshard.data._labels import _limits
+from torchfedshard._formats.labels import limits as _limits
 
 CLEAN = "file,age,label\na.png,31.5,cat\nb.png,4,sea lion\nc.png,7,cat\n"
 LABELS = ["cat", "sea lion", "cat"]

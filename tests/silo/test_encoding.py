@@ -10,7 +10,7 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard.silo._checksum import crc32
-from torchfedshard.silo._codec import decode, encode
+from torchfedshard.silo._encoding.codec import decode, encode
 
 
 def record_of(sample):

@@ -4,6 +4,7 @@ import math
 import operator
 import os
 import reprlib
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -108,3 +109,14 @@ def as_weights(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> 
         subscript = "".join(f"[{i}]" for i in where)
         raise ValueError(f"{name}{subscript} is {array[where]}; it must be finite and not negative")
     return array
+
+
+def check_map_style(dataset: Any, *, also_iterable: bool = False) -> None:
+    """Raise unless ``dataset`` has a length and can be indexed.
+
+    A loader would iterate an ``IterableDataset`` even then, so only a wrapper may accept one.
+    """
+    iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
+    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_indexed or (isinstance(dataset, iterable) and not also_iterable):
+        raise TypeError(f"dataset must be a map-style dataset, not {type(dataset).__name__}")

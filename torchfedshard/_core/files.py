@@ -5,7 +5,7 @@ import reprlib
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -28,6 +28,41 @@ def size_of_file(path: Path) -> int:
     return size
 
 
+class Draft:
+    """A file or folder that is written at ``path``, and then takes the place of ``target``.
+
+    As a context, it is committed if the block ends without error, and discarded otherwise.
+    """
+
+    def __init__(self, path: Path, target: Path) -> None:
+        self.path, self._target = path, target
+
+    def sync(self) -> None:
+        """Flush it to disk, so that a power cut cannot leave the new name on missing bytes."""
+        for path in [*self.path.rglob("*"), self.path]:
+            _sync(path)
+
+    def commit(self) -> None:
+        """Rename it. That fails rather than replace a folder with files in it."""
+        os.replace(self.path, self._target)
+        _sync(self._target.parent)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            remove(self.path)
+
+    def __enter__(self) -> Path:
+        return self.path
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self.sync()
+                self.commit()
+        finally:
+            self.discard()
+
+
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     """Open a binary file that takes the place of ``path`` only if the block ends without error.
@@ -42,16 +77,28 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".torchfedshard-{secrets.token_hex(8)}.tmp")
     try:
-        with draft.open("xb") as file:
+        with Draft(draft, target), draft.open("xb") as file:
             with suppress(OSError):  # There is no old file, or the file system has no modes.
                 shutil.copymode(target, draft)
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except BaseException as error:
-        with suppress(OSError):
-            draft.unlink()
-        if isinstance(error, OSError) and error.filename == str(draft):
+    except OSError as error:
+        if error.filename == str(draft):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    # Windows and some network file systems cannot sync a folder.
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

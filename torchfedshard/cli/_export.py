@@ -16,6 +16,7 @@ from torchfedshard._core.arrays import Array, group_numbers
 from torchfedshard._core.files import as_path, atomic_write
 from torchfedshard.cli._files import add_label_arguments, labels_from, refuse_overwriting
 from torchfedshard.partition import Partition
+from torchfedshard.partition._partition import at_members
 
 _ROWS_A_BLOCK = 2**16
 # What a spreadsheet would take for a formula, a number, a date or a bool; and the guard itself.
@@ -61,13 +62,13 @@ def _as_json(partition: Partition) -> Iterator[str]:
 def _as_csv(partition: Partition, labels: Array | None) -> Iterator[str]:
     columns: dict[str, Array] = {
         "client": group_numbers(partition.sizes),
-        "index": partition._indices,
+        "index": partition.indices,
     }
     if labels is not None:
-        rows = partition._at_members(np.arange(len(labels), dtype=np.int64), "--labels")
+        rows = at_members(partition, np.arange(len(labels), dtype=np.int64), "--labels")
         columns["label"] = labels[rows]
     yield ",".join(columns) + "\r\n"
-    for start in range(0, len(partition._indices), _ROWS_A_BLOCK):
+    for start in range(0, len(partition.indices), _ROWS_A_BLOCK):
         block = [column[start : start + _ROWS_A_BLOCK].tolist() for column in columns.values()]
         if labels is not None and labels.dtype.kind in "OSU":
             block[-1] = [_as_spreadsheet_text(label) for label in block[-1]]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
-from torchfedshard.data._labels import read_labels
-from torchfedshard.data._labels._mindrecord import may_share_set
+from torchfedshard._formats.labels.mindrecord import may_share_set
+from torchfedshard._formats.labels.read import read_labels
 
 
 def add_label_arguments(parser: argparse.ArgumentParser, *, optional: str | None = None) -> None:

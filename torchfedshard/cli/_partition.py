@@ -5,9 +5,9 @@ from typing import Any
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
+from torchfedshard._formats.labels.read import read_labels
 from torchfedshard.cli._files import add_label_arguments, refuse_overwriting
 from torchfedshard.cli._schemes import add_scheme_arguments, partitioner_from
-from torchfedshard.data._labels import read_labels
 
 
 def add_parser(subparsers: Any) -> None:

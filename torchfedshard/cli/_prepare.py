@@ -12,8 +12,8 @@ import numpy as np
 import torchfedshard
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
+from torchfedshard._formats.idx import read_idx
 from torchfedshard.cli._schemes import add_scheme_arguments, partitioner_from
-from torchfedshard.data._idx import read_idx
 
 _Splits = dict[str, tuple[Array, Array]]
 _IDX_PREFIXES = {"train": ("train",), "test": ("t10k", "test")}

@@ -12,7 +12,7 @@ import numpy as np
 from torchfedshard import partition
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
-from torchfedshard.data._labels._npy import map_npy
+from torchfedshard._formats.labels.npy import map_npy
 from torchfedshard.partition import Partition
 
 _SCHEMES: dict[str, Callable[..., Partition]] = {

@@ -1,1 +1,1 @@
-"""Datasets, file readers, preprocessing and loaders. Import them from ``torchfedshard``."""
+"""Datasets, preprocessing and loaders. Import them from ``torchfedshard``."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from torchfedshard._core.arguments import as_int
+from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard.data._stacked import StackedSamples, as_rows, stacked_batch
 
 
@@ -27,8 +27,7 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
     """
 
     def __init__(self, dataset: Any, padded_sample: Any = None) -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise TypeError(f"dataset must be a map-style dataset, not {type(dataset).__name__}")
+        check_map_style(dataset, also_iterable=True)
         if padded_sample is None and len(dataset) == 0:
             raise ValueError(
                 "dataset is empty, so it has no sample 0 to pad with; pass padded_sample"

@@ -65,7 +65,7 @@ class Exchange:
             keys: The clusters in the order that numbers them. Needed if one has no member.
         """
         holdings = Holdings.of(partition, clusters, keys, private)
-        return cls._of(holdings, checked_moves(moves, holdings), uplink)
+        return exchange_of(holdings, checked_moves(moves, holdings), uplink, cls=cls)
 
     @classmethod
     def from_transition(
@@ -96,26 +96,7 @@ class Exchange:
         """
         holdings = Holdings.of(partition, clusters, keys)
         moves, offers = transition_moves(transition, holdings)
-        return cls._of(holdings, moves, uplink, offers=offers)
-
-    @classmethod
-    def _of(
-        cls,
-        holdings: Holdings,
-        moves: IntArray,
-        uplink: Any,
-        *,
-        offers: IntArray | None = None,
-        notes: PlanNotes | None = None,
-    ) -> "Exchange":
-        """Take over moves that are already checked and sorted."""
-        exchange = object.__new__(cls)
-        exchange._holdings = holdings
-        exchange._moves = moves
-        exchange._offers = moves[:0] if offers is None else offers
-        exchange._uplink = as_uplink(uplink, holdings.num_clients)
-        exchange._notes = notes
-        return exchange
+        return exchange_of(holdings, moves, uplink, offers=offers, cls=cls)
 
     @property
     def moves(self) -> IntArray:
@@ -189,3 +170,22 @@ class Exchange:
 
     def _seconds(self, rows: IntArray) -> FloatArray:
         return sums_by(rows[:, 0], rows[:, 3], len(self._uplink)) * self._uplink
+
+
+def exchange_of(
+    holdings: Holdings,
+    moves: IntArray,
+    uplink: Any,
+    *,
+    offers: IntArray | None = None,
+    notes: PlanNotes | None = None,
+    cls: type[Exchange] = Exchange,
+) -> Exchange:
+    """Take over moves that are already checked and sorted."""
+    exchange = object.__new__(cls)
+    exchange._holdings = holdings
+    exchange._moves = moves
+    exchange._offers = moves[:0] if offers is None else offers
+    exchange._uplink = as_uplink(uplink, holdings.num_clients)
+    exchange._notes = notes
+    return exchange

@@ -10,7 +10,7 @@ from torchfedshard._core.arrays import Array, FloatArray
 from torchfedshard._core.grouping import Encoding, code_type, encode
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard.partition._cells import Cells
-from torchfedshard.partition._partition import Partition, as_partition
+from torchfedshard.partition._partition import Partition, as_partition, at_members
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +30,14 @@ class Holdings:
         found, codes = encode(as_labels(clusters, "clusters"))
         if keys is not None:
             found, codes = _renumbered(Encoding(found, codes), as_labels(keys, "keys"))
-        member_codes = partition._at_members(codes, "clusters")
-        held = Cells.tally(member_codes, partition._offsets, len(found))
+        member_codes = at_members(partition, codes, "clusters")
+        held = Cells.tally(member_codes, partition.offsets, len(found))
         if private is None:
             return cls(partition, found, held, held, member_codes)
 
         mask = as_private_mask(private, len(codes)).view(np.uint8)
-        member_codes[partition._at_members(mask, "private") != 0] = len(found)
-        cells = Cells.tally(member_codes, partition._offsets, len(found) + 1)
+        member_codes[at_members(partition, mask, "private") != 0] = len(found)
+        cells = Cells.tally(member_codes, partition.offsets, len(found) + 1)
         free = cells.code < len(found)
         movable = Cells(held.shape, cells.client[free], cells.code[free], cells.count[free])
         return cls(partition, found, held, movable, member_codes)

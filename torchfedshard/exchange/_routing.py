@@ -7,7 +7,7 @@ from torchfedshard._core.arrays import IntArray, offsets_of, sums_by
 from torchfedshard._core.seeds import as_seed, derive_key
 from torchfedshard._core.threads import thread_count
 from torchfedshard.exchange._holdings import Holdings
-from torchfedshard.partition._partition import Partition
+from torchfedshard.partition._partition import Partition, from_flat
 
 
 def partition_after(holdings: Holdings, moves: IntArray, seed: int | None, copy: bool) -> Partition:
@@ -21,7 +21,7 @@ def partition_after(holdings: Holdings, moves: IntArray, seed: int | None, copy:
     targets[by_arrival] = offsets_of(count[by_arrival])[:-1]
     targets += np.cumsum(kept)[receiver]
     indices = _route(holdings, moves, targets, offsets[:-1], copy, seed, int(offsets[-1]))
-    return Partition._from_flat(indices, offsets)
+    return from_flat(indices, offsets)
 
 
 def pool_of(holdings: Holdings, moves: IntArray, offers: IntArray, seed: int | None) -> IntArray:
@@ -44,9 +44,9 @@ def _route(
     sender, _, cluster, count = runs.T
     by_cell = np.lexsort((cluster, sender))  # Stable, so a cell's runs keep their order.
     return _native.route(
-        members=holdings.partition._indices,
+        members=holdings.partition.indices,
         codes=holdings.movable_codes,
-        offsets=holdings.partition._offsets,
+        offsets=holdings.partition.offsets,
         num_codes=holdings.num_clusters + 1,
         runs=np.ascontiguousarray(np.column_stack([cluster, count, targets])[by_cell]),
         run_offsets=offsets_of(np.bincount(sender, minlength=holdings.num_clients)),

@@ -3,12 +3,12 @@
 Every scheme uses each sample exactly once, and gives the same partition for the same arguments.
 """
 
-from torchfedshard.partition._by_class import from_counts, pathological
-from torchfedshard.partition._by_column import by_id, by_value
-from torchfedshard.partition._dirichlet import client_dirichlet, dirichlet
-from torchfedshard.partition._iid import dirichlet_sizes, iid, lognormal_sizes
 from torchfedshard.partition._partition import Partition
-from torchfedshard.partition._shards import sorted_shards, unbalanced_shards
+from torchfedshard.partition._schemes.by_class import from_counts, pathological
+from torchfedshard.partition._schemes.by_column import by_id, by_value
+from torchfedshard.partition._schemes.dirichlet import client_dirichlet, dirichlet
+from torchfedshard.partition._schemes.iid import dirichlet_sizes, iid, lognormal_sizes
+from torchfedshard.partition._schemes.shards import sorted_shards, unbalanced_shards
 from torchfedshard.partition._side_by_side import plot_side_by_side
 
 __all__ = [

@@ -1,19 +1,17 @@
 """The partition file: an uncompressed ``.npz`` archive, laid out in docs/partition-files.md."""
 
+import hashlib
 import io
 import math
 import warnings
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 
-from torchfedshard._core.arrays import MAX_INDEX, Array
+from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray
 from torchfedshard._core.files import PathLike, as_path, atomic_write, size_of_file
-
-if TYPE_CHECKING:
-    from torchfedshard.partition._partition import Partition
 
 _FORMAT = "torchfedshard-partition"
 _VERSION = 1
@@ -26,13 +24,20 @@ class _DamageError(Exception):
     """Says what is wrong inside the file."""
 
 
-def save_partition(partition: "Partition", path: PathLike) -> None:
+def fingerprint_of(indices: IntArray, offsets: IntArray) -> str:
+    digest = hashlib.sha256((len(offsets) - 1).to_bytes(8, "little"))
+    for array in (offsets, indices):
+        digest.update(array.astype("<i8", copy=False).data)
+    return digest.hexdigest()[:32]
+
+
+def save_partition(indices: IntArray, offsets: IntArray, fingerprint: str, path: PathLike) -> None:
     arrays = {
         "format": np.array(_FORMAT, dtype=f"<U{len(_FORMAT)}"),
         "version": np.array(_VERSION, dtype="<i8"),
-        "fingerprint": np.array(partition.fingerprint, dtype="<U32"),
-        "offsets": partition._offsets.astype("<i8", copy=False),
-        "indices": partition._indices.astype("<i8", copy=False),
+        "fingerprint": np.array(fingerprint, dtype="<U32"),
+        "offsets": offsets.astype("<i8", copy=False),
+        "indices": indices.astype("<i8", copy=False),
     }
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
@@ -41,7 +46,8 @@ def save_partition(partition: "Partition", path: PathLike) -> None:
                 np.lib.format.write_array(member, array, version=(1, 0), allow_pickle=False)
 
 
-def load_partition(cls: type["Partition"], path: PathLike) -> "Partition":
+def load_partition(path: PathLike) -> tuple[IntArray, IntArray]:
+    """Return the indices and the offsets."""
     path = as_path(path)
     size = size_of_file(path)
     try:
@@ -51,14 +57,11 @@ def load_partition(cls: type["Partition"], path: PathLike) -> "Partition":
             offsets = _read_member(archive, size, "offsets", "<i8", ndim=1)
             indices = _read_member(archive, size, "indices", "<i8", ndim=1)
         _check_arrays(indices, offsets)
-        partition = cls._from_flat(
-            np.require(indices, np.int64, "A"), np.require(offsets, np.int64, "A")
-        )
-        if fingerprint.tobytes() != partition.fingerprint.encode("utf-32-le"):
+        if fingerprint.tobytes() != fingerprint_of(indices, offsets).encode("utf-32-le"):
             raise _DamageError("the indices do not match their checksum")
     except _DamageError as error:
         raise ValueError(f"{path} is damaged: {error}; copy or save it again") from None
-    return partition
+    return np.require(indices, np.int64, "A"), np.require(offsets, np.int64, "A")
 
 
 def _open_archive(file: BinaryIO, path: Path) -> zipfile.ZipFile:

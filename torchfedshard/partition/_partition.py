@@ -1,6 +1,5 @@
 """Who owns which sample."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -21,11 +20,11 @@ from torchfedshard._core.grouping import Encoding, encode, gather
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.seeds import as_seed
 from torchfedshard.partition._cells import Cells
-from torchfedshard.partition._file import load_partition, save_partition
+from torchfedshard.partition._file import fingerprint_of, load_partition, save_partition
 from torchfedshard.partition._holdout import choose_held_out
 from torchfedshard.partition._index_lists import flatten_index_lists
-from torchfedshard.partition._plot import plot_partition
-from torchfedshard.partition._report import Summary, summarize
+from torchfedshard.partition._plot import plot_panel, tabulate
+from torchfedshard.partition._report import Summary, summarize, with_classes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -64,7 +63,7 @@ class Partition(Sequence[IntArray]):
             allow_overlap: Accept an index that is listed more than once.
         """
         overlap = as_flag(allow_overlap, "allow_overlap")
-        return cls._from_flat(*flatten_index_lists(x, allow_overlap=overlap))
+        return from_flat(*flatten_index_lists(x, allow_overlap=overlap), cls)
 
     @classmethod
     def load(cls, path: PathLike) -> "Partition":
@@ -73,14 +72,17 @@ class Partition(Sequence[IntArray]):
         Raises:
             ValueError: The file is truncated, damaged, from a newer release, or of another kind.
         """
-        return load_partition(cls, path)
+        return from_flat(*load_partition(path), cls)
 
-    @classmethod
-    def _from_flat(cls, indices: IntArray, offsets: IntArray) -> "Partition":
-        """Take over arrays that are already checked."""
-        partition = object.__new__(cls)
-        partition.__setstate__((indices, offsets))
-        return partition
+    @property
+    def indices(self) -> IntArray:
+        """All clients' indices end to end, read-only."""
+        return self._indices
+
+    @property
+    def offsets(self) -> IntArray:
+        """Client ``c`` has ``indices[offsets[c]:offsets[c + 1]]``. Read-only."""
+        return self._offsets
 
     @property
     def sizes(self) -> IntArray:
@@ -94,14 +96,14 @@ class Partition(Sequence[IntArray]):
 
     def counts(self, labels: Labels) -> IntArray:
         """Return the clients x labels table of sample counts, with the labels sorted."""
-        return self._cells(labels)[1].dense()
+        return cells_of(self, labels)[1].dense()
 
     def skew(self, labels: Labels) -> float:
         """Return how far the clients' label mixes are from the overall one, from 0 to 1.
 
         It is the mean total-variation distance, weighted by client size.
         """
-        return self._cells(labels)[1].skew()
+        return cells_of(self, labels)[1].skew()
 
     def summary(self, labels: Labels | None = None) -> Summary:
         """Return the client sizes and, with labels, the classes per client and the skew.
@@ -113,7 +115,11 @@ class Partition(Sequence[IntArray]):
             >>> summary.sizes.max, summary.classes_per_client.min, summary.skew
             (3, 1, 0.25)
         """
-        return summarize(self, labels)
+        summary = summarize(self._indices, self._sizes, self.fingerprint)
+        if labels is None:
+            return summary
+        labels = as_labels(labels)
+        return with_classes(summary, cells_of(self, labels)[1], len(labels))
 
     def plot(
         self,
@@ -137,7 +143,8 @@ class Partition(Sequence[IntArray]):
             >>> ax = Partition.from_indices([[0, 1, 2], [3]]).plot(["a", "a", "b", "b"])
             >>> ax.figure.savefig("shards.png")
         """
-        return plot_partition(self, labels, kind=kind, normalize=normalize, sort=sort, ax=ax)
+        panel = tabulate(*cells_of(self, labels), normalize=normalize, sort=sort)
+        return plot_panel(panel, kind, ax)
 
     def save(self, path: PathLike) -> None:
         """Write one file at exactly ``path``. If that fails, a file already there stays whole.
@@ -148,7 +155,7 @@ class Partition(Sequence[IntArray]):
             >>> Partition.load("shards.npz") == shards
             True
         """
-        save_partition(self, path)
+        save_partition(self._indices, self._offsets, self.fingerprint, path)
 
     def split(
         self, fraction: float, *, labels: Labels | None = None, seed: int = 0
@@ -168,12 +175,12 @@ class Partition(Sequence[IntArray]):
             ([8, 16], [2, 4])
         """
         fraction = as_number(fraction, "fraction", minimum=0, maximum=1)
-        codes = None if labels is None else self._encode_members(labels).codes
+        codes = None if labels is None else encode_members(self, labels).codes
         held_out = choose_held_out(self._offsets, codes, fraction, as_seed(seed))
         offsets = offsets_of(held_out)[self._offsets]
         return (
-            self._from_flat(self._indices[~held_out], self._offsets - offsets),
-            self._from_flat(self._indices[held_out], offsets),
+            from_flat(self._indices[~held_out], self._offsets - offsets, type(self)),
+            from_flat(self._indices[held_out], offsets, type(self)),
         )
 
     @overload
@@ -186,7 +193,7 @@ class Partition(Sequence[IntArray]):
             chosen = np.arange(len(self), dtype=np.int64)[client]
             if len(chosen) == 0:
                 raise ValueError(f"{client} selects none of the {len(self)} clients")
-            return self._from_flat(self._members_of(chosen), offsets_of(self._sizes[chosen]))
+            return from_flat(members_of(self, chosen), offsets_of(self._sizes[chosen]), type(self))
         number = as_client(client, len(self))
         return self._indices[self._offsets[number] : self._offsets[number + 1]]
 
@@ -220,42 +227,53 @@ class Partition(Sequence[IntArray]):
 
     @cached_property
     def _digest(self) -> str:
-        digest = hashlib.sha256(len(self).to_bytes(8, "little"))
-        for array in (self._offsets, self._indices):
-            digest.update(array.astype("<i8", copy=False).data)
-        return digest.hexdigest()[:32]
+        return fingerprint_of(self._indices, self._offsets)
 
     @cached_property
     def _extent(self) -> int:
-        """The length of the shortest dataset that has all the indices."""
         return int(self._indices.max(initial=-1)) + 1
 
-    def _members_of(self, clients: IntArray) -> IntArray:
-        """Return these clients' indices end to end."""
-        if len(clients) == 1:
-            return self[int(clients[0])]
-        return gather(
-            self._indices, concatenated_ranges(self._offsets[clients], self._sizes[clients])
-        )
 
-    def _at_members(self, values: Array, name: str) -> Array:
-        """Look up one value a sample for each client's members in turn."""
-        try:
-            return gather(values, self._indices)
-        except IndexError:
-            raise ValueError(
-                f"{name} has {len(values)} entries, but the partition has the index "
-                f"{self._extent - 1}; pass one entry for each sample of the whole dataset"
-            ) from None
+def from_flat(indices: IntArray, offsets: IntArray, cls: type[Partition] = Partition) -> Partition:
+    """Take over arrays that are already checked."""
+    partition = object.__new__(cls)
+    partition.__setstate__((indices, offsets))
+    return partition
 
-    def _encode_members(self, labels: Labels, name: str = "labels") -> Encoding:
-        keys, codes = encode(as_labels(labels, name))
-        return Encoding(keys, self._at_members(codes, name))
 
-    def _cells(self, labels: Labels) -> tuple[Array, Cells]:
-        """Return the sorted distinct labels, and each client's counts of them."""
-        keys, codes = self._encode_members(labels)
-        return keys, Cells.tally(codes, self._offsets, len(keys))
+def extent_of(partition: Partition) -> int:
+    """Return the length of the shortest dataset that has all the indices."""
+    return partition._extent
+
+
+def members_of(partition: Partition, clients: IntArray) -> IntArray:
+    """Return these clients' indices end to end."""
+    if len(clients) == 1:
+        return partition[int(clients[0])]
+    places = concatenated_ranges(partition.offsets[clients], partition.sizes[clients])
+    return gather(partition.indices, places)
+
+
+def at_members(partition: Partition, values: Array, name: str) -> Array:
+    """Look up one value per sample for each client's members in turn."""
+    try:
+        return gather(values, partition.indices)
+    except IndexError:
+        raise ValueError(
+            f"{name} has {len(values)} entries, but the partition has the index "
+            f"{extent_of(partition) - 1}; pass one entry for each sample of the whole dataset"
+        ) from None
+
+
+def encode_members(partition: Partition, labels: Labels) -> Encoding:
+    keys, codes = encode(as_labels(labels))
+    return Encoding(keys, at_members(partition, codes, "labels"))
+
+
+def cells_of(partition: Partition, labels: Labels) -> tuple[Array, Cells]:
+    """Return the sorted distinct labels, and each client's counts of them."""
+    keys, codes = encode_members(partition, labels)
+    return keys, Cells.tally(codes, partition.offsets, len(keys))
 
 
 def as_partition(value: Any, name: str = "partition") -> Partition:

@@ -11,14 +11,11 @@ import numpy as np
 from torchfedshard._core.arguments import as_choice, as_flag
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard._core.extras import import_extra
-from torchfedshard._core.labels import Labels
 from torchfedshard.partition._cells import Cells
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from torchfedshard.partition._partition import Partition
 
 KINDS = ("bars", "heatmap")
 
@@ -39,17 +36,8 @@ class Panel:
     unit: str
 
 
-def plot_partition(
-    partition: "Partition",
-    labels: Labels,
-    *,
-    kind: str,
-    normalize: bool,
-    sort: bool | None,
-    ax: "Axes | None",
-) -> "Axes":
+def plot_panel(panel: Panel, kind: str, ax: "Axes | None") -> "Axes":
     kind = as_choice(kind, "kind", KINDS)
-    panel = tabulate(partition, labels, normalize=normalize, sort=sort)
     if ax is None:
         ax = new_figure(width=8, height=4).add_subplot()
     elif not isinstance(ax, _matplotlib("axes").Axes):
@@ -64,16 +52,14 @@ def new_figure(*, width: float, height: float) -> "Figure":
     return figure
 
 
-def tabulate(
-    partition: "Partition", labels: Labels, *, normalize: bool, sort: bool | None
-) -> Panel:
-    normalize = as_flag(normalize, "normalize")
-    sort = len(partition) > _FEW_CLIENTS if sort is None else as_flag(sort, "sort")
-    keys, cells = partition._cells(labels)
+def tabulate(keys: Array, cells: Cells, *, normalize: bool, sort: bool | None) -> Panel:
+    normalize, num_clients = as_flag(normalize, "normalize"), cells.shape[0]
+    sort = num_clients > _FEW_CLIENTS if sort is None else as_flag(sort, "sort")
     if len(keys) == 0:
         raise ValueError("labels is empty, so there is nothing to plot")
-    num_clients = len(partition)
-    amounts = cells.count / (partition.sizes[cells.client] if normalize else 1)
+    amounts = cells.count / (
+        np.bincount(cells.client, cells.count)[cells.client] if normalize else 1
+    )
     places = _sorted_places(cells, amounts) if sort else np.arange(num_clients)
     height, width = min(len(keys), _MAX_ROWS), min(num_clients, _MAX_COLUMNS)
     column_of = places * width // num_clients

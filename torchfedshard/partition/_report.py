@@ -1,15 +1,11 @@
 """A partition in a few figures."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from torchfedshard._core.arrays import IntArray
-from torchfedshard._core.labels import Labels, as_labels
-
-if TYPE_CHECKING:
-    from torchfedshard.partition._partition import Partition
+from torchfedshard.partition._cells import Cells
 
 
 @dataclass(frozen=True)
@@ -59,26 +55,24 @@ class Summary:
         return "\n".join(f"{name:<20}{value}" for name, value in lines.items())
 
 
-def summarize(partition: "Partition", labels: Labels | None) -> Summary:
-    ascending = np.sort(partition._indices)
-    num_repeated = int(np.count_nonzero(ascending[1:] == ascending[:-1]))
-    summary = Summary(
-        num_clients=len(partition),
-        num_empty_clients=int(np.count_nonzero(partition.sizes == 0)),
-        num_samples=len(ascending),
-        num_repeated=num_repeated,
-        sizes=_spread(partition.sizes),
-        fingerprint=partition.fingerprint,
+def summarize(indices: IntArray, sizes: IntArray, fingerprint: str) -> Summary:
+    ascending = np.sort(indices)
+    return Summary(
+        num_clients=len(sizes),
+        num_empty_clients=int(np.count_nonzero(sizes == 0)),
+        num_samples=len(indices),
+        num_repeated=int(np.count_nonzero(ascending[1:] == ascending[:-1])),
+        sizes=_spread(sizes),
+        fingerprint=fingerprint,
     )
-    if labels is None:
-        return summary
-    labels = as_labels(labels)
-    keys, cells = partition._cells(labels)
+
+
+def with_classes(summary: Summary, cells: Cells, dataset_size: int) -> Summary:
     return replace(
         summary,
-        num_unassigned=len(labels) - (len(ascending) - num_repeated),
-        num_classes=len(keys),
-        classes_per_client=_spread(np.bincount(cells.client, minlength=len(partition))),
+        num_unassigned=dataset_size - (summary.num_samples - summary.num_repeated),
+        num_classes=cells.shape[1],
+        classes_per_client=_spread(np.bincount(cells.client, minlength=summary.num_clients)),
         skew=cells.skew(),
     )
 

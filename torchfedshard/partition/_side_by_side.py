@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torchfedshard._core.arguments import as_choice
 from torchfedshard._core.labels import Labels, as_labels
-from torchfedshard.partition._partition import Partition, as_partition
+from torchfedshard.partition._partition import Partition, as_partition, cells_of
 from torchfedshard.partition._plot import KINDS, draw, literal, new_figure, tabulate
 
 if TYPE_CHECKING:
@@ -39,10 +39,8 @@ def plot_side_by_side(
     if not partitions:
         raise ValueError("partitions is empty, so there is nothing to plot")
     kind, labels = as_choice(kind, "kind", KINDS), as_labels(labels)
-    panels = [
-        tabulate(as_partition(p, f"partitions[{title!r}]"), labels, normalize=normalize, sort=sort)
-        for title, p in partitions.items()
-    ]
+    checked = [as_partition(p, f"partitions[{title!r}]") for title, p in partitions.items()]
+    panels = [tabulate(*cells_of(p, labels), normalize=normalize, sort=sort) for p in checked]
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = new_figure(width=3.4 * columns + 1.4, height=2.2 * rows + 0.8)

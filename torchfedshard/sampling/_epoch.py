@@ -9,7 +9,7 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard.sampling._options import Options
 from torchfedshard.sampling._order import Order
 from torchfedshard.sampling._source import Source
-from torchfedshard.sampling._split import share_of
+from torchfedshard.sampling._split import slice_of
 from torchfedshard.sampling._tail import Lengths, lengths_of, refuse_empty
 
 # Long enough to hide the Python between blocks, and short enough to stay in cache.
@@ -36,7 +36,7 @@ class EpochPlan:
     def lengths(self, position: int = 0) -> Lengths:
         """Return the lengths of what is left of an epoch."""
         steps_taken, start = divmod(position, self._world_size)
-        share = share_of(self.source, self._options, start)
+        share = slice_of(self.source, self._options, start)
         whole = lengths_of(self.source, self._options, share.length, start)
         return Lengths(*(max(0, n - steps_taken) for n in whole.capped(self._options.num_samples)))
 
@@ -44,7 +44,7 @@ class EpochPlan:
         """Yield what is left of ``epoch``, in blocks."""
         # `start` is not 0 only where a position was saved at another world size.
         steps_taken, start = divmod(position, self._world_size)
-        first, step, _ = share_of(self.source, self._options, start)
+        first, step, _ = slice_of(self.source, self._options, start)
         read, total, _ = self.lengths(position)
         size = self.source.size
         steps = self._order.steps(epoch) if read else []

@@ -15,18 +15,12 @@ from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import Labels, as_labels
-from torchfedshard._ranks import (
-    confirm_ranks,
-    describe_disagreement,
-    discover_ranks,
-    gather_json,
-    has_process_group,
-)
+from torchfedshard._distributed.communicator import Communicator, describe_disagreement
+from torchfedshard._distributed.ranks import confirm_ranks, discover_ranks, has_process_group
 from torchfedshard.partition._partition import Partition, as_partition
 from torchfedshard.sampling._epoch import Block, EpochPlan
 from torchfedshard.sampling._iterator import IndexIterator
 from torchfedshard.sampling._options import checked_options
-from torchfedshard.sampling._progress import Mark, Progress
 from torchfedshard.sampling._source import (
     Source,
     as_local_sizes,
@@ -35,7 +29,8 @@ from torchfedshard.sampling._source import (
     partition_source,
     shared_source,
 )
-from torchfedshard.sampling._state import Settings, check_settings, read_mark, write_state
+from torchfedshard.sampling._state import Settings, check_settings, read_point, write_state
+from torchfedshard.sampling._tracker import EpochTracker, ResumePoint
 
 
 class DistributedShardSampler(DistributedSampler[int]):
@@ -121,7 +116,7 @@ class DistributedShardSampler(DistributedSampler[int]):
             None if local_sizes is None else as_local_sizes(local_sizes, self._size, self._ranks)
         )
         self._balance_codes = None if balance is None else _balance_codes(balance, self._size)
-        self._progress = Progress()
+        self._tracker = EpochTracker()
         self._warned = False
         self._planned_epoch, self._latest_plan = 0, self._make_plan(0)
 
@@ -137,7 +132,7 @@ class DistributedShardSampler(DistributedSampler[int]):
         doc="The longest rank's epoch times the number of ranks.",
     )
     epoch: Any = property(
-        lambda self: self._progress.next_mark().epoch,
+        lambda self: self._tracker.next_point().epoch,
         lambda self, epoch: self.set_epoch(epoch),
         doc="The epoch that the next pass reads.",
     )
@@ -154,7 +149,7 @@ class DistributedShardSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. Iterating never advances it."""
-        self._progress.name_epoch(as_int(epoch, "epoch"))
+        self._tracker.set_epoch(as_int(epoch, "epoch"))
 
     def __len__(self) -> int:
         return self._plan(self.epoch).lengths().total
@@ -163,7 +158,7 @@ class DistributedShardSampler(DistributedSampler[int]):
         # Nothing happens before the first `next`: loaders make iterators that they never use.
         counter = np.zeros(1, dtype=np.int64)
         iterator = IndexIterator(self._blocks(counter), counter)
-        iterator.progress = self._progress
+        iterator.tracker = self._tracker
         return iterator
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -182,8 +177,8 @@ class DistributedShardSampler(DistributedSampler[int]):
             >>> list(resumed)
             [1, 3, 5]
         """
-        mark = self._mark_after(None if consumed is None else as_int(consumed, "consumed"))
-        return write_state(mark, self._ranks.world_size, self._settings(mark.epoch))
+        point = self._point_after(None if consumed is None else as_int(consumed, "consumed"))
+        return write_state(point, self._ranks.world_size, self._settings(point.epoch))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give the rest of the saved epoch.
@@ -194,33 +189,29 @@ class DistributedShardSampler(DistributedSampler[int]):
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
         """
-        mark = read_mark(state)
-        position = 0 if self._progress.overrides(mark) else mark.position
-        check_settings(state, self._settings(mark.epoch), self._ranks.world_size, position)
-        source = self._plan(mark.epoch).source
+        point = read_point(state)
+        position = 0 if self._tracker.overrides(point) else point.position
+        check_settings(state, self._settings(point.epoch), self._ranks.world_size, position)
+        source = self._plan(point.epoch).source
         if position and position * source.readers >= source.largest * self._ranks.world_size:
             raise ValueError(f"state is damaged: position {position} lies beyond the epoch")
-        self._progress.load(mark)
+        self._tracker.load(point)
 
     def check_ranks(self, group: "dist.ProcessGroup | None" = None) -> None:
         """Raise on every rank if they disagree on size, seed, options, partition or epoch.
 
         It is a collective: every rank of ``group`` must call it.
         """
-        if not has_process_group():
-            if self._ranks.world_size == 1:
-                return
+        if self._ranks.world_size == 1 and not has_process_group():
+            return
+        communicator = Communicator(group, "check_ranks")
+        if communicator.size < self.num_replicas and not has_process_group():
             raise ValueError("check_ranks needs a process group; call init_process_group first")
-        try:
+        with communicator.together():
             confirm_ranks(self._ranks, "sampler")
             settings = self._settings(self.epoch) | {"epoch": self.epoch}
             report = {"settings": settings | {"num_replicas": self.num_replicas}, "rank": self.rank}
-        except Exception as error:  # The other ranks must hear of it, or they would wait.
-            report = {"error": f"{type(error).__name__}: {error}"}
-        reports = gather_json(report, group)
-        for rank, other in enumerate(reports):
-            if "error" in other:
-                raise ValueError(f"the sampler failed on rank {rank}: {other['error']}")
+        reports = communicator.gather(report)
         problem = describe_disagreement([other["settings"] for other in reports])
         claimed = [other["rank"] for other in reports]
         if not problem and len(set(claimed)) < len(claimed) == self.num_replicas:
@@ -238,13 +229,13 @@ class DistributedShardSampler(DistributedSampler[int]):
         confirm_ranks(self._ranks, "sampler")
         self._check_length()
         plan = self._plan(self.epoch)
-        this_pass = self._progress.begin(counter)
+        this_pass = self._tracker.begin(counter)
         epoch, position, finished = this_pass.start
         if not finished:
             for block in plan.blocks(epoch, position, placeholder=self._size):
                 self._check_length()
                 yield block
-        if self._progress.end(this_pass) and self._options.shuffle and not self._warned:
+        if self._tracker.end(this_pass) and self._options.shuffle and not self._warned:
             self._warned = True
             warnings.warn(
                 f"epoch {epoch} was read twice, in the same order; call sampler.set_epoch(epoch) "
@@ -279,14 +270,14 @@ class DistributedShardSampler(DistributedSampler[int]):
             partition = as_partition(self._partition)
         return partition_source(partition, self._size, self._ranks)
 
-    def _mark_after(self, consumed: int | None) -> Mark:
+    def _point_after(self, consumed: int | None) -> ResumePoint:
         """Return the point that training has reached after ``consumed`` indices of this pass."""
-        current = self._progress.current_pass
+        current = self._tracker.current_pass
         if current is None and not consumed:
-            return self._progress.resting_mark()
-        start = self._progress.next_mark() if current is None else current.start
+            return self._tracker.current_point()
+        start = self._tracker.next_point() if current is None else current.start
         if start.finished or (consumed is None and current is not None and current.ended):
-            return Mark(start.epoch, finished=True)
+            return ResumePoint(start.epoch, finished=True)
 
         lengths = self._plan(start.epoch).lengths(start.position)
         available = lengths.total if current is None else int(current.counter[0])
@@ -298,8 +289,8 @@ class DistributedShardSampler(DistributedSampler[int]):
                 "count the samples of the batches finished since the current iterator began"
             )
         if consumed >= lengths.longest:
-            return Mark(start.epoch, finished=True)
-        return Mark(start.epoch, start.position + consumed * self._ranks.world_size)
+            return ResumePoint(start.epoch, finished=True)
+        return ResumePoint(start.epoch, start.position + consumed * self._ranks.world_size)
 
     def _settings(self, epoch: int) -> Settings:
         partition = self._plan(epoch).source.partition

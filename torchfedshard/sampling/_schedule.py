@@ -9,8 +9,8 @@ from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.draws import random_order
 from torchfedshard._core.seeds import as_seed, derive_key
-from torchfedshard._ranks import confirm_ranks, discover_ranks
-from torchfedshard.partition._partition import Partition, as_partition
+from torchfedshard._distributed.ranks import confirm_ranks, discover_ranks
+from torchfedshard.partition._partition import Partition, as_partition, extent_of, from_flat
 from torchfedshard.sampling._sampler import DistributedShardSampler
 
 
@@ -85,8 +85,8 @@ class ClientSchedule:
     def _sampler(self, client: int, r: int) -> DistributedShardSampler:
         members = self._partition[client]
         return DistributedShardSampler(
-            self._partition._extent,
+            extent_of(self._partition),
             num_replicas=1,
             seed=derive_key(self._seed, "client order", r, client),
-            partition=Partition._from_flat(members, np.array([0, len(members)], dtype=np.int64)),
+            partition=from_flat(members, np.array([0, len(members)], dtype=np.int64)),
         )

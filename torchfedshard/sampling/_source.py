@@ -8,8 +8,8 @@ import numpy as np
 from torchfedshard import _native
 from torchfedshard._core.arrays import MAX_INDEX, IntArray, read_only, sums_by
 from torchfedshard._core.labels import as_labels
-from torchfedshard._ranks import Ranks
-from torchfedshard.partition._partition import Partition
+from torchfedshard._distributed.ranks import Ranks
+from torchfedshard.partition._partition import Partition, extent_of, members_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,10 +73,10 @@ def local_source(sizes: IntArray, ranks: Ranks) -> Source:
 
 
 def partition_source(partition: Partition, num_samples: int, ranks: Ranks) -> Source:
-    if partition._extent > num_samples:
+    if extent_of(partition) > num_samples:
         raise ValueError(
-            f"partition has the index {partition._extent - 1}, but the dataset has {num_samples} "
-            "samples; pass the dataset that the partition was made for"
+            f"partition has the index {extent_of(partition) - 1}, but the dataset has "
+            f"{num_samples} samples; pass the dataset that the partition was made for"
         )
     num_clients, world_size = len(partition), ranks.world_size
     if num_clients > world_size:
@@ -91,7 +91,7 @@ def partition_source(partition: Partition, num_samples: int, ranks: Ranks) -> So
             f"partition has {num_clients} clients for {world_size} ranks; with fewer clients than "
             "ranks, the ranks must be a multiple of the clients"
         )
-    members = partition._members_of(clients)
+    members = members_of(partition, clients)
     return Source(
         size=len(members),
         readers=readers,

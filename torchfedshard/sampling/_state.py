@@ -5,23 +5,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from torchfedshard._core.arguments import as_flag, as_int
-from torchfedshard.sampling._progress import Mark
+from torchfedshard.sampling._tracker import ResumePoint
 
 FORMAT_VERSION = 1
 
 Settings = dict[str, bool | int | str | None]
 """Everything besides the epoch that decides the order. Equal on all ranks."""
 
-_FIELDS = ("version", "num_replicas", *Mark._fields)
+_FIELDS = ("version", "num_replicas", *ResumePoint._fields)
 # A new world size has to change these.
 _TIED_TO_WORLD_SIZE = ("num_padded", "offset", "local_sizes")
 
 
-def write_state(mark: Mark, world_size: int, settings: Settings) -> dict[str, Any]:
-    return {"version": FORMAT_VERSION, "num_replicas": world_size, **mark._asdict(), **settings}
+def write_state(point: ResumePoint, world_size: int, settings: Settings) -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, "num_replicas": world_size, **point._asdict(), **settings}
 
 
-def read_mark(state: Any) -> Mark:
+def read_point(state: Any) -> ResumePoint:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not {reprlib.repr(state)}")
     version = as_int(state.get("version", FORMAT_VERSION), "state['version']", minimum=1)
@@ -31,12 +31,12 @@ def read_mark(state: Any) -> Mark:
             "upgrade torchfedshard"
         )
     _require_fields(state, _FIELDS)
-    mark = Mark(
+    point = ResumePoint(
         as_int(state["epoch"], "state['epoch']"),
         as_int(state["position"], "state['position']", maximum=2**128),
         as_flag(state["finished"], "state['finished']"),
     )
-    return Mark(mark.epoch, 0, True) if mark.finished else mark
+    return ResumePoint(point.epoch, 0, True) if point.finished else point
 
 
 def check_settings(

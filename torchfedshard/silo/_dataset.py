@@ -5,16 +5,16 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
-from torchfedshard._core.arguments import as_int, as_number
+from torchfedshard._core.arguments import as_int, as_number, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
 from torchfedshard._core.files import PathLike, as_path
 from torchfedshard.data._stacked import as_rows, outside_error
-from torchfedshard.silo._keys import keys_from_json
-from torchfedshard.silo._records import Records
+from torchfedshard.silo._encoding.keys import keys_from_json
+from torchfedshard.silo._records import EncodedSamples
 from torchfedshard.silo._rows import Rows, layout_of
-from torchfedshard.silo._store import StoredFiles, damaged
+from torchfedshard.silo._storage.store import StoredFiles, damaged
 
 
 class ExchangedDataset(Dataset[Any]):
@@ -99,8 +99,8 @@ class ExchangedDataset(Dataset[Any]):
         source, self._files, self._description = state
         kept, parts = self._table("kept"), self._description["parts"]
         self._size: int = len(kept) + sum(parts)
-        self._holder: Records | Rows = (
-            Records(source, kept, self._files, parts, self._table("lengths"))
+        self._holder: EncodedSamples | Rows = (
+            EncodedSamples(source, kept, self._files, parts, self._table("lengths"))
             if self._description["layout"] is None
             else Rows(source, kept, self._files, sum(parts))
         )
@@ -159,9 +159,7 @@ def source_of(dataset: Any) -> Any:
     """Return the map-style dataset that ``dataset`` is, or that it came from by exchanges."""
     if isinstance(dataset, ExchangedDataset):
         return dataset._holder.source
-    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if isinstance(dataset, IterableDataset) or not is_indexed:
-        raise TypeError(f"dataset must be a map-style dataset, not {type(dataset).__name__}")
+    check_map_style(dataset)
     return dataset
 
 

@@ -7,14 +7,14 @@ import torch.distributed as dist
 
 from torchfedshard._core.files import PathLike
 from torchfedshard._core.labels import Labels
+from torchfedshard._distributed.communicator import Communicator
 from torchfedshard.silo._dataset import ExchangedDataset
-from torchfedshard.silo._keys import keys_to_json
+from torchfedshard.silo._encoding.keys import keys_to_json
+from torchfedshard.silo._local_plan import local_plan
 from torchfedshard.silo._request import Request
-from torchfedshard.silo._share import share_of
-from torchfedshard.silo._shipment import Shipment
-from torchfedshard.silo._store import DiskShelf, MemoryShelf, Shelf
-from torchfedshard.silo._team import Team
-from torchfedshard.silo._transfer import Channel
+from torchfedshard.silo._sample_transfer import SampleTransfer
+from torchfedshard.silo._storage.store import DiskWriter, MemoryWriter, StoreWriter
+from torchfedshard.silo._transport.channel import Channel
 
 
 def exchange_samples(
@@ -71,7 +71,7 @@ def exchange_samples(
         >>> len(result), [result[position] for position in result.pool]
         (4, ['cat', 'ant', 'bee'])
     """
-    team = Team(group)
+    communicator = Communicator(group, "exchange_samples")
     arguments: dict[str, Any] = {
         "transition": transition,
         "max_moves": max_moves,
@@ -87,33 +87,35 @@ def exchange_samples(
         "progress": progress,
     }
     request = Request(dataset, clusters, **arguments)
-    with team.together():
-        request.check(team.size)
+    with communicator.together():
+        request.check(communicator.size)
         announcement = request.announcement() | {"token": secrets.token_hex(16)}
-    announcements = team.gather(announcement)
+    announcements = communicator.gather(announcement)
 
-    shelf: Shelf = MemoryShelf()
+    writer: StoreWriter = MemoryWriter()
     try:
-        with team.together():
+        with communicator.together():
             request.agree(announcements)
             if request.store is not None:
-                shelf = DiskShelf(request.store, announcements[0]["token"])
-        result = _carry_out(request, Channel(team, request.chunk_bytes), shelf)
+                writer = DiskWriter(request.store, announcements[0]["token"])
+        result = _carry_out(request, Channel(communicator, request.chunk_bytes), writer)
     except BaseException:
-        shelf.conclude(succeeded=False)
+        writer.clean_up(succeeded=False)
         raise
-    shelf.conclude(succeeded=True)
+    writer.clean_up(succeeded=True)
     return result
 
 
-def _carry_out(request: Request, channel: Channel, shelf: Shelf) -> ExchangedDataset:
-    team = channel.team
-    share = share_of(request, channel)
-    with team.together():
-        shipment = Shipment(request.dataset, share, team)
-    description = shipment.deliver(channel, shelf, request.progress)
-    with team.together():
-        description["keys"] = keys_to_json(share.keys)
-        shelf.seal(description)
-    with team.together():  # Only a rename is left, so the stores appear at nearly one moment.
-        return ExchangedDataset._of(shipment.source, shelf.publish(), description)
+def _carry_out(request: Request, channel: Channel, writer: StoreWriter) -> ExchangedDataset:
+    communicator = channel.communicator
+    plan = local_plan(request, channel)
+    with communicator.together():
+        transfer = SampleTransfer(request.dataset, plan, communicator)
+    description = transfer.run(channel, writer, request.progress)
+    with communicator.together():
+        description["keys"] = keys_to_json(plan.keys)
+        writer.write_manifest(description)
+    with (
+        communicator.together()
+    ):  # Only a rename is left, so the stores appear at nearly one moment.
+        return ExchangedDataset._of(transfer.source, writer.commit(), description)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
-from torchfedshard.silo._codec import UnsupportedError, decode, encode
-from torchfedshard.silo._raw import Piece
-from torchfedshard.silo._store import Shelf
+from torchfedshard.silo._encoding.codec import UnsupportedError, decode, encode
+from torchfedshard.silo._encoding.raw import Piece
+from torchfedshard.silo._storage.store import StoreWriter
 
 
-class Records:
+class EncodedSamples:
     """The ``kept`` samples of ``source``, then the records of each part in turn.
 
     A part is what one sender sent. ``lengths`` has the bytes of each record.
@@ -53,7 +53,7 @@ class Records:
         return [next(own) if at < len(self.kept) else self.sample(at) for at in positions.tolist()]
 
 
-class RecordSender:
+class EncodedSender:
     """The records of some samples as one stream, each loaded when its turn comes."""
 
     def __init__(self, holder: Any, positions: IntArray) -> None:
@@ -86,19 +86,19 @@ class RecordSender:
         return length
 
 
-class RecordSink:
+class EncodedSink:
     """Appends one sender's stream to the file of its part."""
 
-    def __init__(self, shelf: Shelf, part: int) -> None:
-        self._shelf, self._name = shelf, _file_name(part)
+    def __init__(self, writer: StoreWriter, part: int) -> None:
+        self._writer, self._name = writer, _file_name(part)
         self.num_bytes = 0
-        shelf.create(self._name)
+        writer.create(self._name)
 
     def window(self, size: int) -> Array | None:
         return None
 
     def write(self, data: Array) -> None:
-        self._shelf.write(self._name, self.num_bytes, data)
+        self._writer.write(self._name, self.num_bytes, data)
         self.num_bytes += len(data)
 
 

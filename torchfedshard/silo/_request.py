@@ -14,11 +14,11 @@ from torchfedshard._core.files import as_path
 from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import as_labels
 from torchfedshard._core.seeds import as_seed
-from torchfedshard._ranks import describe_disagreement
+from torchfedshard._distributed.communicator import describe_disagreement
 from torchfedshard.exchange._holdings import as_private_mask, as_uplink
-from torchfedshard.exchange._limits import as_links
+from torchfedshard.exchange._planner.limits import as_links
 from torchfedshard.silo._dataset import source_of
-from torchfedshard.silo._keys import keys_to_json, union_of_keys
+from torchfedshard.silo._encoding.keys import keys_to_json, union_of_keys
 
 _PROTOCOL = 1
 """Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
@@ -92,7 +92,7 @@ class Request:
         return {"common": common, "keys": keys_to_json(own_keys), "chunk": self.chunk_bytes}
 
     def agree(self, announcements: list[dict[str, Any]]) -> None:
-        """Raise if the ranks disagree. Otherwise settle ``keys`` and ``chunk_bytes``."""
+        """Raise if the ranks disagree. Otherwise raise_together ``keys`` and ``chunk_bytes``."""
         if difference := describe_disagreement([each["common"] for each in announcements]):
             raise ValueError(f"all ranks must pass the same options, but {difference}")
         if self.keys is None:

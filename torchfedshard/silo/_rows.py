@@ -9,9 +9,9 @@ import torch
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.data._array_dataset import ArrayDataset
 from torchfedshard.data._structure import map_columns, named_columns
-from torchfedshard.silo._raw import PIECE_BYTES, Form, Piece, bytes_of, pieces_of
-from torchfedshard.silo._store import Shelf
-from torchfedshard.silo._transfer import Picked
+from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, Piece, bytes_of, pieces_of
+from torchfedshard.silo._storage.store import StoreWriter
+from torchfedshard.silo._transport.channel import RowSelection
 
 _RUN_BYTES = 2**22
 """How much of a column is picked at once: progress is counted in these steps."""
@@ -65,20 +65,24 @@ class RowSender:
         self.lengths = np.full(len(positions), self._row_bytes)
         self.num_sent = 0
 
-    def __iter__(self) -> Iterator[Piece | Picked]:
+    def __iter__(self) -> Iterator[Piece | RowSelection]:
         sent = 0
         for column in self._columns:
             for piece in column.pieces(self._positions):
                 yield piece
-                sent += len(piece.rows) * column.width if isinstance(piece, Picked) else len(piece)
+                sent += (
+                    len(piece.rows) * column.width
+                    if isinstance(piece, RowSelection)
+                    else len(piece)
+                )
                 self.num_sent = sent // self._row_bytes
 
 
 class RowSink:
     """Writes one sender's stream to its rows, ``first`` and the ``count`` from there."""
 
-    def __init__(self, shelf: Shelf, rows: Rows, first: int, count: int) -> None:
-        self._shelf = shelf
+    def __init__(self, writer: StoreWriter, rows: Rows, first: int, count: int) -> None:
+        self._writer = writer
         self.num_bytes = 0
         self._gaps = [
             (_file_name(number), first * column.width, (first + count) * column.width)
@@ -89,7 +93,7 @@ class RowSink:
     def window(self, size: int) -> Array | None:
         for name, start, stop in self._gaps[:1]:
             if size <= stop - start:
-                return self._shelf.window(name, start, size)
+                return self._writer.window(name, start, size)
         return None
 
     def write(self, data: Array) -> None:
@@ -97,16 +101,16 @@ class RowSink:
         while len(data) and self._gaps:
             name, start, stop = self._gaps.pop(0)
             fitting, data = data[: stop - start], data[stop - start :]
-            self._shelf.write(name, start, fitting)
+            self._writer.write(name, start, fitting)
             if start + len(fitting) < stop:
                 self._gaps.insert(0, (name, start + len(fitting), stop))
 
 
-def row_sinks(shelf: Shelf, rows: Rows, part_sizes: list[int]) -> list[RowSink]:
+def row_sinks(writer: StoreWriter, rows: Rows, part_sizes: list[int]) -> list[RowSink]:
     firsts = offsets_of(np.array(part_sizes, np.int64)).tolist()
     for number, column in enumerate(rows.columns):
-        shelf.create(_file_name(number), firsts[-1] * column.width)
-    return [RowSink(shelf, rows, firsts[part], size) for part, size in enumerate(part_sizes)]
+        writer.create(_file_name(number), firsts[-1] * column.width)
+    return [RowSink(writer, rows, firsts[part], size) for part, size in enumerate(part_sizes)]
 
 
 class _Column:
@@ -120,14 +124,14 @@ class _Column:
         values = form.holding(self._bytes(positions))
         return values.to(self._own.device) if isinstance(values, torch.Tensor) else values
 
-    def pieces(self, positions: IntArray) -> Iterator[Piece | Picked]:
+    def pieces(self, positions: IntArray) -> Iterator[Piece | RowSelection]:
         if self.width == 0:
             return
         run_rows = max(1, _RUN_BYTES // max(self.width, 256))
         for start in range(0, len(positions), run_rows):
             run, table = positions[start : start + run_rows], self._own_table()
             if table is not None and run.max() < len(self._kept):
-                yield Picked(table, self._kept[run])
+                yield RowSelection(table, self._kept[run])
             elif step := PIECE_BYTES // self.width:
                 for first in range(0, len(run), step):
                     yield self._bytes(run[first : first + step]).reshape(-1)

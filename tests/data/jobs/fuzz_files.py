@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from torchfedshard import Partition, read_labels
-from torchfedshard.data._idx import read_idx
+from torchfedshard._formats.idx import read_idx
 
 SPARE_BYTES, CPU_SECONDS = 256 * 2**20, 60
 PIECES = [b"\xff" * 8, b"\xff\xff\xff\x7f", b"\x7f\xff\xff\xff", b"\0\0\0\0", b"9" * 12, b"-1"]

@@ -165,7 +165,7 @@ def check_damage_on_the_way(rank, world_size, folder):
 def check_a_stream_that_falls_short(rank, world_size, folder):
     with ExitStack() as stack:
         if rank == 1:
-            stack.enter_context(mock.patch("torchfedshard.silo._records.RecordSink.write"))
+            stack.enter_context(mock.patch("torchfedshard.silo._records.EncodedSink.write"))
         assert_fails_cleanly(folder, RuntimeError, "on rank 1: what came from rank 0 is not of")
 
 

@@ -19,7 +19,7 @@ from silo_specimens import assert_same, specimens
 from silo_stored import STORED, source_of
 
 from torchfedshard.silo import open_store
-from torchfedshard.silo._codec import decode, encode
+from torchfedshard.silo._encoding.codec import decode, encode
 
 ODDITIES = [
     *(0, 1, -1, 2, 255, 2**16, 2**31 - 1, 2**40, 2**63 - 1, 2**64, 10**400, 1.5, float("nan")),

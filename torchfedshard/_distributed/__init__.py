@@ -1,0 +1,1 @@
+"""Which rank this is, and collectives that fail together."""

@@ -1,0 +1,82 @@
+"""Picks the column that the user asked for, or the one that evidently holds the labels."""
+
+import math
+import reprlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from torchfedshard._core.arrays import Array
+from torchfedshard._formats.labels.limits import check_rows
+
+Column: TypeAlias = str | int | None
+
+_USUAL_NAMES = ("label", "labels", "target", "targets", "class", "y")
+_HOW = "column= or --column"
+
+
+def places_of(column: str | None, names: Sequence[str]) -> list[int]:
+    """Return where ``names`` has the column or, for None, a name that is usual for labels."""
+    if column in names:
+        return [place for place, name in enumerate(names) if name == column]
+    wanted = _USUAL_NAMES if column is None else (column.strip().casefold(),)
+    return [place for place, name in enumerate(names) if name.strip().casefold() in wanted]
+
+
+def choose_column(column: Column, names: Sequence[str], path: Path) -> int:
+    if isinstance(column, int) or (column is None and len(names) == 1):
+        return numbered_column(column, len(names), path)
+    places = places_of(column, names)
+    if len(places) == 1:
+        return places[0]
+    if places:
+        rivals = listed([names[place] for place in places])
+        raise ValueError(
+            f"{path} has several columns that fit: {rivals}; pick one with {_HOW}, by its exact "
+            "name or its number from 0"
+        )
+    problem = (
+        "no column with a usual name for labels" if column is None else f"no column {column!r}"
+    )
+    raise ValueError(
+        f"{path} has {problem} among {listed(names)}; pick one with {_HOW}, by name or by "
+        "number from 0"
+    )
+
+
+def numbered_column(column: Column, width: int, path: Path) -> int:
+    if column is None and width == 1:
+        return 0
+    if not isinstance(column, int) or column >= width:
+        asked = "" if column is None else f", not {column!r}"
+        raise ValueError(
+            f"{path} has {width} column{'s' * (width != 1)}; {_HOW} must be a number from 0 to "
+            f"{width - 1}{asked}"
+        )
+    return column
+
+
+def column_of_array(array: Array, column: Column, path: Path) -> Array:
+    """Return a copy of one column of a vector, a table or a structured array."""
+    if array.dtype.names:
+        array = array[array.dtype.names[choose_column(column, array.dtype.names, path)]]
+        column = None
+    place = column_of_shape(array.shape, column, path)
+    return np.array(array if array.ndim == 1 else array[:, place])
+
+
+def column_of_shape(shape: tuple[int, ...], column: Column, path: Path) -> int:
+    if len(shape) not in (1, 2):
+        raise ValueError(
+            f"{path} holds an array of shape {shape}, but labels have one or two dimensions; "
+            "pass the file of labels, not of samples"
+        )
+    check_rows(shape[0], path)
+    return numbered_column(column, math.prod(shape[1:]), path)
+
+
+def listed(names: Sequence[str]) -> str:
+    shown = ", ".join(map(reprlib.repr, names[:20]))
+    return shown if len(names) <= 20 else f"{shown} and {len(names) - 20} more"

@@ -1,0 +1,1 @@
+"""Reads MindSpore's MindRecord files, without MindSpore."""

@@ -1,0 +1,1 @@
+"""From a labelled dataset to cached arrays for each client."""

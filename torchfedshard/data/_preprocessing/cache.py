@@ -1,0 +1,96 @@
+"""A cache entry: a folder of ``.npy`` files, and a manifest with the checksum of each.
+
+An entry is written under another name and then renamed, and all of it is checked before each use.
+"""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from torchfedshard._core.files import Draft, remove
+from torchfedshard.data._preprocessing.conversion import Blocks
+
+VERSION = 1
+"""Part of every key. Raise it when the same call would write other files."""
+
+_MANIFEST = "manifest.json"
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchfedshard"
+
+
+def ensure_entry(
+    cache_dir: Path,
+    settings: dict[str, Any],
+    names: list[str],
+    contents: Callable[[], Iterable[Blocks]],
+) -> tuple[Path, bool]:
+    """Return the entry's folder, and whether it was found there rather than built.
+
+    Args:
+        cache_dir: Holds the entries.
+        settings: All that shapes the files, as plain values.
+        names: The files' paths within the entry.
+        contents: Gives what they hold, in that order.
+    """
+    identity = {"format": "torchfedshard-cache", "version": VERSION, "settings": settings}
+    text = json.dumps(identity, sort_keys=True)
+    folder = cache_dir / f"v{VERSION}-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    if _is_whole(folder, identity, names):  # Without the lock, so a read-only cache serves too.
+        return folder, True
+    cache_dir.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):  # The system releases it if its holder is killed.
+        if _is_whole(folder, identity, names):
+            return folder, True
+        draft = folder.with_suffix(".partial")
+        remove(draft)
+        with Draft(draft, folder):
+            checksums = {
+                name: _write_array(draft / name, blocks)
+                for name, blocks in zip(names, contents(), strict=True)
+            }
+            (draft / _MANIFEST).write_text(json.dumps(identity | {"sha256": checksums}, indent=1))
+            remove(folder)
+    return folder, False
+
+
+def _is_whole(folder: Path, identity: dict[str, Any], names: list[str]) -> bool:
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        checksums = {name: _checksum(folder / name) for name in names}
+    except (OSError, ValueError, RecursionError):
+        return False
+    return bool(manifest == identity | {"sha256": checksums})
+
+
+def _checksum(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        for chunk in iter(partial(file.read, 2**18), b""):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _write_array(path: Path, array: Blocks) -> str:
+    """Write a ``.npy`` file, and return its checksum."""
+    header = io.BytesIO()
+    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    digest = hashlib.sha256(header.getvalue())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(header.getvalue())
+        for block in array.blocks:
+            data = block.tobytes()
+            file.write(data)
+            digest.update(data)
+    return digest.hexdigest()

@@ -1,0 +1,106 @@
+"""What ``preprocess`` does to the items and labels of every split."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchfedshard._core.arrays import Array
+from torchfedshard.data._preprocessing.splits import Split
+
+_VALUES_AT_ONCE = 2**18
+
+
+class Blocks(NamedTuple):
+    """An array that is made a few rows at a time."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    blocks: Iterable[Array]
+
+    @classmethod
+    def of(cls, array: Array) -> "Blocks":
+        return cls(array.dtype, array.shape, [array])
+
+    def joined(self) -> Array:
+        array, filled = np.empty(self.shape, self.dtype), 0
+        for block in self.blocks:
+            array[filled : filled + len(block)] = block
+            filled += len(block)
+        return array
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    flatten: bool
+    value_range: tuple[float, float] | None
+    one_hot: bool
+    classes: Array
+
+    def check(self, split: Split) -> None:
+        """Raise if the split's labels or values do not fit."""
+        if self.one_hot and len(unknown := np.setdiff1d(split.labels, self.classes)):
+            raise ValueError(
+                f"{split.name} has the label {unknown[0].item()!r}, which no training sample has, "
+                "so one_hot has no column for it; leave it out with keep_labels"
+            )
+        if self.value_range is None:
+            return
+        extremes = [(block.min(), block.max()) for block in item_blocks(split) if block.size]
+        if not extremes:
+            return
+        (low, high), least, most = self.value_range, np.min(extremes), np.max(extremes)
+        if not low <= least <= most <= high:
+            raise ValueError(
+                f"{split.name} has values from {least} to {most}, outside value_range=({low:g}, "
+                f"{high:g}); pass their range, or value_range=None to leave them alone"
+            )
+        if self.value_range == (0, 255) and split.items.dtype.kind in "fb" and 0 < most <= 1:
+            warnings.warn(
+                f"{split.name} already lies within 0 to 1, and is divided by 255 all the same; "
+                "pass value_range=None to leave it alone",
+                stacklevel=3,
+            )
+
+    def items(self, split: Split) -> Blocks:
+        shape = split.items.shape[1:]
+        if self.flatten:
+            shape = (math.prod(shape),)
+        unscaled = split.items.dtype.newbyteorder("=")
+        dtype = unscaled if self.value_range is None else np.dtype(np.float32)
+        blocks = (
+            np.ascontiguousarray(self._scaled(block), dtype).reshape(len(block), *shape)
+            for block in item_blocks(split)
+        )
+        return Blocks(dtype, (len(split.rows), *shape), blocks)
+
+    def labels(self, split: Split) -> Blocks:
+        if not self.one_hot:
+            return Blocks.of(split.labels)
+        blocks = (
+            (labels[:, None] == self.classes).astype(np.float32)
+            for labels in _runs(split.labels, len(self.classes))
+        )
+        return Blocks(np.dtype(np.float32), (len(split.labels), len(self.classes)), blocks)
+
+    def _scaled(self, block: Array) -> Array:
+        if self.value_range is None:
+            return block
+        low, high = self.value_range
+        scaled = block.astype(np.float64)
+        scaled -= low
+        scaled /= high - low
+        return scaled
+
+
+def item_blocks(split: Split) -> Iterator[Array]:
+    """Yield the split's items, a few at a time."""
+    return (split.items[rows] for rows in _runs(split.rows, math.prod(split.items.shape[1:])))
+
+
+def _runs(array: Array, values_per_row: int) -> Iterator[Array]:
+    step = max(1, _VALUES_AT_ONCE // max(1, values_per_row))
+    return (array[start : start + step] for start in range(0, len(array), step))

@@ -1,0 +1,1 @@
+"""Chooses the moves that lower skew the most within limits."""

@@ -1,0 +1,1 @@
+"""The schemes: functions from labels to a partition."""

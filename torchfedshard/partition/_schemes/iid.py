@@ -1,0 +1,74 @@
+"""Random splits, and random client sizes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from torchfedshard import _native
+from torchfedshard._core.arguments import as_int, as_number, as_positive
+from torchfedshard._core.arrays import Array, FloatArray, group_numbers
+from torchfedshard._core.draws import shuffled
+from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.seeds import as_seed, derive_key
+from torchfedshard.partition._partition import Partition
+from torchfedshard.partition._schemes.dealing import as_num_clients, client_sizes, from_owners
+
+
+def iid(
+    labels_or_count: Labels | int,
+    num_clients: int,
+    *,
+    sizes: Sequence[float] | Array | None = None,
+    seed: int = 0,
+) -> Partition:
+    """Deal the samples at random.
+
+    Args:
+        labels_or_count: The labels, or just how many samples there are.
+        num_clients: How many clients.
+        sizes: A weight for each client's size. By default the sizes are equal, within one.
+        seed: Picks the partition.
+
+    Example:
+        >>> iid(100, 3, sizes=[1, 1, 2]).sizes.tolist()
+        [25, 25, 50]
+    """
+    if hasattr(labels_or_count, "__len__") and getattr(labels_or_count, "ndim", 1) != 0:
+        num_samples = len(as_labels(labels_or_count))
+    else:
+        num_samples = as_int(labels_or_count, "labels_or_count")
+    num_clients, seed = as_num_clients(num_clients, num_samples), as_seed(seed)
+    counts = client_sizes(num_samples, num_clients, sizes, derive_key(seed, "iid sizes"))
+    return from_owners(shuffled(group_numbers(counts), derive_key(seed, "iid")), num_clients)
+
+
+def dirichlet_sizes(num_clients: int, *, alpha: float, seed: int = 0) -> FloatArray:
+    """Draw weights for ``sizes=`` from Dir(alpha). They sum to 1; a small alpha spreads them.
+
+    Example:
+        >>> len(iid(1000, 5, sizes=dirichlet_sizes(5, alpha=2.0)))
+        5
+    """
+    weights = _native.dirichlet_weights(
+        as_int(num_clients, "num_clients", minimum=1),
+        as_positive(alpha, "alpha"),
+        derive_key(as_seed(seed), "dirichlet_sizes"),
+    )
+    return _shares(weights)
+
+
+def lognormal_sizes(num_clients: int, *, sigma: float, seed: int = 0) -> FloatArray:
+    """Draw weights for ``sizes=`` whose logarithms have the deviation ``sigma``. They sum to 1.
+
+    Example:
+        >>> lognormal_sizes(4, sigma=0).tolist()
+        [0.25, 0.25, 0.25, 0.25]
+    """
+    count = as_int(num_clients, "num_clients", minimum=1)
+    normals = _native.normals(count, derive_key(as_seed(seed), "lognormal_sizes"))
+    return _shares(np.exp((normals - normals.max()) * as_number(sigma, "sigma", minimum=0)))
+
+
+def _shares(weights: FloatArray) -> FloatArray:
+    # A running sum has one order of additions; np.sum's may change between versions.
+    return weights / float(np.cumsum(weights)[-1])

@@ -1,0 +1,61 @@
+"""The pixels of PIL images as plain bytes, and back."""
+
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from torchfedshard._core.arrays import Array
+from torchfedshard.silo._encoding.raw import PIECE_BYTES, Piece
+
+_LONGEST_EMPTY_SIDE = 2**16
+
+
+def pixel_bytes(mode: str, width: int, height: int) -> int:
+    # PIL allocates for each row and column, also of an image without pixels.
+    if width * height == 0 and max(width, height) > _LONGEST_EMPTY_SIDE:
+        raise ValueError(f"an image without pixels cannot be {width} x {height}")
+    return (width * _bits_a_pixel(mode) + 7) // 8 * height
+
+
+def pixels_of(image: Any) -> Iterator[Piece]:
+    """Yield ``image.tobytes()`` in strips."""
+    width, height = image.size
+    size = pixel_bytes(image.mode, width, height)
+    if size <= PIECE_BYTES:
+        yield image.tobytes()
+        return
+    step = max(1, PIECE_BYTES // (size // height))
+    for top in range(0, height, step):
+        yield image.crop((0, top, width, min(top + step, height))).tobytes()
+
+
+def palette_of(image: Any) -> tuple[str, bytes] | None:
+    if image.palette is None:
+        return None
+    mode = image.palette.mode
+    return mode, bytes(image.getpalette(mode) or ())
+
+
+def image_from(
+    mode: str, size: tuple[int, int], pixels: Array, palette: tuple[str, bytes] | None, info: Any
+) -> Any:
+    image = _pil().frombytes(mode, size, pixels.tobytes())
+    if palette is not None:
+        image.putpalette(palette[1], palette[0])
+    image.info = dict(info)
+    return image
+
+
+@functools.cache
+def _bits_a_pixel(mode: str) -> int:
+    return len(_pil().new(mode, (8, 1)).tobytes())
+
+
+def _pil() -> Any:
+    try:
+        return importlib.import_module("PIL.Image")
+    except ImportError as error:
+        raise ImportError(
+            "reading an image that arrived needs PIL: `pip install pillow`"
+        ) from error

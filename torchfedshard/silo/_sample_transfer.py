@@ -1,0 +1,133 @@
+"""Carries out a rank's part of an exchange, and writes the files of its result."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._distributed.communicator import Communicator
+from torchfedshard.silo._dataset import ExchangedDataset
+from torchfedshard.silo._encoding.raw import bytes_of
+from torchfedshard.silo._local_plan import LocalPlan
+from torchfedshard.silo._progress import progress_display
+from torchfedshard.silo._records import EncodedSamples, EncodedSender, EncodedSink
+from torchfedshard.silo._rows import Rows, RowSender, RowSink, layout_of, row_sinks
+from torchfedshard.silo._storage.store import StoreWriter
+from torchfedshard.silo._transport.channel import Channel
+
+# Each sample is followed by its metadata: its origin (two numbers), its cluster and its bytes.
+_METADATA_WIDTH = 4
+
+
+class SampleTransfer:
+    """What one rank sends and receives.
+
+    A result never wraps another. Where the dataset is an earlier result, the rank sends the
+    earlier arrivals that stay to itself, and so the new result needs only the first dataset.
+    """
+
+    def __init__(self, dataset: Any, plan: LocalPlan, communicator: Communicator) -> None:
+        self._plan, self._communicator = plan, communicator
+        self._holder, self._origin = _opened(dataset, communicator.global_rank)
+        self._staying = plan.after[communicator.rank]
+        num_own = np.searchsorted(self._staying, len(self._holder.kept))
+        self._own = self._staying[:num_own]
+        by_receiver = dict(enumerate(plan.after)) | {communicator.rank: self._staying[num_own:]}
+        self._outgoing = {receiver: each for receiver, each in by_receiver.items() if len(each)}
+
+    @property
+    def source(self) -> Any:
+        return self._holder.source
+
+    def _announcement(self) -> dict[str, Any]:
+        return {
+            "own": len(self._own),
+            "sent": [len(self._outgoing.get(rank, ())) for rank in range(self._communicator.size)],
+            "pool_seconds": self._plan.pool_seconds,
+            "layout": self._holder.layout,
+        }
+
+    def run(self, channel: Channel, writer: StoreWriter, progress: bool) -> dict[str, Any]:
+        """Fill ``writer``, and return the description that goes with its files. A collective."""
+        communicator, holder = self._communicator, self._holder
+        everyone = communicator.gather(self._announcement())
+        counts = np.array([each["sent"] for each in everyone], np.int64)
+        senders = sorted(
+            counts[:, communicator.rank].nonzero()[0].tolist(), key=lambda s: s != communicator.rank
+        )
+        parts = counts[senders, communicator.rank].tolist()
+        alike = all(each["layout"] == everyone[0]["layout"] for each in everyone)
+        rows = holder if alike and isinstance(holder, Rows) else None
+
+        with communicator.together():
+            streams = {
+                receiver: EncodedSender(holder, each) if rows is None else RowSender(rows, each)
+                for receiver, each in self._outgoing.items()
+            }
+            sinks: Sequence[EncodedSink | RowSink] = (
+                [EncodedSink(writer, part) for part in range(len(parts))]
+                if rows is None
+                else row_sinks(writer, rows, parts)
+            )
+        is_first_here = communicator.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
+        with progress_display(int(counts.sum()), progress and is_first_here) as show:
+            channel.transfer(
+                counts > 0,
+                streams,
+                dict(zip(senders, sinks, strict=True)),
+                lambda: sum(stream.num_sent for stream in streams.values()),
+                show,
+            )
+        with communicator.together():
+            metadata = {
+                receiver: self._metadata(self._outgoing[receiver], stream.lengths)
+                for receiver, stream in streams.items()
+            }
+        came = channel.swap(counts > 0, metadata)
+
+        with communicator.together():
+            tables = [came[sender].reshape(-1, _METADATA_WIDTH) for sender in senders]
+            for sender, count, table, sink in zip(senders, parts, tables, sinks, strict=True):
+                if len(table) != count or table[:, 3].sum() != sink.num_bytes:
+                    raise RuntimeError(f"what came from rank {sender} is not of the size it sent")
+            self._write_tables(writer, tables, with_lengths=rows is None)
+            return {
+                "source_length": len(holder.source),
+                "layout": None if rows is None else rows.layout,
+                "parts": parts,
+                "sizes": (counts.sum(axis=0) + [each["own"] for each in everyone]).tolist(),
+                "pool_latency": sum((each["pool_seconds"] for each in everyone), 0.0),
+            }
+
+    def _metadata(self, positions: IntArray, lengths: IntArray) -> IntArray:
+        return np.column_stack([self._origin[positions], self._plan.codes[positions], lengths])
+
+    def _write_tables(
+        self, writer: StoreWriter, arrived: list[IntArray], with_lengths: bool
+    ) -> None:
+        metadata = np.concatenate([self._metadata(self._own, np.zeros_like(self._own)), *arrived])
+        tables = {
+            "kept": self._holder.kept[self._own],
+            "origin": metadata[:, :2],
+            "clusters": metadata[:, 2],
+            "pool": np.searchsorted(self._staying, self._plan.pool),
+        }
+        if with_lengths:
+            tables["lengths"] = metadata[len(self._own) :, 3]
+        for name, table in tables.items():
+            data = bytes_of(table.astype("<i8", copy=False))
+            writer.create(name, len(data))
+            writer.write(name, 0, data)
+
+
+def _opened(dataset: Any, global_rank: int) -> tuple[EncodedSamples | Rows, IntArray]:
+    """Return what holds the samples of ``dataset``, and their origin."""
+    if isinstance(dataset, ExchangedDataset):
+        return dataset._holder, dataset.origin
+    everything = np.arange(len(dataset))
+    origin = np.column_stack([np.full_like(everything, global_rank), everything])
+    if layout_of(dataset) is None:
+        return EncodedSamples(dataset, everything, {}, [], everything[:0]), origin
+    return Rows(dataset, everything, {}, 0), origin

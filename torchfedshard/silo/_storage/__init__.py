@@ -1,0 +1,1 @@
+"""Keeps the bytes that arrive, in memory or on disk."""
