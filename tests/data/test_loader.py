@@ -37,14 +37,25 @@ def by_rank(monkeypatch, world_size, make):
     return epochs
 
 
-def test_it_is_a_stock_loader_over_the_dataset():
+def test_it_is_a_loader_without_state_over_the_dataset():
     dataset = TABLES["arrays"]
     loader = tfs.make_loader(dataset, 4, pin_memory=True, num_workers=1, prefetch_factor=3)
-    assert type(loader) is DataLoader
+    assert isinstance(loader, DataLoader)
+    assert not hasattr(loader, "state_dict")
     assert loader.dataset is dataset
     assert isinstance(loader.sampler, tfs.DistributedShardSampler)
     assert (len(loader), loader.batch_size, loader.drop_last) == (2, 4, True)
     assert (loader.pin_memory, loader.num_workers, loader.prefetch_factor) == (True, 1, 3)
+
+
+def test_everyone_gets_ordinary_lists():
+    x = torch.arange(12.0).view(6, 2)
+    dataset = tfs.make_loader(tfs.ArrayDataset(x), 3).dataset
+    assert torch.cat(list(DataLoader(dataset, 3, collate_fn=torch.stack))).equal(x)
+    for source in (TABLES["arrays"], tfs.MindRecordDataset(PARTS, "id")):
+        for wrapped in (source, tfs.PaddedDataset(source)):
+            samples = wrapped.__getitems__([2, 0, 1])
+            assert (type(samples), len(samples)) == (list, 3)
 
 
 def test_training_shuffles_with_equal_steps(monkeypatch):

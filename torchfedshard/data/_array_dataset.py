@@ -1,6 +1,5 @@
 """A dataset over arrays, which reads a batch with one gather."""
 
-import copy
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +10,10 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import plain_scalar
 from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error, reads_as
 from torchfedshard.data._gather import gatherer
 from torchfedshard.data._mapped import MappedView
-from torchfedshard.data._stacked import StackedSamples, as_rows, outside_error
-from torchfedshard.data._structure import is_text, map_columns, named_columns, rebuilt
+from torchfedshard.data._structure import is_text, map_columns, named_columns, rebuilt, samples_of
 
 
 class ArrayDataset(Dataset[Any]):
@@ -41,7 +40,6 @@ class ArrayDataset(Dataset[Any]):
                 f"batch_transform must be a function, not {reprlib.repr(batch_transform)}"
             )
         self._batch_transform = batch_transform
-        self._collated_by_us = False
         self._adopt(_checked(data, "data"))
 
     @property
@@ -70,12 +68,7 @@ class ArrayDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not ArrayDataset.__getitem__ or len(indices) == 0:
             return [self[index] for index in indices]
-        batch = self._batch(indices)
-        if isinstance(batch, (tuple, dict)) or self._collated_by_us:
-            return StackedSamples(batch)
-        if isinstance(batch, torch.Tensor):
-            return StackedSamples.of_tensor(batch)
-        return batch if is_text(batch) else StackedSamples(batch)
+        return samples_of(self._batch(indices))
 
     def __repr__(self) -> str:
         columns = ", ".join(
@@ -114,14 +107,6 @@ class ArrayDataset(Dataset[Any]):
         self._views = {id(column): MappedView.of(column) for _, column in columns}
         self._gather = gatherer(data)
 
-    def _for_make_loader(self) -> "ArrayDataset":
-        """Return a dataset that never splits a batch of one tensor into samples unasked."""
-        if isinstance(self._data, tuple | dict):
-            return self
-        duplicate = copy.copy(self)
-        duplicate._collated_by_us = True
-        return duplicate
-
     def _batch(self, rows: Sequence[int] | IntArray) -> Any:
         try:
             batch = self._gather(rows)
@@ -132,6 +117,11 @@ class ArrayDataset(Dataset[Any]):
         return map_columns(
             lambda column: _transformed(column, len(rows)), self._batch_transform(batch)
         )
+
+
+@batch_reader.register(ArrayDataset)
+def _array_reader(dataset: ArrayDataset) -> BatchReader | None:
+    return dataset._batch if reads_as(dataset, ArrayDataset) else None
 
 
 def _checked(data: Any, name: str) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.data._stacked import as_rows
+from torchfedshard.data._batches import as_rows
 from torchfedshard.data._structure import rebuilt
 
 Gather = Callable[[Sequence[int] | IntArray], Any]

@@ -20,8 +20,15 @@ from torchfedshard._formats.mindrecord.decode import (
 from torchfedshard._formats.mindrecord.file import Kind, RecordFile, RecordSpans
 from torchfedshard._formats.mindrecord.header import Column, damaged
 from torchfedshard._formats.mindrecord.sets import read_headers
+from torchfedshard.data._batches import (
+    BatchReader,
+    Rows,
+    as_rows,
+    batch_reader,
+    outside_error,
+    reads_as,
+)
 from torchfedshard.data._mapped import allow_open_files
-from torchfedshard.data._stacked import StackedSamples, as_rows, outside_error
 from torchfedshard.data._structure import is_text
 
 _ROWS_AT_ONCE = 2**14
@@ -99,8 +106,6 @@ class MindRecordDataset:
         if type(self).__getitem__ is not MindRecordDataset.__getitem__:
             return [self[index] for index in indices]
         batch = self._read(self._checked_rows(indices), self._columns)
-        if all(isinstance(values, np.ndarray) or is_text(values) for values in batch.values()):
-            return StackedSamples(batch)
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
     def __repr__(self) -> str:
@@ -175,6 +180,16 @@ class MindRecordDataset:
             pieces.append(buffer[extents.item(row, 0) : extents.item(row, 1)])
         offsets = offsets_of(np.fromiter(map(len, pieces), np.int64, len(pieces)))
         return RecordSpans(b"".join(pieces), np.stack([offsets[:-1], offsets[1:]], axis=1))
+
+
+@batch_reader.register(MindRecordDataset)
+def _mindrecord_reader(dataset: MindRecordDataset) -> BatchReader | None:
+    def read(rows: Rows) -> dict[str, Values] | None:
+        batch = dataset._read(dataset._checked_rows(rows), dataset._columns)
+        is_stacked = all(isinstance(each, np.ndarray) or is_text(each) for each in batch.values())
+        return batch if is_stacked else None
+
+    return read if reads_as(dataset, MindRecordDataset) else None
 
 
 def _by_kind(columns: list[Column]) -> dict[Kind, list[Column]]:

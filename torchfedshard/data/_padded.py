@@ -7,7 +7,15 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
-from torchfedshard.data._stacked import StackedSamples, as_rows, stacked_batch
+from torchfedshard._core.arrays import IntArray
+from torchfedshard.data._batches import (
+    BatchReader,
+    Rows,
+    as_rows,
+    batch_reader,
+    read_samples,
+    reads_as,
+)
 
 
 class PaddedDataset(Dataset[tuple[Any, bool]]):
@@ -52,19 +60,29 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, bool]]:
         rows = as_rows(indices)
         is_real = rows < len(self)
-        read_batch = getattr(self.dataset, "__getitems__", None)
-        if (
-            read_batch is None
-            or type(self).__getitem__ is not PaddedDataset.__getitem__
-            or (self.padded_sample is not None and not is_real.all())
-            or (rows < 0).any()
-        ):
+        if type(self).__getitem__ is not PaddedDataset.__getitem__ or not self._is_plain(rows):
             return [self[index] for index in indices]
-        samples, flags = read_batch(np.where(is_real, rows, 0).tolist()), is_real.tolist()
-        if (batch := stacked_batch(samples)) is None:
-            return list(zip(samples, flags, strict=True))
-        return StackedSamples((batch, is_real), lambda _: zip(samples, flags, strict=True))
+        samples = read_samples(self.dataset, np.where(is_real, rows, 0).tolist())
+        return list(zip(samples, is_real.tolist(), strict=True))
 
     def __iter__(self) -> Iterator[tuple[Any, bool]]:
         # Python's default would index on for ever, since no index is out of range.
         return (self[index] for index in range(len(self)))
+
+    def _is_plain(self, rows: IntArray) -> bool:
+        """Whether each row is a sample of the wrapped dataset, counted from the front."""
+        return bool((rows >= 0).all() and (self.padded_sample is None or (rows < len(self)).all()))
+
+
+@batch_reader.register(PaddedDataset)
+def _padded_reader(padded: PaddedDataset) -> BatchReader | None:
+    if not reads_as(padded, PaddedDataset) or (read_inner := batch_reader(padded.dataset)) is None:
+        return None
+
+    def read(indices: Rows) -> Any:
+        rows = as_rows(indices)
+        is_real = rows < len(padded)
+        batch = read_inner(np.where(is_real, rows, 0)) if padded._is_plain(rows) else None
+        return None if batch is None else (batch, is_real)
+
+    return read

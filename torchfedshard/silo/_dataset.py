@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import as_int, as_number, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
 from torchfedshard._core.files import PathLike, as_path
-from torchfedshard.data._stacked import as_rows, outside_error
+from torchfedshard.data._batches import as_rows, outside_error
 from torchfedshard.silo._encoding.keys import keys_from_json
 from torchfedshard.silo._records import EncodedSamples
 from torchfedshard.silo._rows import Rows, layout_of

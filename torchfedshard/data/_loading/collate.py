@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torchfedshard.data._stacked import stacked_batch
 from torchfedshard.data._structure import is_text, named_columns, parts_of, rebuilt
 
 _ONLY_TENSORS = frozenset([torch.Tensor])
@@ -26,12 +25,15 @@ class Collate:
     """Each sample comes as ``(sample, is_real)``."""
 
     def __call__(self, samples: list[Any]) -> Any:
-        if self.collate_fn is None and (batch := stacked_batch(samples)) is not None:
-            batch = _as_collated(batch if self.columns is None else self._picked(batch))
-        else:
-            if self.columns is not None:
-                samples = [self._picked(sample) for sample in samples]
-            batch = (self.collate_fn or _collated)(samples)
+        if self.columns is not None:
+            samples = [self._picked(sample) for sample in samples]
+        return self._cast((self.collate_fn or _collated)(samples))
+
+    def finish(self, batch: Any) -> Any:
+        """Give a batch that was read whole the form that its samples would be collated to."""
+        return self._cast(_as_collated(batch if self.columns is None else self._picked(batch)))
+
+    def _cast(self, batch: Any) -> Any:
         if self.dtype is None:
             return batch
         if isinstance(self.dtype, torch.dtype):

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from torchfedshard._core.arguments import as_flag, as_int, check_map_style
-from torchfedshard.data._array_dataset import ArrayDataset
+from torchfedshard.data._loading.batch_loader import BatchLoader
 from torchfedshard.data._loading.collate import Collate, check_names
 from torchfedshard.data._mindrecord_dataset import MindRecordDataset
 from torchfedshard.data._padded import PaddedDataset
@@ -35,7 +35,7 @@ def make_loader(
     drop_last: bool | None = None,
     **loader_options: Any,
 ) -> DataLoader[Any]:
-    """Return a stock ``DataLoader`` over this rank's share of ``dataset``.
+    """Return a ``DataLoader`` over this rank's share of ``dataset``.
 
     Call ``loader.sampler.set_epoch(epoch)`` before each training epoch.
 
@@ -80,9 +80,7 @@ def make_loader(
     collate = _collate_for(dataset, columns, dtype, loader_options.pop("collate_fn", None))
     if collate.columns is not None and type(dataset) is MindRecordDataset:
         dataset = dataset._narrowed(collate.columns)
-    if collate.collate_fn is None and type(dataset) is ArrayDataset:
-        dataset = dataset._for_make_loader()
-    return DataLoader(
+    return BatchLoader(
         dataset,
         batch_size,
         sampler=sampler,

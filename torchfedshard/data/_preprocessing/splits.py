@@ -12,7 +12,7 @@ from torch.utils.data import Subset, TensorDataset
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._core.labels import as_labels
 from torchfedshard.data._array_dataset import ArrayDataset
-from torchfedshard.data._stacked import as_rows
+from torchfedshard.data._batches import as_rows
 
 _MAX_CHANNELS = 4
 
