@@ -1,5 +1,6 @@
 """The public surface, and what importing the package does."""
 
+import ast
 import inspect
 import re
 import shutil
@@ -10,6 +11,19 @@ from pathlib import Path
 import torchfedshard as tfs
 
 SNAPSHOT = Path(__file__).with_name("public-api.txt")
+# Users get these from other calls, so the reference does not show their constructors.
+RESULTS = tuple(
+    f"{name}("
+    for name in [
+        "ClientTurn",
+        "Exchange",
+        "ExchangedDataset",
+        "Partition",
+        "Preprocessed",
+        "Spread",
+        "Summary",
+    ]
+)
 
 
 def signature(function):
@@ -44,11 +58,40 @@ def test_names_and_signatures_are_as_released():
 
 
 def test_the_reference_has_every_public_name(repository):
-    documented = set(re.findall(r"\w+", (repository / "docs/api.md").read_text()))
-    assert set(re.findall(r"\b[A-Za-z_]\w+", SNAPSHOT.read_text())) - documented <= {
-        "arguments",
-        "keywords",
-    }
+    """A function is listed with its arguments, and a member in a table row that names its class."""
+    page = (repository / "docs/api.md").read_text()
+    flat = re.sub(r"\s+", " ", page).replace('"', "'").replace("2**23", str(2**23))
+    rows = [row.split("|") for row in page.replace('"', "'").splitlines() if row.startswith("|")]
+
+    def is_listed(entry):
+        owner, member = re.fullmatch(r"(?:(\w+)\.)?(.*)", entry).groups()
+        if owner in (None, "partition"):
+            return (
+                f"`{entry.partition('(')[0]}`" if member.startswith(RESULTS) else member
+            ) in flat
+        return any(f"`{owner}`" in row[1] and f"`{member}`" in row[2] for row in rows)
+
+    assert [entry for entry in SNAPSHOT.read_text().splitlines() if not is_listed(entry)] == []
+
+
+def test_no_package_uses_the_private_members_of_another():
+    root, defined, used = Path(tfs.__file__).parent, set(), {}
+    for path in root.rglob("*.py"):
+        package = path.relative_to(root).parts[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                defined.add((package, node.name))
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                defined.add((package, node.id))
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+                defined.add((package, node.attr))
+            elif isinstance(node, ast.Attribute):
+                used[package, node.attr] = f"{path}:{node.lineno}"
+            elif isinstance(node, ast.ImportFrom) and node.module.count(".") > 1:
+                used |= {(package, each.name): f"{path}:{node.lineno}" for each in node.names}
+    private = {key for key in used if re.match(r"_(?!_|fields$|asdict$|replace$)", key[1])}
+    assert len(private) > 3
+    assert {used[key] for key in private - defined} == set()
 
 
 def run_python(code, folder):

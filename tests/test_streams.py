@@ -113,3 +113,10 @@ def test_sampler_state_of_version_1_resumes():
     for name, sampler in stored_samplers().items():
         sampler.load_state_dict(stored[name]["state"])
         assert digest([sampler]) == stored[name]["rest"]
+
+
+def test_a_sampler_without_new_features_writes_version_1_key_for_key():
+    stored = json.loads((STORED / "sampler-state-v1.json").read_text())
+    for name, sampler in stored_samplers().items():
+        sampler.load_state_dict(stored[name]["state"])
+        assert sampler.state_dict() == stored[name]["state"]

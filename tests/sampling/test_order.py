@@ -153,7 +153,9 @@ def test_outputs_recorded_from_mindspore(read):
 
 @pytest.mark.parametrize("name", ["native", "torch", "mindspore"])
 def test_ignores_the_default_device_and_the_global_generator(read, name):
-    expected, state = read(20, 2, order=name), torch.get_rng_state()
+    torch.manual_seed(12_345)
+    state = torch.get_rng_state()
+    expected = read(20, 2, order=name)
     with torch.device("meta"):
         assert read(20, 2, order=name) == expected
     assert torch.equal(state, torch.get_rng_state())

@@ -207,7 +207,12 @@ def test_other_settings_are_refused_by_name(name, value):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"version": 2}, "newer"), ({"position": SIZE}, "beyond"), ({"epoch": -1}, "epoch")],
+    [
+        ({"version": 3}, "newer"),
+        ({"position": SIZE}, "beyond"),
+        ({"epoch": -1}, "epoch"),
+        ({"colour": "red"}, r"keys \['colour'\], which are unknown"),
+    ],
 )
 def test_damaged_state_is_refused(change, message):
     with pytest.raises(ValueError, match=message):

@@ -6,7 +6,6 @@ from functools import singledispatch
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
 
 from torchfedshard._core.arrays import IntArray, to_numpy
 
@@ -22,14 +21,6 @@ def batch_reader(dataset: Any) -> BatchReader | None:
     Datasets register theirs by class, so a wrapper that forwards attributes is never skipped.
     """
     return None
-
-
-@batch_reader.register(Subset)
-def _subset_reader(subset: Subset[Any]) -> BatchReader | None:
-    if not reads_as(subset, Subset) or (read := batch_reader(subset.dataset)) is None:
-        return None
-    indices = as_rows(subset.indices)
-    return lambda rows: read(indices[as_rows(rows)])
 
 
 def reads_as(dataset: Any, base: Any) -> bool:

@@ -1,13 +1,13 @@
 """Joins the stages into the stream of one rank."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from torchfedshard import _native
-from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.sampling._options import Options
-from torchfedshard.sampling._order import Order
+from torchfedshard._core.arrays import IntArray
+from torchfedshard.sampling._orders.base import Order
 from torchfedshard.sampling._source import Source
 from torchfedshard.sampling._split import slice_of
 from torchfedshard.sampling._tail import Lengths, lengths_of, refuse_empty
@@ -25,19 +25,19 @@ class EpochPlan:
     A *position* counts the indices that all ranks together have taken in an epoch.
     """
 
-    def __init__(
-        self, source: Source, options: Options, world_size: int, balance_codes: Array | None
-    ) -> None:
-        refuse_empty(source, options.tail)
-        self.source = source
-        self._options, self._world_size = options, world_size
-        self._order = Order(source, options, balance_codes)
+    def __init__(self, source: Source, order: Order, world_size: int) -> None:
+        size, smallest, largest = map(order.size, (source.size, source.smallest, source.largest))
+        self.source = replace(source, size=size, smallest=smallest, largest=largest)
+        """The source, with its sizes counted in draws."""
+        refuse_empty(self.source, order.options.tail)
+        self._options, self._world_size = order.options, world_size
+        self._order = order.over(source)
 
     def lengths(self, position: int = 0) -> Lengths:
         """Return the lengths of what is left of an epoch."""
         steps_taken, start = divmod(position, self._world_size)
-        share = slice_of(self.source, self._options, start)
-        whole = lengths_of(self.source, self._options, share.length, start)
+        own = slice_of(self.source, self._options, start)
+        whole = lengths_of(self.source, self._options, own.length, start)
         return Lengths(*(max(0, n - steps_taken) for n in whole.capped(self._options.num_samples)))
 
     def blocks(self, epoch: int, position: int, placeholder: int) -> Iterator[Block]:

@@ -1,4 +1,4 @@
-"""Stages 4 and 5: how ranks with unequal shares end, and the cap."""
+"""Stages 4 and 5: how ranks with unequal slices end, and the cap."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from torchfedshard.sampling._source import Source
 
 class Lengths(NamedTuple):
     read: int
-    """How many positions this rank reads. Beyond its share, they wrap round the order."""
+    """How many positions this rank reads. Beyond its slice, they wrap round the order."""
     total: int
     """Those, and then its placeholders."""
     longest: int
@@ -18,15 +18,15 @@ class Lengths(NamedTuple):
         return self if cap is None else Lengths(*(min(length, cap) for length in self))
 
 
-def lengths_of(source: Source, options: Options, share: int, start: int) -> Lengths:
-    """Apply the tail rule to a share of the order from position ``start`` on."""
+def lengths_of(source: Source, options: Options, length: int, start: int) -> Lengths:
+    """Apply the tail rule to a rank's slice of the order from position ``start`` on."""
     shortest = (source.smallest - start) // source.readers
     longest = -((start - source.largest) // source.readers)
     return {
         "repeat": Lengths(longest, longest, longest),
         "drop": Lengths(shortest, shortest, shortest),
-        "pad": Lengths(share, longest, longest),
-        "uneven": Lengths(share, share, longest),
+        "pad": Lengths(length, longest, longest),
+        "uneven": Lengths(length, length, longest),
     }[options.tail]
 
 

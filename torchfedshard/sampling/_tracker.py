@@ -29,8 +29,8 @@ class Pass:
 class EpochTracker:
     """Reconciles ``set_epoch`` with loaded state.
 
-    Loaders and frameworks make the two calls in either order, so the order does not matter: they
-    are weighed against each other when a pass begins.
+    Loaders and frameworks make the two calls in either order, so they are compared only when a
+    pass begins.
     """
 
     def __init__(self) -> None:
@@ -61,7 +61,7 @@ class EpochTracker:
         self._restored_by_torchdata = True
 
     def overrides(self, point: ResumePoint) -> bool:
-        """Whether ``set_epoch`` has named a later epoch than ``point``'s."""
+        """Whether ``set_epoch`` has set a later epoch than ``point``'s."""
         return self._epoch_was_set and self._epoch > point.epoch
 
     def current_point(self) -> ResumePoint:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 
-from torchfedshard.data._batches import BatchReader, batch_reader, read_samples
+from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, read_samples, reads_as
 from torchfedshard.data._loading.collate import Collate
 
 _WORKER_OPTIONS = (
@@ -64,6 +64,14 @@ class _Batches(Dataset[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Batches, (self._dataset, self._collate)
+
+
+@batch_reader.register(Subset)
+def _subset_reader(subset: Subset[Any]) -> BatchReader | None:
+    if not reads_as(subset, Subset) or (read := batch_reader(subset.dataset)) is None:
+        return None
+    indices = as_rows(subset.indices)
+    return lambda rows: read(indices[as_rows(rows)])
 
 
 def _same(batch: Any) -> Any:

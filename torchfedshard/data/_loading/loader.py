@@ -13,7 +13,7 @@ from torchfedshard.data._loading.batch_loader import BatchLoader
 from torchfedshard.data._loading.collate import Collate, check_names
 from torchfedshard.data._mindrecord_dataset import MindRecordDataset
 from torchfedshard.data._padded import PaddedDataset
-from torchfedshard.sampling import DistributedShardSampler
+from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of
 
 _MISPLACED_OPTIONS = {
     "batch_sampler": "pass sampler and batch_size, or build a DataLoader yourself",
@@ -95,12 +95,13 @@ def _check_sampler(sampler: Any, dataset: Sized) -> None:
         raise TypeError(f"sampler must yield indices, not be {reprlib.repr(sampler)}")
     if not isinstance(sampler, DistributedShardSampler):
         return
-    if sampler._size != len(dataset):
+    sharding = sharding_of(sampler)
+    if sharding.size != len(dataset):
         raise ValueError(
-            f"sampler was built for {sampler._size} samples, but dataset has {len(dataset)}; "
+            f"sampler was built for {sharding.size} samples, but dataset has {len(dataset)}; "
             "build the sampler from this dataset"
         )
-    pads = sampler.tail == "pad" or sampler._options.num_padded > 0
+    pads = sampler.tail == "pad" or sharding.options.num_padded > 0
     if pads and not isinstance(dataset, PaddedDataset):
         raise ValueError(
             "sampler yields placeholders (tail='pad' or num_padded), which dataset cannot load; "

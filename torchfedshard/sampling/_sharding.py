@@ -1,0 +1,123 @@
+"""All that defines a sampler's epochs. Where it stands in them is kept by its tracker."""
+
+from collections.abc import Iterator, Mapping, Sized
+from dataclasses import asdict
+from typing import Any
+
+from torchfedshard._core.arguments import as_int
+from torchfedshard._core.lazy import lazy_property
+from torchfedshard._distributed.ranks import Ranks, confirm_ranks
+from torchfedshard.partition._partition import as_partition
+from torchfedshard.sampling._epoch import Block, EpochPlan
+from torchfedshard.sampling._options import checked_options, refuse_conflicts
+from torchfedshard.sampling._orders import ORDERS
+from torchfedshard.sampling._source import (
+    Source,
+    as_local_sizes,
+    declared_local_sizes,
+    local_source,
+    partition_source,
+    shared_source,
+)
+from torchfedshard.sampling._state import Settings, check_settings, digest, write_state
+from torchfedshard.sampling._tracker import ResumePoint
+
+
+class Sharding:
+    """Checks the sampler's ``keywords``, and gives this rank's indices from any point."""
+
+    def __init__(self, dataset: Any, ranks: Ranks, keywords: dict[str, Any]) -> None:
+        self.dataset, self.ranks, self.size = dataset, ranks, _length_of(dataset)
+        self._partition = keywords["partition"]
+        if self._partition is None and keywords["local_sizes"] is None:
+            keywords["local_sizes"] = declared_local_sizes(dataset, ranks)
+        self.options = checked_options(keywords, ranks.world_size)
+        order_type = next(each for each in ORDERS if each.is_asked_for(keywords))
+        refuse_conflicts(keywords, self.options, {order_type.keyword: order_type.conflicts})
+        sizes = keywords["local_sizes"]
+        self._local_sizes = None if sizes is None else as_local_sizes(sizes, self.size, ranks)
+        self.order = order_type(keywords, self.options, self.size)
+        self._latest = 0, self._make_plan(0)
+
+    def plan(self, epoch: int) -> EpochPlan:
+        if callable(self._partition) and epoch != self._latest[0]:
+            self._latest = epoch, self._make_plan(epoch)
+        return self._latest[1]
+
+    def check_job(self) -> None:
+        """Raise if the job is no longer the one that the sampler was built for."""
+        confirm_ranks(self.ranks, "sampler")
+        self._check_length()
+
+    def blocks(self, start: ResumePoint) -> Iterator[Block]:
+        """Yield the rest of an epoch."""
+        if not start.finished:
+            for block in self.plan(start.epoch).blocks(start.epoch, start.position, self.size):
+                self._check_length()
+                yield block
+
+    def point_after(self, start: ResumePoint, consumed: int) -> ResumePoint:
+        """Return the point at which every rank has taken ``consumed`` more indices."""
+        if start.finished or consumed >= self.plan(start.epoch).lengths(start.position).longest:
+            return ResumePoint(start.epoch, finished=True)
+        return ResumePoint(start.epoch, start.position + consumed * self.ranks.world_size)
+
+    def state_at(self, point: ResumePoint) -> dict[str, Any]:
+        return write_state(point, self.ranks.world_size, self.settings(point.epoch))
+
+    def check_state(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
+        """Raise unless this sampler can go on from ``position`` of the state's epoch."""
+        check_settings(state, self.settings(epoch), self.ranks.world_size, position)
+        source = self.plan(epoch).source
+        if position and position * source.readers >= source.largest * self.ranks.world_size:
+            raise ValueError(f"state is damaged: position {position} lies beyond the epoch")
+
+    def settings(self, epoch: int) -> Settings:
+        partition = self.plan(epoch).source.partition
+        return self._fixed_settings | {
+            "partition": None if partition is None else partition.fingerprint
+        }
+
+    @lazy_property
+    def _fixed_settings(self) -> Settings:
+        # With local_sizes, the dataset and its labels differ from rank to rank.
+        sizes = self._local_sizes
+        return {
+            **asdict(self.options),
+            "dataset_size": self.size if sizes is None else None,
+            "local_sizes": None if sizes is None else digest(sizes),
+            "balance": None if sizes is None else False,
+            "max_repeats": None,
+            **self.order.settings(is_local=sizes is not None),
+        }
+
+    def _check_length(self) -> None:
+        if (size := _length_of(self.dataset)) != self.size:
+            raise ValueError(
+                f"the dataset had {self.size} samples when the sampler was built and now has "
+                f"{size}; build a new sampler"
+            )
+
+    def _make_plan(self, epoch: int) -> EpochPlan:
+        return EpochPlan(self._source(epoch), self.order, self.ranks.world_size)
+
+    def _source(self, epoch: int) -> Source:
+        if self._local_sizes is not None:
+            return local_source(self._local_sizes, self.ranks)
+        if self._partition is None:
+            return shared_source(self.size, self.options.num_padded, self.ranks)
+        if callable(self._partition):
+            partition = as_partition(self._partition(epoch), f"partition({epoch})")
+        else:
+            partition = as_partition(self._partition)
+        return partition_source(partition, self.size, self.ranks)
+
+
+def _length_of(dataset: Any) -> int:
+    if isinstance(dataset, Sized) and getattr(dataset, "ndim", 1) != 0:
+        return len(dataset)
+    if not hasattr(dataset, "__index__"):
+        raise TypeError(
+            f"dataset must have a length or be a number of samples, not {type(dataset).__name__}"
+        )
+    return as_int(dataset, "dataset")
