@@ -17,7 +17,7 @@ import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 import torchfedshard as tfs
 
@@ -39,7 +39,9 @@ def train(checkpoint: Path, epochs: int, save_every: int) -> None:
     # Where the ranks do not divide the samples, "pad" fills up with placeholders, not repeats.
     dataset = tfs.PaddedDataset(TensorDataset(images, labels))
     sampler = tfs.DistributedShardSampler(dataset, tail="pad")
-    loader = DataLoader(dataset, 16, sampler=sampler, num_workers=2, persistent_workers=True)
+    loader = tfs.ShardLoader(
+        dataset, 16, sampler=sampler, drop_last=False, num_workers=2, persistent_workers=True
+    )
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
@@ -48,30 +50,28 @@ def train(checkpoint: Path, epochs: int, save_every: int) -> None:
         saved = torch.load(checkpoint)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
-        sampler.load_state_dict(saved["sampler"])
+        loader.load_state_dict(saved["loader"])
     parallel_model = DistributedDataParallel(model)
 
-    def save(consumed: int) -> None:
-        if dist.get_rank() == 0:  # The sampler's state is the same on all ranks.
+    def save() -> None:
+        if dist.get_rank() == 0:  # The loader's state is the same on all ranks.
             state = {
                 "model": model.state_dict(),
                 "optimizer": optimizer.state_dict(),
-                "sampler": sampler.state_dict(consumed=consumed),
+                "loader": loader.state_dict(),
             }
             save_atomically(state, checkpoint)
 
     for epoch in range(sampler.epoch, epochs):
-        sampler.set_epoch(epoch)
-        consumed = 0  # Workers read ahead, so only this loop knows how far training has come.
+        loader.set_epoch(epoch)
         for step, ((inputs, targets), is_real) in enumerate(loader, start=1):
             losses = nn.functional.cross_entropy(parallel_model(inputs), targets, reduction="none")
             optimizer.zero_grad()
             (losses * is_real).mean().backward()
             optimizer.step()
-            consumed += len(targets)
             if step % save_every == 0:
-                save(consumed)
-        save(consumed)
+                save()
+        save()
         if dist.get_rank() == 0:
             with torch.no_grad():
                 accuracy = (model(images).argmax(1) == labels).float().mean()

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torchfedshard._formats.labels.read import read_labels
     from torchfedshard.data._array_dataset import ArrayDataset
     from torchfedshard.data._loading.loader import make_loader
+    from torchfedshard.data._loading.shard_loader import ShardLoader
     from torchfedshard.data._mindrecord_dataset import MindRecordDataset
     from torchfedshard.data._padded import PaddedDataset
     from torchfedshard.data._preprocessing.preprocess import preprocess
@@ -35,6 +36,7 @@ __all__ = [
     "PaddedDataset",
     "Partition",
     "Preprocessed",
+    "ShardLoader",
     "Spread",
     "Summary",
     "exchange_samples",
@@ -56,6 +58,7 @@ _LAZY_MODULES = {
     "MindRecordDataset": "data._mindrecord_dataset",
     "PaddedDataset": "data._padded",
     "Preprocessed": "data._preprocessing.preprocessed",
+    "ShardLoader": "data._loading.shard_loader",
     "exchange_samples": "silo",
     "open_store": "silo",
     "make_loader": "data._loading.loader",

@@ -1,7 +1,9 @@
+import copy
 import warnings
+from pathlib import Path
 
 import pytest
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 import torchfedshard as tfs
 
@@ -113,3 +115,66 @@ def test_check_ranks_without_a_process_group():
     assert Sampler(9).check_ranks() is None
     with pytest.raises(ValueError, match="needs a process group"):
         Sampler(9, 2, 0).check_ranks()
+
+
+@pytest.mark.parametrize("variable", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+@pytest.mark.filterwarnings("error")
+def test_other_tasks_without_a_process_group_are_warned_of(monkeypatch, variable):
+    monkeypatch.setenv(variable, "2")
+    for build in (Sampler, lambda _, **options: tfs.ClientSchedule(SHARDS, 1, **options)):
+        with pytest.warns(UserWarning, match=f"{variable} is 2.*num_replicas=1"):
+            build(4)
+        build(4, num_replicas=1)
+    monkeypatch.setenv(variable, "1")
+    Sampler(4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_costly_tail_is_warned_of_unless_it_was_named():
+    shards = tfs.Partition.from_indices([range(900), range(900, 1000)])
+    with pytest.warns(UserWarning, match="1,800 reads of 1,000 samples.*tail='repeat'") as caught:
+        Sampler(1000, 2, 0, partition=shards)
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.warns(UserWarning, match="200 reads of 1,000 samples.*tail='drop'"):
+        Sampler(900, 2, 0, local_sizes=[900, 100], drop_last=True)
+    Sampler(1000, 2, 0, partition=shards, tail="repeat")
+    Sampler(1000, 3, 0, partition=tfs.partition.iid(1000, 3))
+
+
+def test_a_copy_has_an_epoch_and_a_position_of_its_own():
+    sampler = Sampler(9, shuffle=False)
+    indices = iter(sampler)
+    next(indices)
+    duplicate = copy.copy(sampler)
+    next(indices)
+    assert (sampler.state_dict()["position"], duplicate.state_dict()["position"]) == (2, 1)
+    duplicate.set_epoch(3)
+    assert (sampler.epoch, duplicate.epoch) == (0, 3)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("mistake", ["peek", "late load"])
+def test_a_loaded_position_that_a_stock_loader_misses_is_warned_of(mistake, workers):
+    sampler = Sampler(12, shuffle=False)
+    state = sampler.state_dict(consumed=6)
+    loader = DataLoader(range(12), sampler=sampler, num_workers=workers)
+
+    def job():
+        if mistake == "peek":
+            sampler.load_state_dict(state)
+        batches = iter(loader)
+        next(batches)
+        if mistake == "late load":
+            sampler.load_state_dict(state)
+            list(batches)
+            sampler.set_epoch(1)
+        list(loader)
+
+    with pytest.warns(UserWarning, match="loaded position.*ShardLoader"):
+        job()
+
+
+def test_ids_are_checked_in_one_process_too():
+    Sampler(2).check_ranks(ids=[Path("a"), Path("b")])
+    with pytest.raises(ValueError, match="ids has 1 values"):
+        Sampler(2).check_ranks(ids=["a"])

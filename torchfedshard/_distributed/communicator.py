@@ -10,7 +10,12 @@ import torch
 import torch.distributed as dist
 
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard._distributed.ranks import discover_ranks, has_process_group
+from torchfedshard._distributed.ranks import (
+    Group,
+    as_process_group,
+    discover_ranks,
+    has_process_group,
+)
 
 _ERROR_TYPES = (TypeError, ValueError, OSError, MemoryError, RuntimeError)
 _SHORT_TEXT = 504
@@ -19,16 +24,15 @@ _SHORT_TEXT = 504
 class Communicator:
     """The members of a process group, or this process alone if there is none."""
 
-    def __init__(self, group: "dist.ProcessGroup | None", caller: str) -> None:
+    def __init__(self, group: Group, caller: str) -> None:
         """``caller`` is the public call that errors name."""
-        self._group, self._caller = group, caller
+        self._group, self._caller = as_process_group(group), caller
         self.rank, self.global_rank, self.size = 0, 0, 1
         self._is_grouped = has_process_group()
         if self._is_grouped:
-            self._check_membership(group)
-            self.rank, self.global_rank = dist.get_rank(group), dist.get_rank()
-            self.size = dist.get_world_size(group)
-        elif group is not None or discover_ranks().world_size > 1:
+            self.rank, self.global_rank = dist.get_rank(self._group), dist.get_rank()
+            self.size = dist.get_world_size(self._group)
+        elif discover_ranks().world_size > 1:
             raise ValueError(
                 f"{caller} needs a process group to reach the other ranks; call "
                 "torch.distributed.init_process_group first"
@@ -70,9 +74,9 @@ class Communicator:
 
     def swap_rows(self, rows: IntArray) -> IntArray:
         """Send each rank its row, and return the row that each sent."""
-        heard = np.empty_like(rows)
-        with self.all_to_all(heard, rows, [1] * self.size, [1] * self.size):
-            return heard
+        received = np.empty_like(rows)
+        with self.all_to_all(received, rows, [1] * self.size, [1] * self.size):
+            return received
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -86,9 +90,8 @@ class Communicator:
 
     def raise_together(self, error: Exception | None) -> None:
         """Raise if any rank passes an error: the same type on all, so that all handle it alike."""
-        failed = np.flatnonzero(
-            self.swap_rows(np.full(self.size, error is not None, np.int64))
-        ).tolist()
+        flags = self.swap_rows(np.full(self.size, error is not None, np.int64))
+        failed = np.flatnonzero(flags).tolist()
         if not failed:
             return
         reports = self.gather(None if error is None else _report(error))
@@ -123,14 +126,6 @@ class Communicator:
                 f"made the call; the dataset is as it was: {error}"
             ) from error
 
-    def _check_membership(self, group: Any) -> None:
-        if group is dist.GroupMember.NON_GROUP_MEMBER:
-            raise ValueError(
-                f"rank {dist.get_rank()} is not in group; call {self._caller} on its members only"
-            )
-        if group is not None and not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"group must be a process group, as new_group returns, not {group!r}")
-
 
 def _report(error: Exception) -> list[Any]:
     if isinstance(error, OSError) and error.errno:
@@ -145,11 +140,12 @@ def describe_disagreement(settings_by_rank: list[dict[str, Any]]) -> str | None:
     """Say which settings differ between ranks, or return ``None`` if all agree."""
     first = settings_by_rank[0]
     differences = []
-    for name in first:
+    for name in dict.fromkeys(name for settings in settings_by_rank for name in settings):
         for rank, settings in enumerate(settings_by_rank):
-            if settings.get(name) != first[name]:
+            if settings.get(name) != first.get(name):
                 differences.append(
-                    f"{name} is {first[name]!r} on rank 0 but {settings.get(name)!r} on rank {rank}"
+                    f"{name} is {first.get(name)!r} on rank 0 but {settings.get(name)!r} "
+                    f"on rank {rank}"
                 )
                 break
     return "; ".join(differences) or None

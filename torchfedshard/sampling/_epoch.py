@@ -29,6 +29,8 @@ class EpochPlan:
         size, smallest, largest = map(order.size, (source.size, source.smallest, source.largest))
         self.source = replace(source, size=size, smallest=smallest, largest=largest)
         """The source, with its sizes counted in draws."""
+        self.draws = size if source.sizes is None else sum(map(order.size, source.sizes.tolist()))
+        """How many draws all sources together give, before tail and cap."""
         refuse_empty(self.source, order.options.tail)
         self._options, self._world_size = order.options, world_size
         self._order = order.over(source)

@@ -1,20 +1,19 @@
 """The sampler: gives each rank its indices, epoch by epoch."""
 
-import warnings
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
-import torch.distributed as dist
 from torch.utils.data import DistributedSampler
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.labels import Labels
-from torchfedshard._distributed.communicator import Communicator, describe_disagreement
-from torchfedshard._distributed.ranks import discover_ranks, has_process_group
+from torchfedshard._distributed.ranks import Group, ranks_of_reader
 from torchfedshard.partition._partition import Partition
+from torchfedshard.sampling._agreement import check_agreement
 from torchfedshard.sampling._epoch import Block
 from torchfedshard.sampling._iterator import IndexIterator
 from torchfedshard.sampling._sharding import Sharding
@@ -49,6 +48,8 @@ class DistributedShardSampler(DistributedSampler[int]):
         offset: MindRecord's offset: uneven blocks, of which the longer begin at this rank.
         order: ``"native"`` needs constant memory. ``"torch"`` and ``"mindspore"`` reproduce those
             libraries' shuffles.
+        group: A process group or a one-dimensional ``DeviceMesh``, such as ``mesh["dp"]``, among
+            whose ranks the samples are split. It gives ``num_replicas`` and ``rank``.
 
     Example:
         >>> [list(DistributedShardSampler(5, 2, rank, shuffle=False)) for rank in range(2)]
@@ -77,17 +78,19 @@ class DistributedShardSampler(DistributedSampler[int]):
         layout: Literal["stride", "block"] | None = None,
         offset: int | None = None,
         order: Literal["native", "torch", "mindspore"] = "native",
+        group: Group = None,
     ) -> None:
         # The base class's constructor is skipped: it needs a process group and a sized dataset.
         keywords = {name: value for name, value in locals().items() if name != "self"}
         if max_repeats is not None:
             keywords["max_repeats"] = as_int(max_repeats, "max_repeats", minimum=1)
-        self.dataset = dataset
-        self._sharding = Sharding(dataset, discover_ranks(num_replicas, rank), keywords)
-        self._tracker = EpochTracker()
-        self._warned = False
+        self._sharding = Sharding(dataset, ranks_of_reader(num_replicas, rank, group), keywords)
+        self._tracker, self._group = EpochTracker(self.shuffle), group
 
     # The base class keeps these in plain attributes, where a write would go unnoticed.
+    dataset: Any = property(
+        attrgetter("_sharding.dataset"), lambda self, new: setattr(self._sharding, "dataset", new)
+    )
     num_replicas: Any = property(attrgetter("_sharding.ranks.world_size"), doc="How many ranks.")
     rank: Any = property(attrgetter("_sharding.ranks.rank"), doc="This rank.")
     shuffle: Any = property(attrgetter("_sharding.options.shuffle"), doc="Whether it shuffles.")
@@ -161,27 +164,30 @@ class DistributedShardSampler(DistributedSampler[int]):
         self._sharding.check_state(state, point.epoch, position)
         self._tracker.load(point)
 
-    def check_ranks(self, group: "dist.ProcessGroup | None" = None) -> None:
-        """Raise on every rank if they disagree on size, seed, options, partition or epoch.
+    def check_ranks(self, group: Group = None, *, ids: Labels | None = None) -> None:
+        """Raise on every rank unless their samplers together read the data as intended.
 
         It is a collective: every rank of ``group`` must call it.
+
+        Args:
+            group: The ranks to compare; by default the sampler's ``group``, or else all.
+            ids: One value per sample, such as its file name. Ranks that share a dataset must have
+                the same values in the same order.
+
+        Raises:
+            ValueError: The ranks differ in size, seed, options, partition, epoch or ``ids``; one
+                has another's silo dataset; or, in the whole job, some rank's share is unread.
         """
-        if self._sharding.ranks.world_size == 1 and not has_process_group():
-            return
-        communicator = Communicator(group, "check_ranks")
-        if communicator.size < self.num_replicas and not has_process_group():
-            raise ValueError("check_ranks needs a process group; call init_process_group first")
-        with communicator.together():
-            self._sharding.check_job()
-            settings = self._sharding.settings(self.epoch) | {"epoch": self.epoch}
-            report = {"settings": settings | {"num_replicas": self.num_replicas}, "rank": self.rank}
-        reports = communicator.gather(report)
-        problem = describe_disagreement([other["settings"] for other in reports])
-        claimed = [other["rank"] for other in reports]
-        if not problem and len(set(claimed)) < len(claimed) == self.num_replicas:
-            problem = f"their rank arguments are {claimed}, so some read the same samples"
-        if problem:
-            raise ValueError(f"the ranks' samplers disagree: {problem}. Build them all alike")
+        check_agreement(self._sharding, self.epoch, self._group if group is None else group, ids)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_group": None}  # A process group cannot leave its process.
+
+    def __copy__(self) -> "DistributedShardSampler":
+        duplicate = object.__new__(type(self))
+        own_parts = {"_sharding": copy.copy(self._sharding), "_tracker": self._tracker.copy()}
+        vars(duplicate).update(vars(self) | own_parts)
+        return duplicate
 
     def __repr__(self) -> str:
         return (
@@ -190,21 +196,16 @@ class DistributedShardSampler(DistributedSampler[int]):
         )
 
     def _blocks(self, counter: IntArray) -> Iterator[Block]:
-        self._sharding.check_job()
-        self._sharding.plan(self.epoch)  # A partition function that raises must not move the pass.
+        self._sharding.prepare(self.epoch)
         this_pass = self._tracker.begin(counter)
         yield from self._sharding.blocks(this_pass.start)
-        if self._tracker.end(this_pass) and self.shuffle and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"epoch {this_pass.start.epoch} was read twice, in the same order; call "
-                "sampler.set_epoch(epoch) before each epoch",
-                stacklevel=2,
-            )
+        self._tracker.end(this_pass)
 
     def _point_after(self, consumed: int | None) -> ResumePoint:
         """Return the point that training has reached after ``consumed`` indices of this pass."""
-        current = self._tracker.current_pass
+        current, loader_pass = self._tracker.current_pass, self._tracker.loader_pass
+        if loader_pass is not None and consumed is None:
+            return loader_pass.point()
         if current is None and not consumed:
             return self._tracker.current_point()
         start = self._tracker.next_point() if current is None else current.start
@@ -218,6 +219,10 @@ class DistributedShardSampler(DistributedSampler[int]):
                 "count the samples of the batches finished since the current iterator began"
             )
         return self._sharding.point_after(start, available if consumed is None else consumed)
+
+
+def tracker_of(sampler: DistributedShardSampler) -> EpochTracker:
+    return sampler._tracker
 
 
 def sharding_of(sampler: DistributedShardSampler) -> Sharding:

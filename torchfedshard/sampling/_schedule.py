@@ -1,17 +1,22 @@
 """Simulates many clients on a few ranks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
-from torchfedshard._core.draws import random_order
+from torchfedshard._core.grouping import encode
+from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.seeds import as_seed, derive_key
-from torchfedshard._distributed.ranks import confirm_ranks, discover_ranks
-from torchfedshard.partition._partition import Partition, as_partition, extent_of, from_flat
+from torchfedshard._distributed.ranks import Group, confirm_ranks, ranks_of_reader
+from torchfedshard.partition._partition import Partition, extent_of, from_flat
+from torchfedshard.sampling._cohort import CohortRule
 from torchfedshard.sampling._sampler import DistributedShardSampler
+from torchfedshard.sampling._source import partition_at
 
 
 @dataclass(frozen=True)
@@ -29,14 +34,21 @@ class ClientSchedule:
     """Draws a cohort of clients for each round, and deals it to the ranks by size.
 
     The cohort and each client's order do not depend on the number of ranks. Clients without samples
-    are never drawn, so a cohort is smaller only if too few clients have any.
+    are never drawn, so a cohort is smaller only if too few clients can be drawn.
 
     Args:
-        partition: Who owns which sample.
+        partition: Who owns which sample, or a function from the round to that.
         clients_per_round: The size of a cohort.
         num_replicas: How many ranks; else from the process group, else ``WORLD_SIZE``, else 1.
         rank: This rank; else from the process group, else ``RANK``, else 0.
         seed: The same on all ranks.
+        rate: In place of ``clients_per_round``: each client joins with this probability, whoever
+            else does, so a cohort may be empty.
+        chances: One number per client, or ``"size"``. A client's probability of being in a cohort
+            is in proportion to it, up to 1.
+        available: A function from the round to a mask of the clients that can be drawn.
+        balance: One label per sample. Each label that a client has is drawn equally often.
+        group: A process group or a one-dimensional ``DeviceMesh``, whose ranks share the turns.
 
     Example:
         >>> from torchfedshard.partition import iid
@@ -47,46 +59,63 @@ class ClientSchedule:
 
     def __init__(
         self,
-        partition: Partition,
-        clients_per_round: int,
+        partition: Partition | Callable[[int], Partition],
+        clients_per_round: int | None = None,
         *,
         num_replicas: int | None = None,
         rank: int | None = None,
         seed: int = 0,
+        rate: float | None = None,
+        chances: Any = None,
+        available: Callable[[int], Any] | None = None,
+        balance: Labels | None = None,
+        group: Group = None,
     ) -> None:
-        self._partition = as_partition(partition)
-        wanted = as_int(clients_per_round, "clients_per_round", minimum=1, maximum=len(partition))
-        self._candidates = np.flatnonzero(partition.sizes)
-        if len(self._candidates) == 0:
-            raise ValueError("partition has no samples, so there is no client to schedule")
-        self._cohort_size = min(wanted, len(self._candidates))
-        self._ranks = discover_ranks(num_replicas, rank)
+        self._partition = partition
+        self._selection = clients_per_round, rate, chances, available
+        self._balance = None if balance is None else encode(as_labels(balance, "balance"))
+        self._latest = 0, *self._prepare(0)
+        self._ranks = ranks_of_reader(num_replicas, rank, group)
         self._seed = as_seed(seed)
 
     def cohort(self, r: int) -> IntArray:
         """Return the clients of round ``r`` on all ranks, ascending."""
-        key = derive_key(self._seed, "cohort", as_int(r, "round"))
-        drawn = random_order(len(self._candidates), key, self._cohort_size)
-        return np.sort(self._candidates[drawn])
+        r = as_int(r, "round")
+        return self._in_round(r)[1].draw(self._seed, r)
 
     def round(self, r: int) -> list[ClientTurn]:
         """Return this rank's turns in round ``r``: none, if there are more ranks than clients."""
         confirm_ranks(self._ranks, "schedule")
         r = as_int(r, "round")
-        cohort = self.cohort(r)
-        sizes = self._partition.sizes[cohort]
+        cohort, partition = self.cohort(r), self._in_round(r)[0]
+        sizes = partition.sizes[cohort]
         mine = _native.pack_by_size(sizes, self._ranks.world_size) == self._ranks.rank
         weights = sizes[mine] / sizes.sum()
         return [
-            ClientTurn(client, weight, self._sampler(client, r))
+            ClientTurn(client, weight, self._sampler(partition, client, r))
             for client, weight in zip(cohort[mine].tolist(), weights.tolist(), strict=True)
         ]
 
-    def _sampler(self, client: int, r: int) -> DistributedShardSampler:
-        members = self._partition[client]
+    def _in_round(self, r: int) -> tuple[Partition, CohortRule]:
+        if callable(self._partition) and r != self._latest[0]:
+            self._latest = r, *self._prepare(r)
+        return self._latest[1:]
+
+    def _prepare(self, r: int) -> tuple[Partition, CohortRule]:
+        partition = partition_at(self._partition, r)
+        if self._balance is not None and len(self._balance.codes) < extent_of(partition):
+            raise ValueError(
+                f"balance has {len(self._balance.codes)} labels, but the partition has the index "
+                f"{extent_of(partition) - 1}; pass one label for each sample of the dataset"
+            )
+        return partition, CohortRule(partition.sizes, *self._selection)
+
+    def _sampler(self, partition: Partition, client: int, r: int) -> DistributedShardSampler:
+        members = partition[client]
         return DistributedShardSampler(
-            extent_of(self._partition),
+            extent_of(partition) if self._balance is None else len(self._balance.codes),
             num_replicas=1,
             seed=derive_key(self._seed, "client order", r, client),
             partition=from_flat(members, np.array([0, len(members)], dtype=np.int64)),
+            balance=self._balance,
         )

@@ -5,17 +5,24 @@ from dataclasses import asdict
 from typing import Any
 
 from torchfedshard._core.arguments import as_int
+from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.lazy import lazy_property
 from torchfedshard._distributed.ranks import Ranks, confirm_ranks
-from torchfedshard.partition._partition import as_partition
 from torchfedshard.sampling._epoch import Block, EpochPlan
+from torchfedshard.sampling._guards import warn_of_costly_tail
+from torchfedshard.sampling._local import (
+    LocalData,
+    as_local_sizes,
+    implied_local_sizes,
+    local_data_within,
+)
 from torchfedshard.sampling._options import checked_options, refuse_conflicts
 from torchfedshard.sampling._orders import ORDERS
+from torchfedshard.sampling._second_split import refuse_second_split
 from torchfedshard.sampling._source import (
     Source,
-    as_local_sizes,
-    declared_local_sizes,
     local_source,
+    partition_at,
     partition_source,
     shared_source,
 )
@@ -29,15 +36,24 @@ class Sharding:
     def __init__(self, dataset: Any, ranks: Ranks, keywords: dict[str, Any]) -> None:
         self.dataset, self.ranks, self.size = dataset, ranks, _length_of(dataset)
         self._partition = keywords["partition"]
-        if self._partition is None and keywords["local_sizes"] is None:
-            keywords["local_sizes"] = declared_local_sizes(dataset, ranks)
+        found = local_data_within(dataset)
+        is_implied = self._partition is None and keywords["local_sizes"] is None
+        if found and is_implied and ranks.world_size > 1:
+            keywords["local_sizes"] = implied_local_sizes(found, self.size)
+        self._silos = [data for _, data in found]
         self.options = checked_options(keywords, ranks.world_size)
         order_type = next(each for each in ORDERS if each.is_asked_for(keywords))
         refuse_conflicts(keywords, self.options, {order_type.keyword: order_type.conflicts})
-        sizes = keywords["local_sizes"]
-        self._local_sizes = None if sizes is None else as_local_sizes(sizes, self.size, ranks)
+        self._local_sizes = self._checked_local_sizes(keywords["local_sizes"])
         self.order = order_type(keywords, self.options, self.size)
         self._latest = 0, self._make_plan(0)
+        if keywords["tail"] is None:
+            warn_of_costly_tail(self.plan(0), self.options, ranks.world_size)
+
+    @property
+    def is_local(self) -> bool:
+        """Whether each rank has a dataset of its own."""
+        return self._local_sizes is not None
 
     def plan(self, epoch: int) -> EpochPlan:
         if callable(self._partition) and epoch != self._latest[0]:
@@ -48,6 +64,20 @@ class Sharding:
         """Raise if the job is no longer the one that the sampler was built for."""
         confirm_ranks(self.ranks, "sampler")
         self._check_length()
+        if (owner := self._other_owner()) is not None:
+            raise ValueError(
+                f"rank {self.ranks.rank} has the silo dataset of rank {owner}; open each rank's "
+                "own store"
+            )
+
+    def prepare(self, epoch: int) -> None:
+        """Get ready to read ``epoch``. It is a collective where the dataset's ``set_epoch`` is."""
+        self.check_job()
+        refuse_second_split(self.ranks)
+        self.plan(epoch)
+        for silo in self._silos:
+            if silo.set_epoch is not None:
+                silo.set_epoch(epoch)
 
     def blocks(self, start: ResumePoint) -> Iterator[Block]:
         """Yield the rest of an epoch."""
@@ -82,6 +112,7 @@ class Sharding:
     def _fixed_settings(self) -> Settings:
         # With local_sizes, the dataset and its labels differ from rank to rank.
         sizes = self._local_sizes
+        exchanges = " ".join(silo.exchange for silo in self._silos_of_job() if silo.exchange)
         return {
             **asdict(self.options),
             "dataset_size": self.size if sizes is None else None,
@@ -89,7 +120,28 @@ class Sharding:
             "balance": None if sizes is None else False,
             "max_repeats": None,
             **self.order.settings(is_local=sizes is not None),
+            **({"exchange": exchanges} if exchanges else {}),
         }
+
+    def _silos_of_job(self) -> list[LocalData]:
+        """Those of a smaller or larger group number their ranks in another way."""
+        return [silo for silo in self._silos if len(silo.sizes) == self.ranks.world_size]
+
+    def _other_owner(self) -> int | None:
+        owners = (silo.rank for silo in self._silos_of_job())
+        return next((rank for rank in owners if rank not in (None, self.ranks.rank)), None)
+
+    def _checked_local_sizes(self, local_sizes: Any) -> IntArray | None:
+        if local_sizes is None:
+            return None
+        sizes, rank = as_local_sizes(local_sizes, self.ranks), self.ranks.rank
+        # Another rank's dataset is left to `check_job`, through which all ranks can hear of it.
+        if sizes[rank] != self.size and self._other_owner() is None:
+            raise ValueError(
+                f"local_sizes[{rank}] is {sizes[rank]}, but this rank's dataset has {self.size} "
+                "samples; pass the length of each rank's own dataset"
+            )
+        return sizes
 
     def _check_length(self) -> None:
         if (size := _length_of(self.dataset)) != self.size:
@@ -106,11 +158,7 @@ class Sharding:
             return local_source(self._local_sizes, self.ranks)
         if self._partition is None:
             return shared_source(self.size, self.options.num_padded, self.ranks)
-        if callable(self._partition):
-            partition = as_partition(self._partition(epoch), f"partition({epoch})")
-        else:
-            partition = as_partition(self._partition)
-        return partition_source(partition, self.size, self.ranks)
+        return partition_source(partition_at(self._partition, epoch), self.size, self.ranks)
 
 
 def _length_of(dataset: Any) -> int:

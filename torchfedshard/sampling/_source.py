@@ -7,9 +7,8 @@ import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import MAX_INDEX, IntArray, read_only, sums_by
-from torchfedshard._core.labels import as_labels
 from torchfedshard._distributed.ranks import Ranks
-from torchfedshard.partition._partition import Partition, extent_of, members_of
+from torchfedshard.partition._partition import Partition, as_partition, extent_of, members_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +24,8 @@ class Source:
     smallest: int
     """The size of the smallest source on any rank."""
     largest: int
+    sizes: IntArray | None = None
+    """The size of every source, where the ranks do not all share one."""
     members: IntArray | None = None
     """The dataset index of each entry. Without it, an entry is its own index."""
     partition: Partition | None = None
@@ -44,32 +45,16 @@ def shared_source(num_samples: int, num_padded: int, ranks: Ranks) -> Source:
     return Source(size, ranks.world_size, ranks.rank, 0, size, size)
 
 
-def declared_local_sizes(dataset: Any, ranks: Ranks) -> Any:
-    """Return the sizes of a dataset that knows it is one rank's own, as a silo's does.
-
-    Shared among the ranks like any other, most of it would silently go unread.
-    """
-    return getattr(dataset, "_local_sizes", None) if ranks.world_size > 1 else None
-
-
-def as_local_sizes(local_sizes: Any, num_samples: int, ranks: Ranks) -> IntArray:
-    sizes = as_labels(local_sizes, "local_sizes")
-    if len(sizes) != ranks.world_size:
-        raise ValueError(
-            f"local_sizes has {len(sizes)} entries for {ranks.world_size} ranks; pass one a rank"
-        )
-    if sizes.dtype.kind not in "iu" or not 0 <= int(sizes.min()) <= int(sizes.max()) <= MAX_INDEX:
-        raise ValueError(f"local_sizes must be integers of at least 0, not {sizes}")
-    if sizes[ranks.rank] != num_samples:
-        raise ValueError(
-            f"local_sizes[{ranks.rank}] is {sizes[ranks.rank]}, but this rank's dataset has "
-            f"{num_samples} samples; pass the length of each rank's own dataset"
-        )
-    return sizes.astype(np.int64)
-
-
 def local_source(sizes: IntArray, ranks: Ranks) -> Source:
-    return Source(int(sizes[ranks.rank]), 1, 0, ranks.rank, int(sizes.min()), int(sizes.max()))
+    size, smallest, largest = int(sizes[ranks.rank]), int(sizes.min()), int(sizes.max())
+    return Source(size, 1, 0, ranks.rank, smallest, largest, sizes)
+
+
+def partition_at(partition: Any, number: int) -> Partition:
+    """Return the partition of an epoch or a round, where ``partition`` may be a function of it."""
+    if callable(partition):
+        return as_partition(partition(number), f"partition({number})")
+    return as_partition(partition)
 
 
 def partition_source(partition: Partition, num_samples: int, ranks: Ranks) -> Source:
@@ -99,6 +84,7 @@ def partition_source(partition: Partition, num_samples: int, ranks: Ranks) -> So
         stream=int(clients[0]),
         smallest=int(sizes.min()),
         largest=int(sizes.max()),
+        sizes=sizes,
         members=members,
         partition=partition,
         clients=read_only(clients),

@@ -21,7 +21,7 @@ _VERSION_1_SETTINGS = {
     *("order", "tail", "layout", "offset", "num_padded", "num_samples"),
 }
 # A new world size has to change these.
-_TIED_TO_WORLD_SIZE = ("num_padded", "offset", "local_sizes")
+_TIED_TO_WORLD_SIZE = ("num_padded", "offset", "local_sizes", "exchange")
 
 
 def digest(array: Array) -> str:
@@ -70,6 +70,8 @@ def check_settings(
             f"{obstacle} the rest cannot be split exactly among {world_size}; resume on "
             f"{saved_world_size} ranks, or from the end of an epoch"
         )
+    if state["version"] == 1:  # It does not name the exchange that a dataset came from.
+        settings = {name: value for name, value in settings.items() if name != "exchange"}
     differences = [
         f"{name} was {reprlib.repr(state.get(name))} and is now {reprlib.repr(value)}"
         for name, value in settings.items()

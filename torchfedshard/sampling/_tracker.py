@@ -1,9 +1,17 @@
 """Where a sampler stands, and how ``set_epoch``, loading and iterating move it."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.warn import warn
+
+_LATE_LOAD = (
+    "the state was loaded after the loader's iterator had begun, which did not go on from the "
+    "loaded position; load it before iter(loader), or use ShardLoader"
+)
 
 
 class ResumePoint(NamedTuple):
@@ -26,6 +34,23 @@ class Pass:
     ended: bool = False
 
 
+@dataclass
+class LoaderPass:
+    """One iterator of a ``ShardLoader``. It counts what the loop has received, not what is read."""
+
+    start: ResumePoint
+    point_after: Callable[[ResumePoint, int], ResumePoint]
+    num_loads: int
+    """How many states had been loaded when it began."""
+    steps: int = 0
+    ended: bool = False
+
+    def point(self) -> ResumePoint:
+        if self.ended:
+            return ResumePoint(self.start.epoch, finished=True)
+        return self.point_after(self.start, self.steps)
+
+
 class EpochTracker:
     """Reconciles ``set_epoch`` with loaded state.
 
@@ -33,24 +58,47 @@ class EpochTracker:
     pass begins.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shuffles: bool) -> None:
+        self._shuffles = shuffles
         self.current_pass: Pass | None = None
+        self.loader_pass: LoaderPass | None = None
+        self.loaded: ResumePoint | None = None
+        self.num_loads = 0
+        self.requested_epoch: int | None = None
+        """What ``set_epoch`` was last given since a loader's pass began."""
         self._epoch = 0
         self._epoch_was_set = False
-        self._loaded: ResumePoint | None = None
         self._restored_by_torchdata = False
         self._last_read_to_end: int | None = None
+        self._resumed_epoch: int | None = None
+        self._is_load_late = self._warned = False
 
     def set_epoch(self, epoch: int) -> None:
         if self.current_pass is not None:
-            self._loaded = None
+            self.loaded = None
             if epoch != self.current_pass.start.epoch:
                 self.current_pass = None
-        self._epoch, self._epoch_was_set = epoch, True
+        if self.loader_pass is not None and epoch != self.loader_pass.start.epoch:
+            self.loader_pass = None
+        self._epoch, self._epoch_was_set, self.requested_epoch = epoch, True, epoch
+
+    def unset_epoch(self) -> None:
+        """Let the loaded state alone decide the epoch."""
+        self._epoch_was_set = False
 
     def load(self, point: ResumePoint) -> None:
-        self._loaded = point
-        self.current_pass = self._last_read_to_end = None
+        self.loaded = point
+        self.num_loads += 1
+        self._is_load_late = self.current_pass is not None and point.position > 0
+        self.current_pass = self.loader_pass = self._last_read_to_end = self._resumed_epoch = None
+
+    def copy(self) -> "EpochTracker":
+        duplicate = copy.copy(self)
+        if self.current_pass is not None:
+            counter = self.current_pass.counter.copy()
+            duplicate.current_pass = replace(self.current_pass, counter=counter)
+        duplicate.loader_pass = copy.copy(self.loader_pass)
+        return duplicate
 
     def note_torchdata_restore(self) -> None:
         """Prepare for a pass that is read to its end only to be thrown away.
@@ -66,7 +114,7 @@ class EpochTracker:
 
     def current_point(self) -> ResumePoint:
         """Return the point reached, when no pass has begun."""
-        loaded = self._loaded
+        loaded = self.loaded
         return ResumePoint(self._epoch) if loaded is None or self.overrides(loaded) else loaded
 
     def next_point(self) -> ResumePoint:
@@ -79,17 +127,60 @@ class EpochTracker:
     def begin(self, counter: IntArray) -> Pass:
         start = self.next_point()
         resumes = start.finished or start.position > 0
+        if not resumes and start.epoch == self._resumed_epoch:
+            self._warn_once(
+                f"epoch {start.epoch} starts from its beginning, since an earlier iterator, such "
+                "as that of next(iter(loader)), used up the loaded position; load the state just "
+                "before the loop, or use ShardLoader"
+            )
+        if self._is_load_late and not resumes:
+            self._warn_once(_LATE_LOAD)
+        self._is_load_late = False
+        self._resumed_epoch = start.epoch if start.position else None
+        self.loader_pass = None
         self.current_pass = Pass(start, counter, self._restored_by_torchdata and resumes)
         self._epoch_was_set &= self.current_pass.may_be_discarded and self._epoch == start.epoch
-        self._epoch, self._loaded, self._restored_by_torchdata = start.epoch, None, False
+        self._epoch, self.loaded, self._restored_by_torchdata = start.epoch, None, False
         return self.current_pass
 
-    def end(self, finished_pass: Pass) -> bool:
-        """Note that a pass was read to its end, and return whether its epoch was so before."""
+    def end(self, finished_pass: Pass) -> None:
+        """Note that a pass was read to its end."""
         finished_pass.ended = True
         if finished_pass.may_be_discarded and finished_pass is self.current_pass:
-            self._loaded = ResumePoint(finished_pass.start.epoch, finished=True)
-        if finished_pass.counter[0] == 0:
-            return False
-        earlier, self._last_read_to_end = self._last_read_to_end, finished_pass.start.epoch
-        return earlier == finished_pass.start.epoch
+            self.loaded = ResumePoint(finished_pass.start.epoch, finished=True)
+        if self._is_load_late and self.current_pass is None:
+            self._warn_once(_LATE_LOAD)
+        elif finished_pass.counter[0]:
+            self._note_read_to_end(finished_pass.start.epoch)
+
+    def begin_loader_pass(
+        self, point_after: Callable[[ResumePoint, int], ResumePoint]
+    ) -> LoaderPass:
+        """Unlike :meth:`begin`, keep a loaded point, so that a peek does not use it up."""
+        start = self.next_point()
+        resumes = self.loaded is not None and not self.overrides(self.loaded)
+        self.loaded = start if resumes else None
+        self._epoch, self._epoch_was_set, self.requested_epoch = start.epoch, False, None
+        self.current_pass, self.loader_pass = None, LoaderPass(start, point_after, self.num_loads)
+        return self.loader_pass
+
+    def end_loader_pass(self, finished_pass: LoaderPass) -> None:
+        finished_pass.ended = True
+        if self.loaded == finished_pass.start:
+            # An empty pass may have been a peek, so the next must not replay the epoch.
+            self.loaded = None if finished_pass.steps else finished_pass.point()
+        if finished_pass.steps:
+            self._note_read_to_end(finished_pass.start.epoch)
+
+    def _note_read_to_end(self, epoch: int) -> None:
+        if self._shuffles and epoch == self._last_read_to_end:
+            self._warn_once(
+                f"epoch {epoch} was read twice, in the same order; call set_epoch(epoch) before "
+                "each epoch"
+            )
+        self._last_read_to_end = epoch
+
+    def _warn_once(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(message)

@@ -1,11 +1,18 @@
 """The ``DataLoader`` that reads a batch in one call, where the dataset can."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, Subset
 
-from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, read_samples, reads_as
+from torchfedshard.data._batches import (
+    BatchReader,
+    Rows,
+    as_rows,
+    batch_reader,
+    read_samples,
+    reads_as,
+)
 from torchfedshard.data._loading.collate import Collate
 
 _WORKER_OPTIONS = (
@@ -25,22 +32,33 @@ _WORKER_OPTIONS = (
 class BatchLoader(DataLoader[Any]):
     """Gives the batches of a stock ``DataLoader`` with the same arguments."""
 
-    _inner: DataLoader[Any] | None = None
+    _persistent: DataLoader[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._inner is not None:
-            return iter(self._inner)
-        collate = self.collate_fn
-        if not isinstance(collate, Collate) or self.batch_sampler is None:
+        if self._persistent is not None:
+            return iter(self._persistent)
+        if self.batch_sampler is None or (batches := self._batches()) is None:
             return super().__iter__()
+        return iter(self._inner_loader(batches, self.batch_sampler))
+
+    def _batches(self) -> "_Batches | None":
+        """Return ``None`` where torch's own way of reading is right and as fast."""
+        if not isinstance(self.collate_fn, Collate):
+            return None
+        batches = _Batches(self.dataset, self.collate_fn)
+        return batches if batches.read is not None or _only_forwards(self.dataset) else None
+
+    def _inner_loader(self, batches: "_Batches | None", indices: Iterable[Any]) -> DataLoader[Any]:
+        """Return a stock loader with this one's workers, over batches of ``indices``."""
         options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-        batches = _Batches(self.dataset, collate)
-        if batches.read is None:
-            return super().__iter__()
-        inner = DataLoader(batches, None, sampler=self.batch_sampler, collate_fn=_same, **options)
+        inner = (
+            DataLoader(self.dataset, batch_sampler=indices, collate_fn=self.collate_fn, **options)
+            if batches is None
+            else DataLoader(batches, None, sampler=indices, collate_fn=_same, **options)
+        )
         if self.persistent_workers:
-            self._inner = inner
-        return iter(inner)
+            self._persistent = inner
+        return inner
 
 
 class _Batches(Dataset[Any]):
@@ -50,10 +68,10 @@ class _Batches(Dataset[Any]):
         self._dataset, self._collate = dataset, collate
         self.read: BatchReader | None = None if collate.collate_fn else batch_reader(dataset)
 
-    def __getitem__(self, indices: list[int]) -> Any:
+    def __getitem__(self, indices: Rows) -> Any:
         if self.read is not None and (batch := self.read(indices)) is not None:
             return self._collate.finish(batch)
-        return self._collate(read_samples(self._dataset, indices))
+        return self._collate(_read_samples(self._dataset, as_rows(indices).tolist()))
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -72,6 +90,23 @@ def _subset_reader(subset: Subset[Any]) -> BatchReader | None:
         return None
     indices = as_rows(subset.indices)
     return lambda rows: read(indices[as_rows(rows)])
+
+
+def _only_forwards(dataset: Any) -> bool:
+    """Whether torch would call a ``__getitems__`` that a wrapper forwards, and skip the wrapper."""
+    if _is_plain_subset(dataset):
+        return _only_forwards(dataset.dataset)
+    return hasattr(dataset, "__getitems__") and not hasattr(type(dataset), "__getitems__")
+
+
+def _read_samples(dataset: Any, indices: list[int]) -> list[Any]:
+    if _is_plain_subset(dataset):
+        return _read_samples(dataset.dataset, [dataset.indices[index] for index in indices])
+    return read_samples(dataset, indices)
+
+
+def _is_plain_subset(dataset: Any) -> bool:
+    return isinstance(dataset, Subset) and reads_as(dataset, Subset)
 
 
 def _same(batch: Any) -> Any:

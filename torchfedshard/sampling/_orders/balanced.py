@@ -9,7 +9,7 @@ import numpy as np
 from torchfedshard import _native
 from torchfedshard._core.arrays import IntArray, offsets_of
 from torchfedshard._core.draws import capped_even_split
-from torchfedshard._core.grouping import encode, gather, group
+from torchfedshard._core.grouping import Encoding, encode, gather, group
 from torchfedshard._core.labels import as_labels
 from torchfedshard.sampling._options import Options
 from torchfedshard.sampling._orders.base import Order, SourceOrder, Step
@@ -32,7 +32,9 @@ class BalancedOrder(Order):
     def __init__(self, keywords: Mapping[str, Any], options: Options, dataset_size: int) -> None:
         super().__init__(keywords, options, dataset_size)
         self._max_repeats: int | None = keywords["max_repeats"]
-        self._codes = encode(as_labels(keywords["balance"], "balance")).codes
+        labels = keywords["balance"]
+        is_encoded = isinstance(labels, Encoding)  # A schedule encodes once for all its samplers.
+        self._codes = (labels if is_encoded else encode(as_labels(labels, "balance"))).codes
         if len(self._codes) != dataset_size:
             raise ValueError(
                 f"balance has {len(self._codes)} labels, but the dataset has {dataset_size} "

@@ -1,0 +1,61 @@
+"""Datasets that are one rank's own, and so must not be split among the ranks again."""
+
+from collections.abc import Callable
+from functools import singledispatch
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchfedshard._core.arrays import MAX_INDEX, IntArray
+from torchfedshard._core.labels import as_labels
+from torchfedshard._core.wrappers import datasets_within
+from torchfedshard._distributed.ranks import Ranks
+
+
+class LocalData(NamedTuple):
+    """What a silo's dataset says of itself. ``None`` stands for unknown."""
+
+    sizes: IntArray
+    """Its length on each rank of the group that made it."""
+    rank: int | None
+    """Whose it is, in that group."""
+    exchange: str | None
+    """Equal on the ranks of one exchange."""
+    set_epoch: Callable[[int], None] | None = None
+    """For a dataset whose samples change with the epoch. Called before an epoch is read."""
+
+
+@singledispatch
+def local_data(dataset: Any) -> LocalData | None:
+    """A silo's datasets register here."""
+    return None
+
+
+def local_data_within(dataset: Any) -> list[tuple[int, LocalData]]:
+    """Return the length and the description of each silo's dataset, however it is wrapped."""
+    within = datasets_within(dataset, stop=lambda each: local_data(each) is not None)
+    return [(len(each), data) for each in within if (data := local_data(each)) is not None]
+
+
+def implied_local_sizes(found: list[tuple[int, LocalData]], num_samples: int) -> IntArray:
+    """Return each rank's length of a dataset that holds those in ``found``."""
+    sizes = found[0][1].sizes
+    for length, data in found:
+        if length != num_samples or not np.array_equal(data.sizes, sizes):
+            raise ValueError(
+                f"dataset has {num_samples} samples and holds a silo's dataset of {length}, which "
+                "is this rank's own, so the other ranks' lengths are unknown; pass "
+                "DistributedShardSampler(dataset, local_sizes=) with the length on each rank"
+            )
+    return sizes
+
+
+def as_local_sizes(local_sizes: Any, ranks: Ranks) -> IntArray:
+    sizes = as_labels(local_sizes, "local_sizes")
+    if len(sizes) != ranks.world_size:
+        raise ValueError(
+            f"local_sizes has {len(sizes)} entries for {ranks.world_size} ranks; pass one a rank"
+        )
+    if sizes.dtype.kind not in "iu" or not 0 <= int(sizes.min()) <= int(sizes.max()) <= MAX_INDEX:
+        raise ValueError(f"local_sizes must be integers of at least 0, not {sizes}")
+    return sizes.astype(np.int64)
