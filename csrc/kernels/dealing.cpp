@@ -24,7 +24,7 @@ void shuffle_groups(Span<int64_t> items, const Groups& groups, uint64_t key, siz
 // So time and memory follow the samples, not clients x classes.
 void draw_from_mixes(const Groups& classes, const Groups& clients, Span<const int64_t> turns,
                      double alpha, uint64_t key, Span<int64_t> owners) {
-  require(alpha > 0 && turns.size == owners.size, "alpha must be positive, with a turn a sample");
+  require(alpha > 0 && turns.size == owners.size, "alpha must be positive, with one turn each");
   std::vector<size_t> left(classes.count()), open;
   for (size_t k = 0; k < classes.count(); ++k) {
     left[k] = classes.size(k);
@@ -39,7 +39,7 @@ void draw_from_mixes(const Groups& classes, const Groups& clients, Span<const in
     size_t* drawn = history.data() + clients.start(client);
     size_t& num_drawn = history_sizes[client];
     size_t k = 0;
-    // A class that has run out is struck from the list where it is met, and the draw is repeated.
+    // A class that has run out is removed from the list when it is drawn, and the draw is repeated.
     for (;;) {
       const auto earlier = static_cast<double>(num_drawn);
       const double weight = earlier + alpha * static_cast<double>(open.size());

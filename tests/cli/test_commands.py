@@ -128,6 +128,22 @@ def test_inspect_writes_a_picture(run, flags, magic):
     assert Path(flags.split()[0]).read_bytes().startswith(magic)
 
 
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [("", {}), ("--kind heatmap", {"kind": "heatmap"}), ("--normalize", {"normalize": True})],
+)
+def test_the_picture_is_the_plot_that_python_draws(run, flags, options):
+    figures = pytest.importorskip("matplotlib.figure")
+    imread = pytest.importorskip("matplotlib.image").imread
+    run(f"inspect shards --labels labels.csv --plot a.png {flags}")
+    figure = figures.Figure(figsize=(8, 4), layout="constrained")
+    SHARDS.plot(LABELS, ax=figure.add_subplot(), **options)
+    figure.savefig("expected.png", dpi=200)
+    pixels = imread("a.png")
+    assert np.array_equal(pixels, imread("expected.png"))
+    assert (pixels[..., 0] != pixels[..., 2]).mean() > 0.3  # Coloured, unlike axes and text.
+
+
 def test_exported_json_reads_back(run):
     shards = Partition.from_indices([[], *([n + 20, n] for n in range(12)), []])
     shards.save("many")

@@ -3,7 +3,10 @@
 import gzip
 import json
 import random
+import re
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -114,14 +117,24 @@ def test_refuses_bad_requests(scheme, labels, clients, seed, error, message):
         scheme(labels, clients, seed=seed)
 
 
-def test_memory_follows_the_samples_not_the_clients(scheme):
-    labels = np.arange(200_000) % (10 if scheme is from_shares else 100)
+def peak_resident_bytes():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of peak memory")
+def test_memory_follows_the_samples_not_the_clients(scheme, monkeypatch):
+    monkeypatch.setenv("TORCHFEDSHARD_NUM_THREADS", "2")  # Each thread has scratch arrays.
+    labels = np.arange(200_000) % (10 if scheme is from_shares else 500)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = peak_resident_bytes()
     tracemalloc.start()
     shards = scheme(labels, 20_000)
-    peak = tracemalloc.get_traced_memory()[1]
+    traced = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert shards.sizes.sum() == len(labels)
-    assert peak < 9 * labels.nbytes
+    # tracemalloc misses what C++ allocates, and the kernel misses pages that are never touched.
+    assert traced < 9 * labels.nbytes
+    assert peak_resident_bytes() - before < 16 * labels.nbytes
 
 
 def test_real_labels(scheme, public_data):

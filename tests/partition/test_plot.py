@@ -45,7 +45,9 @@ def as_svg(figure):
 
 def test_bars_stack_each_clients_counts():
     expected = [(0, "a", 0, 1), (0, "b", 1, 3), (2, "a", 0, 2), (2, "b", 2, 3), (2, "c", 3, 4)]
-    assert bars_of(SHARDS.plot(LABELS)) == expected
+    ax = SHARDS.plot(LABELS)
+    assert bars_of(ax) == expected
+    assert (ax.get_xlim(), ax.get_ylim()) == ((-0.5, 2.5), (0, 4))
 
 
 def test_sorted_clients_have_their_main_class_at_the_bottom():
@@ -58,6 +60,8 @@ def test_the_heat_map_is_the_table_of_counts():
     assert SHARDS.plot(LABELS, kind="heatmap", ax=given) is given
     assert given.images[0].get_array().tolist() == SHARDS.counts(LABELS).T.tolist()
     assert [tick.get_text() for tick in given.get_yticklabels()] == ["a", "b", "c"]
+    written = {text.get_position(): text.get_text() for text in given.texts}
+    assert written == {(0, 0): "1", (2, 0): "2", (0, 1): "2", (2, 1): "1", (2, 2): "1"}
 
 
 def test_shares_sum_to_one_for_each_client_with_samples():
@@ -84,6 +88,8 @@ def test_more_clients_and_classes_than_pixels_are_merged():
     ax = shards.plot(ids)
     assert ax.get_ylim() == pytest.approx((0, 1))
     assert "mean of neighbours" in as_svg(ax.figure)
+    one_of_each = Partition.from_indices([range(500)]).plot(range(500), kind="heatmap")
+    assert one_of_each.images[0].get_array().tolist() == [[1]] * 400
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -110,6 +116,8 @@ def test_side_by_side_shares_one_legend_and_one_colour_scale():
     assert len(figure.legends) == 1
     maps = tfs.partition.plot_side_by_side(both, LABELS, kind="heatmap").axes[:2]
     assert [ax.images[0].get_clim() for ax in maps] == [(0, 2), (0, 2)]
+    ax = tfs.partition.plot_side_by_side(both, LABELS, normalize=True, sort=True).axes[0]
+    assert bars_of(ax) == bars_of(SHARDS.plot(LABELS, normalize=True, sort=True))
 
 
 @pytest.mark.parametrize(

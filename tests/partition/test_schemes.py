@@ -157,10 +157,10 @@ def test_unbalanced_shards():
         split(1, 0.001)
 
 
-@pytest.mark.parametrize(("clients", "hand"), [(5, 2), (7, 3), (300, 2), (4, 10), (10, 1), (1, 10)])
-def test_pathological(clients, hand):
-    table = partition.pathological(SORTED, clients, classes_per_client=hand).counts(SORTED)
-    assert ((table > 0).sum(axis=1) == hand).all()
+@pytest.mark.parametrize(("clients", "each"), [(5, 2), (7, 3), (300, 2), (4, 10), (10, 1), (1, 10)])
+def test_pathological(clients, each):
+    table = partition.pathological(SORTED, clients, classes_per_client=each).counts(SORTED)
+    assert ((table > 0).sum(axis=1) == each).all()
     assert np.ptp((table > 0).sum(axis=0)) <= 1
     assert all(np.ptp(column[column > 0]) <= 1 for column in table.T)
 
@@ -176,9 +176,9 @@ def test_pathological_with_rare_classes_and_impossible_requests():
     labels = [0] + [1] * 50 + [2] * 50
     shards = partition.pathological(labels, 10, classes_per_client=2)
     assert (classes_held(shards, labels) == 2).all()
-    for clients, hand, message in ((2, 4, "exceeds"), (2, 1, "covers only"), (10, 3, "holders")):
+    for clients, each, message in ((2, 4, "exceeds"), (2, 1, "covers only"), (10, 3, "holders")):
         with pytest.raises(ValueError, match=message):
-            partition.pathological(labels, clients, classes_per_client=hand)
+            partition.pathological(labels, clients, classes_per_client=each)
 
 
 def test_from_counts():
@@ -215,6 +215,7 @@ def test_by_value():
     low, middle, high = (values[members] for members in partition.by_value(values, 3))
     assert low.max() < middle.min() < middle.max() < high.min()
     assert spread(0) < 1
+    assert partition.by_value(np.ones(10_000), 10).skew(SORTED) < 0.06  # Ties fall at random.
     assert spread(0.5) == pytest.approx(9 * 0.5**0.5, rel=0.05)
     assert partition.by_value([1.0] * 9, 3, strictness=0.5).sizes.tolist() == [3, 3, 3]
     for bad in ([1, np.nan], [1, None], [1, "2"]):

@@ -9,7 +9,7 @@ import numpy as np
 from torchfedshard._core.arrays import MAX_INDEX, Array, to_numpy
 
 Labels: TypeAlias = Any
-"""One label a sample: a list, NumPy array, tensor, or pandas, Arrow or Hugging Face column."""
+"""One label per sample: a list, NumPy array, tensor, or pandas, Arrow or Hugging Face column."""
 
 _ALLOWED = "integers, whole-valued floats, bools or strings"
 _KINDS: tuple[tuple[str, tuple[type, ...]], ...] = (

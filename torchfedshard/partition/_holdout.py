@@ -21,25 +21,25 @@ def choose_held_out(
 ) -> Array:
     """Return a mask over the members of all clients.
 
-    The members are lined up by client, then label, then at random, and picked at even steps. So
+    The members are sorted by client, then label, then at random, and picked at even steps. So
     each label of a client, each client and the whole all hold out their share within one sample.
     """
     total = int(offsets[-1])
-    line = shuffled_within(np.arange(total, dtype=np.int64), offsets, derive_key(seed, "split"))
+    order = shuffled_within(np.arange(total, dtype=np.int64), offsets, derive_key(seed, "split"))
     if member_codes is not None and total:
-        line = _by_label(line, offsets, member_codes, derive_key(seed, "split labels"))
+        order = _by_label(order, offsets, member_codes, derive_key(seed, "split labels"))
     phase = _native.uniforms(1, derive_key(seed, "split phase"))[0]
     picked = np.floor(np.arange(total + 1) * fraction + phase)
     held_out = np.zeros(total, dtype=np.bool_)
-    held_out[line[np.diff(picked) > 0]] = True
+    held_out[order[np.diff(picked) > 0]] = True
     return held_out
 
 
-def _by_label(line: IntArray, offsets: IntArray, member_codes: Array, key: int) -> IntArray:
+def _by_label(order: IntArray, offsets: IntArray, member_codes: Array, key: int) -> IntArray:
     """Bring each client's labels together, in an order of its own so that none is favoured."""
-    line = line[group(member_codes[line]).order]
-    line = line[group(group_numbers(np.diff(offsets))[line]).order]
+    order = order[group(member_codes[order]).order]
+    order = order[group(group_numbers(np.diff(offsets))[order]).order]
     cells = Cells.tally(member_codes, offsets, int(member_codes.max()) + 1)
     cells_by_client = offsets_of(np.bincount(cells.client, minlength=cells.shape[0]))
-    turn = shuffled_within(np.arange(len(cells.count), dtype=np.int64), cells_by_client, key)
-    return line[concatenated_ranges(offsets_of(cells.count)[turn], cells.count[turn])]
+    cell_order = shuffled_within(np.arange(len(cells.count), dtype=np.int64), cells_by_client, key)
+    return order[concatenated_ranges(offsets_of(cells.count)[cell_order], cells.count[cell_order])]

@@ -133,10 +133,10 @@ class Partition(Sequence[IntArray]):
         """Draw how much of each class each client has, and return the axes. Needs matplotlib.
 
         Args:
-            labels: One label a sample.
+            labels: One label per sample.
             kind: ``"bars"``, stacked, or ``"heatmap"``.
             normalize: Show shares of each client's samples instead of counts.
-            sort: Line the clients up by their largest class. By default, if there are over 50.
+            sort: Sort the clients by their largest class. By default, if there are over 50.
             ax: Where to draw. By default, in a new pyplot figure.
 
         Example:

@@ -80,21 +80,21 @@ def from_counts(labels: Labels, counts: Any, *, seed: int = 0) -> Partition:
 
 
 def _count_holders(class_sizes: IntArray, num_clients: int, set_size: int, seed: int) -> IntArray:
-    num_classes, num_cards = len(class_sizes), num_clients * set_size
+    num_classes, num_holders = len(class_sizes), num_clients * set_size
     request = f"num_clients={num_clients} with classes_per_client={set_size}"
     if set_size > num_classes:
         raise ValueError(
             f"classes_per_client={set_size} exceeds the {num_classes} classes there are; lower it"
         )
-    if num_cards < num_classes:
+    if num_holders < num_classes:
         raise ValueError(
-            f"{request} covers only {num_cards} of the {num_classes} classes, so samples would be "
-            "lost; raise one of the two"
+            f"{request} covers only {num_holders} of the {num_classes} classes, so samples would "
+            "be lost; raise one of the two"
         )
     most_holders = np.minimum(class_sizes, num_clients)
-    if most_holders.sum() < num_cards:
+    if most_holders.sum() < num_holders:
         raise ValueError(
-            f"{request} needs {num_cards} holders of a class, but the classes have samples for "
+            f"{request} needs {num_holders} holders of a class, but the classes have samples for "
             f"only {most_holders.sum()}; lower one of the two"
         )
-    return capped_even_split(num_cards, most_holders, derive_key(seed, "pathological holders"))
+    return capped_even_split(num_holders, most_holders, derive_key(seed, "pathological holders"))

@@ -14,14 +14,14 @@ from torchfedshard._core.draws import even_split, random_order
 from torchfedshard._core.labels import Labels, as_column
 from torchfedshard._core.seeds import as_seed, derive_key
 from torchfedshard.partition._partition import Partition, from_flat
-from torchfedshard.partition._schemes.dealing import as_num_clients, classes_of, from_line
+from torchfedshard.partition._schemes.dealing import as_num_clients, classes_of, from_order
 
 
 def by_id(ids: Labels, num_clients: int | None = None) -> Partition:
     """Keep the samples of each id (a writer, a hospital, a device) together.
 
     Args:
-        ids: One id a sample.
+        ids: One id per sample.
         num_clients: By default, one client for each sorted distinct id. Otherwise whole ids are
             packed, largest first, into this many clients of balanced size.
 
@@ -39,7 +39,7 @@ def by_id(ids: Labels, num_clients: int | None = None) -> Partition:
             "is never split; lower num_clients"
         )
     clients = _native.pack_by_size(by_owner.counts, num_clients)
-    return from_line(by_owner.order, np.repeat(clients, by_owner.counts), num_clients)
+    return from_order(by_owner.order, np.repeat(clients, by_owner.counts), num_clients)
 
 
 def by_value(values: Any, num_clients: int, *, strictness: float = 1.0, seed: int = 0) -> Partition:
@@ -58,10 +58,10 @@ def by_value(values: Any, num_clients: int, *, strictness: float = 1.0, seed: in
     if strictness < 1:
         noise = _native.normals(len(scores), derive_key(seed, "by_value noise"))
         scores = strictness * _zscores(scores) + (1 - strictness) * noise
-    line = random_order(len(scores), derive_key(seed, "by_value ties"))
-    line = line[np.argsort(scores[line], kind="stable")]
-    sizes = even_split(len(line), num_clients, derive_key(seed, "by_value sizes"))
-    return from_line(line, group_numbers(sizes), num_clients)
+    order = random_order(len(scores), derive_key(seed, "by_value ties"))
+    order = order[np.argsort(scores[order], kind="stable")]
+    sizes = even_split(len(order), num_clients, derive_key(seed, "by_value sizes"))
+    return from_order(order, group_numbers(sizes), num_clients)
 
 
 def _as_numbers(values: Any) -> Array:

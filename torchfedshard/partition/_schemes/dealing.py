@@ -35,7 +35,7 @@ def client_sizes(num_samples: int, num_clients: int, sizes: Any, key: int) -> In
     """Return equal sizes, or sizes in proportion to the weights ``sizes``."""
     if sizes is None:
         return even_split(num_samples, num_clients, key)
-    weights = as_weights(sizes, "sizes", (num_clients,), "one weight a client")
+    weights = as_weights(sizes, "sizes", (num_clients,), "one weight per client")
     if not weights.any():
         raise ValueError("sizes are all 0; give at least one client a positive weight")
     return apportion(num_samples, weights, key)
@@ -49,13 +49,13 @@ def from_owners(owners: IntArray, num_clients: int) -> Partition:
     return from_flat(by_owner.order, offsets_of(sizes))
 
 
-def from_line(line: IntArray, owners: IntArray, num_clients: int) -> Partition:
-    """Make the partition in which sample ``line[i]`` belongs to client ``owners[i]``."""
-    owner_of_sample = np.empty(len(line), dtype=np.int64)
-    owner_of_sample[line] = owners
+def from_order(order: IntArray, owners: IntArray, num_clients: int) -> Partition:
+    """Make the partition in which sample ``order[i]`` belongs to client ``owners[i]``."""
+    owner_of_sample = np.empty(len(order), dtype=np.int64)
+    owner_of_sample[order] = owners
     return from_owners(owner_of_sample, num_clients)
 
 
 def deal_classes(classes: Grouping, owners: IntArray, num_clients: int, key: int) -> Partition:
     """Assign random members of each class; ``owners`` lists their clients, class by class."""
-    return from_line(shuffled_within(classes.order, classes.offsets, key), owners, num_clients)
+    return from_order(shuffled_within(classes.order, classes.offsets, key), owners, num_clients)

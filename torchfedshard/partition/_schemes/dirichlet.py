@@ -39,7 +39,7 @@ def dirichlet(
     """Share each class among the clients by a draw from Dir(alpha). Client sizes vary.
 
     Args:
-        labels: One label a sample.
+        labels: One label per sample.
         num_clients: How many clients.
         alpha: Near 0, each class goes to one client; when large, to all alike.
         min_size: Smaller clients are topped up from the others, moving the fewest samples.
@@ -81,7 +81,7 @@ def client_dirichlet(
     renormalised over the rest.
 
     Args:
-        labels: One label a sample.
+        labels: One label per sample.
         num_clients: How many clients.
         alpha: The concentration of each class. Near 0, a client has one class.
         sizes: A weight for each client's size. By default the sizes are equal, within one.

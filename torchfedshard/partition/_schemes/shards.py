@@ -41,7 +41,7 @@ def unbalanced_shards(
     """Deal part of the samples as :func:`sorted_shards`, and the rest by a power law.
 
     Args:
-        labels: One label a sample.
+        labels: One label per sample.
         num_clients: How many clients.
         size_exponent: Client ``c`` gets the rest in proportion to ``(c + 1) ** -size_exponent``.
         sorted_fraction: The share of the samples, picked at random, that goes out in shards.
@@ -80,7 +80,7 @@ def unbalanced_shards(
 def _shard_owners(
     num_samples: int, num_clients: int, shards_per_client: int, seed: int
 ) -> IntArray:
-    """Return the owner of each place in a line of sorted samples."""
+    """Return the owner of each position among the sorted samples."""
     num_shards = num_clients * shards_per_client
     sizes = even_split(num_samples, num_shards, derive_key(seed, "shard sizes"))
     return np.repeat(random_order(num_shards, derive_key(seed, "shards")) % num_clients, sizes)
