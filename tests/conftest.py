@@ -1,7 +1,9 @@
-"""Fixtures for real ``torchrun`` jobs, and for data that a checkout does not include."""
+"""When a test may skip, and fixtures for ``torchrun`` jobs and for data outside the checkout."""
 
 import gzip
+import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,59 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+PUBLIC_DATA = ROOT.parent / "shared" / "data"
+
+
+def is_expected_skip(file, reason):
+    """The only skips that ``--strict-skips`` allows."""
+    if file.endswith("_flower.py"):
+        # Flower does not fit in the test environment. CI installs it last, and runs these again.
+        return importlib.util.find_spec("flwr_datasets") is None
+    if "../shared/data" in reason:
+        return not PUBLIC_DATA.is_dir()
+    return bool(re.search(r"needs (a|\d+) GPU|this processor lacks avx", reason))
+
+
+class StrictSkips:
+    """Turns an unexpected skip of a test, a module or a folder into a failure."""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item):
+        return self.checked((yield), item)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector):
+        return self.checked((yield), collector)
+
+    def checked(self, report, node):
+        if report.skipped and not hasattr(report, "wasxfail"):
+            _, _, reason = report.longrepr
+            if not is_expected_skip(node.path.name, reason):
+                report.outcome = "failed"
+                report.longrepr = f"is_expected_skip does not allow this in {node.nodeid}. {reason}"
+        return report
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail on an unexpected skip")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda(count=1): the test needs this many GPUs")
+    if config.getoption("--strict-skips"):
+        config.pluginmanager.register(StrictSkips())
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("cuda"):
+        skip_without_gpus(*mark.args, **mark.kwargs)
+
+
+def skip_without_gpus(count=1):
+    import torch  # Not at the top: the sanitizers and the wheel's tests run without it.
+
+    if torch.cuda.device_count() < count:
+        pytest.skip("needs a GPU" if count == 1 else f"needs {count} GPUs")
 
 
 class Torchrun:
@@ -60,10 +115,9 @@ def repository():
 @pytest.fixture(scope="session")
 def public_data():
     """Other people's datasets, which the repository must not include."""
-    folder = ROOT.parent / "shared" / "data"
-    if not folder.is_dir():
+    if not PUBLIC_DATA.is_dir():
         pytest.skip("needs the public datasets in ../shared/data")
-    return folder
+    return PUBLIC_DATA
 
 
 @pytest.fixture(scope="session")
