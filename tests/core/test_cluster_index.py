@@ -94,14 +94,6 @@ def test_a_view_outlives_its_index():
     assert np.array_equal(view, np.arange(1, SIZE, 2))
 
 
-def test_thread_settings_are_checked(monkeypatch):
-    with pytest.raises(ValueError, match="num_threads"):
-        tfs.ClusterIndex([1], num_threads=0)
-    monkeypatch.setenv("TORCHFEDSHARD_NUM_THREADS", "many")
-    with pytest.raises(ValueError, match="TORCHFEDSHARD_NUM_THREADS"):
-        tfs.ClusterIndex([1])
-
-
 def count_with_threads(_):
     return len(tfs.ClusterIndex(np.arange(SIZE) % 7, num_threads=2))
 

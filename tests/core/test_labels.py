@@ -66,9 +66,14 @@ def test_numeric_forms(form):
     assert as_dict(NUMERIC_FORMS[form](NUMBERS)) == {0: [3], 1: [1, 4], 3: [0, 2, 5]}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_cuda_tensor():
     assert as_dict(torch.tensor(NUMBERS, device="cuda")) == as_dict(NUMBERS)
+
+
+def test_variable_width_strings():
+    dtype = getattr(np.dtypes, "StringDType", None) or pytest.skip("needs NumPy 2")
+    assert as_dict(np.array(WORDS, dtype=dtype())) == as_dict(WORDS)
 
 
 def test_hugging_face_column_follows_the_selected_rows():
@@ -89,6 +94,7 @@ def test_hugging_face_column_follows_the_selected_rows():
         [2**64 - 1, 2**64 - 2],
         [-(2**63), -(2**63) + 1],
         [2**53 + 1, 2**53, 1.0],
+        np.array([2.0**62, -(2.0**40), 2.0**32, 0]),
         ["é", "", "z", "\U0001f600", "a", "a\0", "x" * 1000],
         [b"b", b"a", b"b"],
         np.array([b"b", b"aa", b"b"]),
@@ -102,6 +108,30 @@ def test_extreme_values_are_kept_apart(labels):
     values = list(labels)
     expected = [(key, [i for i, v in enumerate(values) if v == key]) for key in sorted(set(values))]
     assert list(as_dict(labels).items()) == expected
+
+
+@pytest.mark.parametrize("count", [2**8 - 1, 2**8, 2**8 + 1, 2**16 - 1, 2**16, 2**16 + 1])
+def test_keys_are_kept_apart_where_their_codes_change_width(count):
+    sparse = np.arange(count) * 10**9
+    for labels in (sparse, [f"{label:015}" for label in sparse.tolist()]):
+        assert np.array_equal(tfs.ClusterIndex(labels[::-1]).keys, labels)
+
+
+@pytest.mark.parametrize(
+    ("labels", "dtype"),
+    [
+        (np.array([1, 0], dtype=np.uint8), np.int64),
+        (np.array([10**9, 0], dtype=np.int32), np.int64),
+        ([1.0, 0.0], np.int64),
+        ([2**63, 0], np.uint64),
+        ([True, False], np.bool_),
+        (np.array([True, False]), np.bool_),
+        (WORDS, "U3"),
+        (["a", "x" * 1000], object),  # A fixed width would pad every key to the longest.
+    ],
+)
+def test_type_of_the_keys(labels, dtype):
+    assert tfs.ClusterIndex(labels).keys.dtype == dtype
 
 
 @pytest.mark.parametrize(

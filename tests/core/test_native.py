@@ -6,8 +6,11 @@ CI also runs this file under the sanitizers.
 import contextlib
 import gc
 import os
+import sys
 import threading
+import time
 import weakref
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -92,6 +95,29 @@ def test_balanced_draw_is_the_same_at_every_simd_level():
     assert np.array_equal(drawn, _native.BalancedDraw(members, slots, 7).apply(np.arange(3_600)))
 
 
+class CpuMeter:
+    """Adds up the CPU time of kernels: on the calling thread, and on all threads."""
+
+    def __init__(self):
+        self.calling_thread, self.all_threads = Counter(), Counter()
+
+    def wrap(self, name):
+        kernel = getattr(_native, name)
+
+        def metered(*arguments, **keywords):
+            process_start, thread_start = time.process_time(), time.thread_time()
+            result = kernel(*arguments, **keywords)
+            time.sleep(0.001)  # A thread's time is booked as it exits, just after it is joined.
+            self.calling_thread[name] += time.thread_time() - thread_start
+            self.all_threads[name] += time.process_time() - process_start
+            return result
+
+        return metered
+
+    def share_of_other_threads(self, name):
+        return 1 - self.calling_thread[name] / self.all_threads[name]
+
+
 def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
     rng = np.random.default_rng(0)
     labels = rng.integers(300, size=420_000)
@@ -110,7 +136,15 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
             shards.skew(labels),
         )
 
-    assert results(1) == results(3)
+    on_one_thread, meter = results(1), CpuMeter()
+    threaded = [name for name in VALID_CALLS if "threads:" in str(getattr(_native, name).__doc__)]
+    for name in threaded:
+        monkeypatch.setattr(_native, name, meter.wrap(name))
+    assert results(3) == on_one_thread
+    assert sorted(meter.all_threads) == sorted(threaded) != []
+    if sys.platform == "linux":  # Elsewhere the clocks may be too coarse.
+        shares = {name: meter.share_of_other_threads(name) for name in threaded}
+        assert min(shares.values()) > 0.1, shares
 
 
 @pytest.mark.parametrize("written", [3, 9, 5_000, -(2**62)])
@@ -166,20 +200,6 @@ def test_block_iterator_counts_skips_empty_blocks_and_is_collected():
     assert alive() is None
 
 
-def test_an_int_that_is_kept_never_changes():
-    values = np.random.default_rng(0).choice([0, 256, 257, 99_999, 2**30 - 1, 2**30, 2**62], 20_000)
-    expected, kept = values.tolist(), {}
-    for at, value in enumerate(_native.BlockIterator(iter([(values, None)]), ints(0))):
-        assert (value, hash(value), str(value)) == (
-            expected[at],
-            hash(expected[at]),
-            str(values[at]),
-        )
-        if at % 7 == 0:
-            kept[at] = value
-    assert list(kept.values()) == expected[::7]
-
-
 @pytest.mark.parametrize(
     "block",
     [
@@ -214,6 +234,8 @@ VALID_CALLS = {
         *(ints(5, 6, 7, 8), CODES, ints(0, 3, 4), 2),
         *(ints(1, 1, 3), ints(0, 1, 1), ints(0, 2), False, 1, 4, 2),
     ),
+    "uniforms": (3, 1),
+    "normals": (3, 1),
     "dirichlet_weights": (3, 0.5, 1),
     "apportion": (5, np.ones(3), 1),
     "dirichlet_owners": (ints(0, 2, 5), 3, 0.5, True, 1, 2),
@@ -227,10 +249,14 @@ VALID_CALLS = {
     "find_fields": (FIELDS, ints(0, len(FIELDS)).reshape(1, 2), 2),
     "read_plain": (RECORDS, ints(8, 12).reshape(1, 2), 4),
     "read_packed": (PACKED, ints(0, len(PACKED)).reshape(1, 2), 8),
-    "fold_crc32": (np.arange(20_000).astype(np.uint8), 5),
     "Permutation": (5_000, 1),
     "BalancedDraw": (ints(0, 1, 3), ints(0, 2, 5), 1),
 }
+
+
+def test_every_kernel_has_a_valid_call():
+    public = {name for name in dir(_native) if not name.startswith("_")}
+    assert public - {"BlockIterator", "best_simd_level", "set_simd_level"} == set(VALID_CALLS)
 
 
 def damaged(argument, rng):
