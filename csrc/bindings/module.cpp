@@ -12,7 +12,6 @@ PYBIND11_MODULE(_native, module) {
   python::bind_partitioning(module);
   python::bind_records(module);
   python::bind_rows(module);
-  python::bind_transport(module);
 
   module.def("best_simd_level", [] { return static_cast<int>(best_simd_level()); });
   module.def(

@@ -11,6 +11,5 @@ void bind_ordering(pybind11::module_& module);
 void bind_partitioning(pybind11::module_& module);
 void bind_records(pybind11::module_& module);
 void bind_rows(pybind11::module_& module);
-void bind_transport(pybind11::module_& module);
 
 }  // namespace tfs::python

@@ -38,8 +38,16 @@ def test_an_index_outside_is_refused(index):
 
 
 def test_samples_that_stay_are_never_read_or_encoded():
-    stays = object()
-    assert tfs.exchange_samples([stays], [0])[0] is stays
+    stays, reads = object(), []
+
+    class Watched(list):
+        def __getitem__(self, index):
+            reads.append(index)
+            return super().__getitem__(index)
+
+    result = tfs.exchange_samples(Watched([stays] * 3), [0] * 3)
+    assert reads == []
+    assert (result[1], reads) == (stays, [1])
 
 
 def test_a_subclass_of_array_dataset_reads_its_own_way():

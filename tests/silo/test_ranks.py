@@ -9,35 +9,37 @@ import torch
 
 from torchfedshard.silo import open_store
 
-for module in ("torchvision", "datasets", "tqdm"):
+for module in ("torchvision", "datasets"):
     pytest.importorskip(module)
 
 
 @pytest.fixture
-def failures(torchrun, jobs, tmp_path):
-    """Runs the modules, and returns the job's output and the (check, rank) that did not pass."""
+def run_checks(torchrun, jobs, tmp_path):
+    """Runs the modules' checks. All must pass, but the (check, rank) pairs that are ``killed``."""
 
-    def run(num_ranks, *modules, backend="gloo"):
-        job = torchrun(num_ranks, jobs / "silo_job.py", backend, tmp_path, *modules, check=False)
+    def run(num_ranks, *modules, backend="gloo", killed=()):
+        arguments = jobs / "silo_job.py", backend, tmp_path, *modules
+        job = torchrun(num_ranks, *arguments, check=not killed)
         source = "".join((jobs / f"{module}.py").read_text() for module in modules)
-        return job.stderr, [
+        checks = re.findall(r"^def (check_\w+)", source, re.MULTILINE)
+        assert checks
+        failed = [
             (check, rank)
-            for check in re.findall(r"^def (check_\w+)", source, re.MULTILINE)
+            for check in checks
             for rank in range(num_ranks)
             if not (tmp_path / f"{check}.{rank}.passed").exists()
         ]
+        assert failed == list(killed), job.stderr
 
     return run
 
 
-def test_results_and_reading_on_two_ranks(failures):
-    output, failed = failures(2, "results", "reading")
-    assert not failed, output
+def test_results_and_reading_on_two_ranks(run_checks):
+    run_checks(2, "results", "reading")
 
 
-def test_results_and_faults_on_three_ranks(failures, tmp_path):
-    output, failed = failures(3, "results", "faults")
-    assert failed == [("check_a_rank_killed_in_mid_transfer", 1)], output
+def test_results_and_faults_on_three_ranks(run_checks, tmp_path):
+    run_checks(3, "results", "faults", killed=[("check_a_rank_killed_in_mid_transfer", 1)])
 
     killed = tmp_path / "check_a_rank_killed_in_mid_transfer/1"
     assert list(killed.glob("incomplete-*/records-0.bin"))
@@ -46,23 +48,20 @@ def test_results_and_faults_on_three_ranks(failures, tmp_path):
     assert open_store(killed / "earlier", range(30))[29] == bytes([29]) * 2000
 
 
-def test_results_on_four_ranks(failures):
-    output, failed = failures(4, "results")
-    assert not failed, output
+def test_results_on_four_ranks(run_checks):
+    run_checks(4, "results")
 
 
 @pytest.mark.parametrize("backend", ["gloo", "nccl"])
-def test_a_group_of_one_rank(failures, backend):
+def test_a_group_of_one_rank(run_checks, backend):
     if backend == "nccl" and not torch.cuda.is_available():
         pytest.skip("NCCL needs a GPU")
-    output, failed = failures(1, "alone", backend=backend)
-    assert not failed, output
+    run_checks(1, "alone", backend=backend)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each of two ranks")
-def test_results_over_nccl(failures):
-    output, failed = failures(2, "results", backend="nccl")
-    assert not failed, output
+def test_results_over_nccl(run_checks):
+    run_checks(2, "results", backend="nccl")
 
 
 def test_two_nodes_each_with_its_own_folder(torchrun, jobs, tmp_path):

@@ -24,7 +24,7 @@ def own_rows(dtype=np.int16):
     return tfs.ArrayDataset({"id": ids, "pair": torch.tensor(np.c_[ids, -ids]).bfloat16()})
 
 
-def test_version_1_of_records_opens_whole(store, specimens):
+def test_version_1_of_encoded_samples_opens_whole(store, specimens):
     result, wanted = tfs.open_store(store, OWN), specimens.specimens()
     own, arrived = list(result)[:3], list(result)[3:]
     assert (own, len(arrived)) == (["b", "c", "d"], 91)
@@ -108,7 +108,7 @@ def test_a_store_that_another_job_finishes_first_is_not_replaced(tmp_path, store
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cap on memory")
 @pytest.mark.usefixtures("specimens")
-def test_fuzzed_records_and_stores(jobs, tmp_path):
+def test_fuzzed_samples_and_stores(jobs, tmp_path):
     command = [sys.executable, jobs / "fuzz.py", "6000", tmp_path]
     job = subprocess.run(command, capture_output=True, text=True, timeout=240)
     assert job.returncode == 0, job.stderr

@@ -10,11 +10,12 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import as_int, as_number, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
 from torchfedshard._core.files import PathLike, as_path
-from torchfedshard.data._batches import as_rows, outside_error
+from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error
+from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._encoding.keys import keys_from_json
-from torchfedshard.silo._records import EncodedSamples
-from torchfedshard.silo._rows import Rows, layout_of
-from torchfedshard.silo._storage.store import StoredFiles, damaged
+from torchfedshard.silo._row_samples import RowSamples, layout_of
+from torchfedshard.silo._storage.manifest import damaged
+from torchfedshard.silo._storage.reading import StoredFiles
 
 
 class ExchangedDataset(Dataset[Any]):
@@ -65,22 +66,17 @@ class ExchangedDataset(Dataset[Any]):
         index = as_int(index, "index", minimum=-MAX_INDEX)
         if not -self._size <= index < self._size:
             raise outside_error(np.array([index]), self._size)
-        return self._holder.sample(index % self._size)
+        return self._samples.read(index % self._size)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        positions = as_rows(indices)
-        if len(positions) == 0:
-            return []
-        if not -self._size <= positions.min() <= positions.max() < self._size:
-            raise outside_error(positions, self._size)
-        return self._holder.samples(positions % self._size)
+        return self._samples.read_many(self._positions(indices)) if len(indices) else []
 
     def __iter__(self) -> Iterator[Any]:
         # Python's default would take an IndexError inside the source for the end.
-        return map(self._holder.sample, range(self._size))
+        return map(self._samples.read, range(self._size))
 
     def __repr__(self) -> str:
-        own = len(self._holder.kept)
+        own = len(self._samples.kept)
         place = self._files.store if isinstance(self._files, StoredFiles) else "memory"
         return f"ExchangedDataset({own:,} own samples, {self._size - own:,} arrivals in {place})"
 
@@ -93,16 +89,16 @@ class ExchangedDataset(Dataset[Any]):
         return dataset
 
     def __getstate__(self) -> tuple[Any, Mapping[str, Array], dict[str, Any]]:
-        return self._holder.source, self._files, self._description
+        return self._samples.source, self._files, self._description
 
     def __setstate__(self, state: tuple[Any, Mapping[str, Array], dict[str, Any]]) -> None:
         source, self._files, self._description = state
         kept, parts = self._table("kept"), self._description["parts"]
         self._size: int = len(kept) + sum(parts)
-        self._holder: EncodedSamples | Rows = (
+        self._samples: EncodedSamples | RowSamples = (
             EncodedSamples(source, kept, self._files, parts, self._table("lengths"))
             if self._description["layout"] is None
-            else Rows(source, kept, self._files, sum(parts))
+            else RowSamples(source, kept, self._files, sum(parts))
         )
 
     @property
@@ -114,8 +110,22 @@ class ExchangedDataset(Dataset[Any]):
     def _clusters(self) -> Array:
         return read_only(keys_from_json(*self._description["keys"])[self._table("clusters")])
 
+    def _positions(self, indices: Any) -> IntArray:
+        positions = as_rows(indices)
+        if not -self._size <= positions.min() <= positions.max() < self._size:
+            raise outside_error(positions, self._size)
+        return positions % self._size
+
     def _table(self, name: str) -> IntArray:
         return read_only(self._files[name].view("<i8").astype(np.int64, copy=False))
+
+
+@batch_reader.register(ExchangedDataset)
+def _result_reader(result: ExchangedDataset) -> BatchReader | None:
+    samples = result._samples
+    if not isinstance(samples, RowSamples):
+        return None
+    return lambda rows: samples.read_batch(result._positions(rows)) if len(rows) else None
 
 
 def open_store(store: PathLike, dataset: Any) -> ExchangedDataset:
@@ -158,7 +168,7 @@ def open_store(store: PathLike, dataset: Any) -> ExchangedDataset:
 def source_of(dataset: Any) -> Any:
     """Return the map-style dataset that ``dataset`` is, or that it came from by exchanges."""
     if isinstance(dataset, ExchangedDataset):
-        return dataset._holder.source
+        return dataset._samples.source
     check_map_style(dataset)
     return dataset
 

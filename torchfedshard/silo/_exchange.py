@@ -13,7 +13,7 @@ from torchfedshard.silo._encoding.keys import keys_to_json
 from torchfedshard.silo._local_plan import local_plan
 from torchfedshard.silo._request import Request
 from torchfedshard.silo._sample_transfer import SampleTransfer
-from torchfedshard.silo._storage.store import DiskWriter, MemoryWriter, StoreWriter
+from torchfedshard.silo._storage.writing import DiskWriter, MemoryWriter, StoreWriter
 from torchfedshard.silo._transport.channel import Channel
 
 
@@ -51,7 +51,7 @@ def exchange_samples(
             Without it, the group's first rank plans as :func:`plan_exchange` does.
         max_moves: For the planner: how many samples may move in all.
         max_latency: For the planner: the seconds that the slowest sender may need.
-        uplink: Each rank's seconds a sample; 1 by default.
+        uplink: The seconds that each rank needs to send one sample; 1 by default.
         links: For the planner: ``links[sender][receiver]`` allows that route.
         private: A boolean mask of this rank's samples that neither leave nor join its pool.
         keys: The clusters in the order that numbers them; by default those of all ranks, sorted.
@@ -60,8 +60,8 @@ def exchange_samples(
         store: A folder of this rank's own for the arrivals, which otherwise go to memory.
             :func:`open_store` reads it after a restart.
         group: The ranks that take part; by default all.
-        chunk_bytes: The most that a rank sends, or receives, at once. The smallest of any rank
-            holds for all.
+        chunk_bytes: The most that a rank sends, or receives, at once. The smallest value across
+            ranks is used.
         progress: Show how far a transfer is, once it has taken a few seconds.
 
     Example:
@@ -98,7 +98,7 @@ def exchange_samples(
             request.agree(announcements)
             if request.store is not None:
                 writer = DiskWriter(request.store, announcements[0]["token"])
-        result = _carry_out(request, Channel(communicator, request.chunk_bytes), writer)
+        result = _run(request, Channel(communicator, request.chunk_bytes), writer)
     except BaseException:
         writer.clean_up(succeeded=False)
         raise
@@ -106,7 +106,7 @@ def exchange_samples(
     return result
 
 
-def _carry_out(request: Request, channel: Channel, writer: StoreWriter) -> ExchangedDataset:
+def _run(request: Request, channel: Channel, writer: StoreWriter) -> ExchangedDataset:
     communicator = channel.communicator
     plan = local_plan(request, channel)
     with communicator.together():
@@ -114,8 +114,7 @@ def _carry_out(request: Request, channel: Channel, writer: StoreWriter) -> Excha
     description = transfer.run(channel, writer, request.progress)
     with communicator.together():
         description["keys"] = keys_to_json(plan.keys)
-        writer.write_manifest(description)
-    with (
-        communicator.together()
-    ):  # Only a rename is left, so the stores appear at nearly one moment.
+        writer.finish(description)
+    # Only a rename is left, so the stores of all ranks appear at nearly the same moment.
+    with communicator.together():
         return ExchangedDataset._of(transfer.source, writer.commit(), description)

@@ -22,7 +22,7 @@ class LocalPlan:
     """All positions are those in the dataset that was passed."""
 
     after: Partition
-    """By receiver. This rank's own entry lists what stays, ascending."""
+    """The samples for each receiver. This rank's own entry lists what stays, ascending."""
     pool: IntArray
     pool_seconds: float
     keys: Array
@@ -64,7 +64,7 @@ def _planned(counts: IntArray, request: Request, channel: Channel) -> IntArray:
     """Return this rank's moves. Only the planner sees the counts and moves of the others."""
     communicator = channel.communicator
     to_planner = np.tile(np.arange(communicator.size) == _PLANNER, (communicator.size, 1))
-    tables = channel.swap(to_planner, {_PLANNER: counts})
+    tables = channel.send_tables(to_planner, {_PLANNER: counts})
     moves_by_sender = {}
     with communicator.together():
         if communicator.rank == _PLANNER:
@@ -78,7 +78,7 @@ def _planned(counts: IntArray, request: Request, channel: Channel) -> IntArray:
                 links=request.links,
             )
             moves_by_sender = {sender: moves[moves[:, 0] == sender] for sender in tables}
-    return channel.swap(to_planner.T, moves_by_sender)[_PLANNER].reshape(-1, 4)
+    return channel.send_tables(to_planner.T, moves_by_sender)[_PLANNER].reshape(-1, 4)
 
 
 def _from_transition(

@@ -92,7 +92,7 @@ class Request:
         return {"common": common, "keys": keys_to_json(own_keys), "chunk": self.chunk_bytes}
 
     def agree(self, announcements: list[dict[str, Any]]) -> None:
-        """Raise if the ranks disagree. Otherwise raise_together ``keys`` and ``chunk_bytes``."""
+        """Raise if the ranks disagree. Otherwise set the common ``keys`` and ``chunk_bytes``."""
         if difference := describe_disagreement([each["common"] for each in announcements]):
             raise ValueError(f"all ranks must pass the same options, but {difference}")
         if self.keys is None:

@@ -9,15 +9,15 @@ import numpy as np
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._distributed.communicator import Communicator
 from torchfedshard.silo._dataset import ExchangedDataset
+from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, EncodedSink
 from torchfedshard.silo._encoding.raw import bytes_of
 from torchfedshard.silo._local_plan import LocalPlan
-from torchfedshard.silo._progress import progress_display
-from torchfedshard.silo._records import EncodedSamples, EncodedSender, EncodedSink
-from torchfedshard.silo._rows import Rows, RowSender, RowSink, layout_of, row_sinks
-from torchfedshard.silo._storage.store import StoreWriter
+from torchfedshard.silo._row_samples import RowSamples, RowSender, RowSink, layout_of, row_sinks
+from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import Channel
+from torchfedshard.silo._transport.progress import progress_bar
 
-# Each sample is followed by its metadata: its origin (two numbers), its cluster and its bytes.
+# After the samples comes a row for each: its origin (two numbers), its cluster and its size.
 _METADATA_WIDTH = 4
 
 
@@ -30,40 +30,37 @@ class SampleTransfer:
 
     def __init__(self, dataset: Any, plan: LocalPlan, communicator: Communicator) -> None:
         self._plan, self._communicator = plan, communicator
-        self._holder, self._origin = _opened(dataset, communicator.global_rank)
+        self._samples, self._origin = _samples_of(dataset, communicator.global_rank)
+        self.source = self._samples.source
         self._staying = plan.after[communicator.rank]
-        num_own = np.searchsorted(self._staying, len(self._holder.kept))
+        num_own = np.searchsorted(self._staying, len(self._samples.kept))
         self._own = self._staying[:num_own]
         by_receiver = dict(enumerate(plan.after)) | {communicator.rank: self._staying[num_own:]}
         self._outgoing = {receiver: each for receiver, each in by_receiver.items() if len(each)}
-
-    @property
-    def source(self) -> Any:
-        return self._holder.source
 
     def _announcement(self) -> dict[str, Any]:
         return {
             "own": len(self._own),
             "sent": [len(self._outgoing.get(rank, ())) for rank in range(self._communicator.size)],
             "pool_seconds": self._plan.pool_seconds,
-            "layout": self._holder.layout,
+            "layout": self._samples.layout,
         }
 
     def run(self, channel: Channel, writer: StoreWriter, progress: bool) -> dict[str, Any]:
         """Fill ``writer``, and return the description that goes with its files. A collective."""
-        communicator, holder = self._communicator, self._holder
-        everyone = communicator.gather(self._announcement())
-        counts = np.array([each["sent"] for each in everyone], np.int64)
+        communicator, samples = self._communicator, self._samples
+        announcements = communicator.gather(self._announcement())
+        counts = np.array([each["sent"] for each in announcements], np.int64)
         senders = sorted(
             counts[:, communicator.rank].nonzero()[0].tolist(), key=lambda s: s != communicator.rank
         )
         parts = counts[senders, communicator.rank].tolist()
-        alike = all(each["layout"] == everyone[0]["layout"] for each in everyone)
-        rows = holder if alike and isinstance(holder, Rows) else None
+        alike = all(each["layout"] == announcements[0]["layout"] for each in announcements)
+        rows = samples if alike and isinstance(samples, RowSamples) else None
 
         with communicator.together():
             streams = {
-                receiver: EncodedSender(holder, each) if rows is None else RowSender(rows, each)
+                receiver: EncodedSender(samples, each) if rows is None else RowSender(rows, each)
                 for receiver, each in self._outgoing.items()
             }
             sinks: Sequence[EncodedSink | RowSink] = (
@@ -71,9 +68,9 @@ class SampleTransfer:
                 if rows is None
                 else row_sinks(writer, rows, parts)
             )
-        is_first_here = communicator.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
-        with progress_display(int(counts.sum()), progress and is_first_here) as show:
-            channel.transfer(
+        is_leader = communicator.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
+        with progress_bar("exchange_samples", int(counts.sum()), progress and is_leader) as show:
+            channel.send_streams(
                 counts > 0,
                 streams,
                 dict(zip(senders, sinks, strict=True)),
@@ -85,20 +82,20 @@ class SampleTransfer:
                 receiver: self._metadata(self._outgoing[receiver], stream.lengths)
                 for receiver, stream in streams.items()
             }
-        came = channel.swap(counts > 0, metadata)
+        received = channel.send_tables(counts > 0, metadata)
 
         with communicator.together():
-            tables = [came[sender].reshape(-1, _METADATA_WIDTH) for sender in senders]
+            tables = [received[sender].reshape(-1, _METADATA_WIDTH) for sender in senders]
             for sender, count, table, sink in zip(senders, parts, tables, sinks, strict=True):
                 if len(table) != count or table[:, 3].sum() != sink.num_bytes:
-                    raise RuntimeError(f"what came from rank {sender} is not of the size it sent")
+                    raise RuntimeError(f"the data from rank {sender} has the wrong size")
             self._write_tables(writer, tables, with_lengths=rows is None)
             return {
-                "source_length": len(holder.source),
+                "source_length": len(samples.source),
                 "layout": None if rows is None else rows.layout,
                 "parts": parts,
-                "sizes": (counts.sum(axis=0) + [each["own"] for each in everyone]).tolist(),
-                "pool_latency": sum((each["pool_seconds"] for each in everyone), 0.0),
+                "sizes": (counts.sum(axis=0) + [each["own"] for each in announcements]).tolist(),
+                "pool_latency": sum((each["pool_seconds"] for each in announcements), 0.0),
             }
 
     def _metadata(self, positions: IntArray, lengths: IntArray) -> IntArray:
@@ -109,7 +106,7 @@ class SampleTransfer:
     ) -> None:
         metadata = np.concatenate([self._metadata(self._own, np.zeros_like(self._own)), *arrived])
         tables = {
-            "kept": self._holder.kept[self._own],
+            "kept": self._samples.kept[self._own],
             "origin": metadata[:, :2],
             "clusters": metadata[:, 2],
             "pool": np.searchsorted(self._staying, self._plan.pool),
@@ -122,12 +119,12 @@ class SampleTransfer:
             writer.write(name, 0, data)
 
 
-def _opened(dataset: Any, global_rank: int) -> tuple[EncodedSamples | Rows, IntArray]:
-    """Return what holds the samples of ``dataset``, and their origin."""
+def _samples_of(dataset: Any, global_rank: int) -> tuple[EncodedSamples | RowSamples, IntArray]:
+    """Return the samples of ``dataset``, and their origin."""
     if isinstance(dataset, ExchangedDataset):
-        return dataset._holder, dataset.origin
+        return dataset._samples, dataset.origin
     everything = np.arange(len(dataset))
     origin = np.column_stack([np.full_like(everything, global_rank), everything])
     if layout_of(dataset) is None:
         return EncodedSamples(dataset, everything, {}, [], everything[:0]), origin
-    return Rows(dataset, everything, {}, 0), origin
+    return RowSamples(dataset, everything, {}, 0), origin

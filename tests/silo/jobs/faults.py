@@ -22,17 +22,17 @@ CLUSTERS = [0, 1, 2] * 10
 THIRDS = np.full((3, 3), 1 / 3)
 
 
-class Tripwire:
-    """Calls ``trip`` in place of reading sample 20."""
+class Faulty:
+    """Calls ``fault`` in place of reading sample 20."""
 
-    def __init__(self, trip):
-        self.trip = trip
+    def __init__(self, fault):
+        self.fault = fault
 
     def __len__(self):
         return len(SAMPLES)
 
     def __getitem__(self, index):
-        return self.trip() if index == 20 else SAMPLES[index]
+        return self.fault() if index == 20 else SAMPLES[index]
 
 
 def contents(folder):
@@ -101,7 +101,7 @@ def check_a_plan_that_is_refused(rank, world_size, folder):
 
 def check_a_getitem_that_raises(rank, world_size, folder):
     for error in (KeyError("lost"), IndexError("lost"), StopIteration("lost")):
-        dataset = Tripwire(mock.Mock(side_effect=error)) if rank == 2 else SAMPLES
+        dataset = Faulty(mock.Mock(side_effect=error)) if rank == 2 else SAMPLES
         message = r"on rank 2: dataset\[20\] raised \w+\('lost'\)"
         raised = assert_fails_cleanly(folder, RuntimeError, message, dataset)
         assert rank != 2 or raised.__cause__.__cause__ is error
@@ -119,7 +119,7 @@ def check_samples_that_cannot_travel(rank, world_size, folder):
         (np.zeros(1, [("a", object)]), "is an array of"),
         (cyclic, "is nested more than 64 deep"),
     ]:
-        dataset = Tripwire(mock.Mock(return_value=(1, {"a": value}))) if rank == 0 else SAMPLES
+        dataset = Faulty(mock.Mock(return_value=(1, {"a": value}))) if rank == 0 else SAMPLES
         message = rf"on rank 0: dataset\[20\]\[1\]\['a'\]\S* {words}"
         assert_fails_cleanly(folder, TypeError, message, dataset)
 
@@ -138,7 +138,7 @@ def check_a_full_disk(rank, world_size, folder):
 
 
 def check_a_failure_at_the_last_step(rank, world_size, folder):
-    for function in ("os.fsync", "pathlib.Path.rename"):
+    for function in ("os.fsync", "os.replace"):
         with ExitStack() as stack:
             if rank == 2:
                 stack.enter_context(mock.patch(function, side_effect=OSError(errno.EIO, "broken")))
@@ -165,8 +165,8 @@ def check_damage_on_the_way(rank, world_size, folder):
 def check_a_stream_that_falls_short(rank, world_size, folder):
     with ExitStack() as stack:
         if rank == 1:
-            stack.enter_context(mock.patch("torchfedshard.silo._records.EncodedSink.write"))
-        assert_fails_cleanly(folder, RuntimeError, "on rank 1: what came from rank 0 is not of")
+            stack.enter_context(mock.patch("torchfedshard.silo._encoded_samples.EncodedSink.write"))
+        assert_fails_cleanly(folder, RuntimeError, "on rank 1: the data from rank 0 has the wrong")
 
 
 def check_an_existing_store(rank, world_size, folder):
@@ -196,6 +196,6 @@ def check_a_rank_killed_in_mid_transfer(rank, world_size, folder):
     group = dist.new_group()
     group.set_timeout(timedelta(seconds=5))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or torchrun would end the survivors first.
-    dataset = Tripwire(lambda: os.kill(os.getpid(), signal.SIGKILL)) if rank == 1 else earlier
+    dataset = Faulty(lambda: os.kill(os.getpid(), signal.SIGKILL)) if rank == 1 else earlier
     assert_fails_cleanly(folder, RuntimeError, "lost contact", dataset, group=group)
     assert list(earlier) == SAMPLES

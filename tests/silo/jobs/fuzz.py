@@ -1,4 +1,4 @@
-"""Feeds damaged records and stores to their readers, under a cap on memory and processor time.
+"""Feeds damaged samples and stores to their readers, under a cap on memory and processor time.
 
 Usage: fuzz.py ROUNDS SCRATCH_FOLDER. Only a ``ValueError`` may come of it.
 """
@@ -56,28 +56,28 @@ def with_odd_node(tree):
     return tree
 
 
-def record_of(outline, payload=b""):
+def encoded(outline, payload=b""):
     return len(outline).to_bytes(4, "little") + outline + payload
 
 
-def try_record(record):
+def try_decoding(data):
     try:
-        decode(np.frombuffer(record, np.uint8))
-        outcomes["records read"] += 1
+        decode(np.frombuffer(data, np.uint8))
+        outcomes["samples read"] += 1
     except ValueError:
-        outcomes["records refused"] += 1
+        outcomes["samples refused"] += 1
 
 
-def fuzz_records(rounds):
-    records = [b"".join(map(bytes, encode(value))) for value in specimens().values()]
+def fuzz_samples(rounds):
+    samples = [b"".join(map(bytes, encode(value))) for value in specimens().values()]
     for depth in (100, 900, 100_000):
-        try_record(record_of(b'["list",' * depth + b"0" + b"]" * depth))
+        try_decoding(encoded(b'["list",' * depth + b"0" + b"]" * depth))
     for _ in range(rounds):
-        record = rng.choice(records)
-        try_record(with_damaged_bytes(record))
-        end = 4 + int.from_bytes(record[:4], "little")
-        outline = json.dumps(with_odd_node(json.loads(record[4:end]))).encode()
-        try_record(record_of(outline, rng.choice((record[end:], b""))))
+        data = rng.choice(samples)
+        try_decoding(with_damaged_bytes(data))
+        end = 4 + int.from_bytes(data[:4], "little")
+        outline = json.dumps(with_odd_node(json.loads(data[4:end]))).encode()
+        try_decoding(encoded(outline, rng.choice((data[end:], b""))))
 
 
 def reseal(folder, content):
@@ -129,7 +129,7 @@ def main(rounds, scratch):
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**28,) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (60 + rounds // 1000,) * 2)
-    fuzz_records(rounds)
+    fuzz_samples(rounds)
     for kind in ("records", "rows"):
         fuzz_store(kind, rounds // 30, scratch / kind)
     print(json.dumps(outcomes))

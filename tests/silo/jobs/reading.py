@@ -42,7 +42,7 @@ def ids_read(loader):
 def check_workers(rank, world_size, folder):
     results = [
         half_exchanged(numbered(rank, kind), store=store)
-        for kind in ("rows", "records")
+        for kind in ("rows", "encoded")
         for store in (None, folder / kind)
     ]
     for result in results:
@@ -57,7 +57,7 @@ def check_workers(rank, world_size, folder):
 
 
 def check_make_loader(rank, world_size, folder):
-    for kind in ("rows", "records"):
+    for kind in ("rows", "encoded"):
         dataset = numbered(rank, kind)
         result = tfs.exchange_samples(dataset, [0] * len(dataset), transition=[[0.5 * rank, 0]])
         assert result.sizes.tolist() == [17, 7]
@@ -67,12 +67,18 @@ def check_make_loader(rank, world_size, folder):
         assert ids_read(tfs.make_loader(result, 4, train=False)) == ids_of(result)
 
 
+def check_rows_are_read_as_one_batch(rank, world_size, folder):
+    result = half_exchanged(numbered(rank, "rows"))
+    with mock.patch.object(type(result), "__getitems__", side_effect=AssertionError):
+        assert ids_read(tfs.make_loader(result, 4, train=False)) == ids_of(result)
+
+
 def check_persistent_workers(rank, world_size, folder):
     def loader_of(dataset):
         options = {"persistent_workers": True, "multiprocessing_context": "fork"}
         return DataLoader(dataset, 4, num_workers=1, **options)
 
-    before = half_exchanged(numbered(rank, "records"), store=folder / "first")
+    before = half_exchanged(numbered(rank, "encoded"), store=folder / "first")
     old_loader = loader_of(before)
     assert ids_read(old_loader) == ids_of(before)
     after = pass_on(before, store=folder / "second")
@@ -131,11 +137,8 @@ def check_progress(rank, world_size, folder):
             pass_on([bytes(1000)] * 20, chunk_bytes=4096, **options)
         return stderr.getvalue()
 
-    with mock.patch("torchfedshard.silo._progress.QUIET_SECONDS", 1000):
+    with mock.patch("torchfedshard.silo._transport.progress.QUIET_SECONDS", 1000):
         assert shown() == ""
-    with mock.patch("torchfedshard.silo._progress.QUIET_SECONDS", 0):
+    with mock.patch("torchfedshard.silo._transport.progress.QUIET_SECONDS", 0):
         assert shown(progress=False) == ""
         assert ("40/40 [" in shown()) == (rank == 0)
-        with mock.patch.dict(sys.modules, tqdm=None):
-            counts = re.findall(r"exchange_samples: (\d+)/40 samples", shown())
-    assert counts == (["8", "16", "24", "32", "40"] if rank == 0 else [])

@@ -6,6 +6,7 @@ import weakref
 
 import datasets
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from silo_job import (
@@ -206,11 +207,8 @@ def check_a_sub_group(rank, world_size, folder):
     members = list(range(1, world_size))
     group = dist.new_group(members)
     if rank not in members:
-        try:
+        with pytest.raises(ValueError, match="rank 0 is not in group"):
             tfs.exchange_samples([], [], group=group)
-        except ValueError as error:
-            message = str(error)
-        assert "rank 0 is not in group" in message
         return
     mirror = len(members) - 1 - members.index(rank)
     result = tfs.exchange_samples(

@@ -1,9 +1,9 @@
 """One sample as bytes, and back, without pickle.
 
-A record is the length of an outline (uint32, little-endian), the outline in JSON, and then the
-bytes of its arrays, images and byte strings in the order in which the outline names them. In the
-outline ``None``, bools, ints, floats and ASCII strings stand for themselves, and all else is a
-list that starts with a tag. Stores hold records, so a tag never changes its meaning.
+An encoded sample is the length of an outline (uint32, little-endian), the outline in JSON, and then
+the bytes of its arrays, images and byte strings in the order in which the outline names them. In
+the outline ``None``, bools, ints, floats and ASCII strings stand for themselves, and all else is a
+list that starts with a tag. Stores hold encoded samples, so a tag never changes its meaning.
 """
 
 import collections
@@ -49,28 +49,28 @@ class UnsupportedError(TypeError):
 
 
 def encode(sample: Any) -> Iterator[Piece]:
-    """Return the record in pieces. Large arrays are read as the pieces are, not copied first."""
-    writer = _Writer()
-    outline = json.dumps(writer.outline(sample, 0), separators=(",", ":")).encode()
-    return itertools.chain([len(outline).to_bytes(4, "little") + outline], *writer.payloads)
+    """Return the bytes in pieces. Large arrays are read as the pieces are, not copied first."""
+    encoder = _Encoder()
+    outline = json.dumps(encoder.outline(sample, 0), separators=(",", ":")).encode()
+    return itertools.chain([len(outline).to_bytes(4, "little") + outline], *encoder.payloads)
 
 
-def decode(record: Array) -> Any:
-    """Return the sample, which shares no memory with ``record``, or raise ``ValueError``."""
-    reader = _Reader(record)
+def decode(encoded: Array) -> Any:
+    """Return the sample, which shares no memory with ``encoded``, or raise ``ValueError``."""
+    decoder = _Decoder(encoded)
     try:
-        length = int.from_bytes(reader.take(4).tobytes(), "little")
-        sample = reader.value(json.loads(reader.take(length).tobytes()))
+        length = int.from_bytes(decoder.take(4).tobytes(), "little")
+        sample = decoder.value(json.loads(decoder.take(length).tobytes()))
     except (ImportError, MemoryError):
         raise
     except Exception as error:  # NumPy, torch and PIL each refuse nonsense in their own way.
-        raise ValueError(f"the record of a sample is damaged: {error!r}") from error
-    if reader.position != len(record):
-        raise ValueError("the record of a sample is damaged: it has bytes to spare")
+        raise ValueError(f"an encoded sample is damaged: {error!r}") from error
+    if decoder.position != len(encoded):
+        raise ValueError("an encoded sample is damaged: it has bytes to spare")
     return sample
 
 
-class _Writer:
+class _Encoder:
     def __init__(self) -> None:
         self.payloads: list[Iterable[Piece]] = []
 
@@ -148,24 +148,24 @@ class _Writer:
 
 def _is_supported(value: Any, depth: int) -> bool:
     try:
-        _Writer().outline(value, depth)
+        _Encoder().outline(value, depth)
     except UnsupportedError:
         return False
     return True
 
 
-class _Reader:
-    """Takes the bytes for each value before it allocates, so a record bounds what it can cost."""
+class _Decoder:
+    """Takes the bytes of each value before allocating it, so the input's size bounds the memory."""
 
-    def __init__(self, record: Array) -> None:
-        self._record = record
+    def __init__(self, encoded: Array) -> None:
+        self._encoded = encoded
         self.position = 0
 
     def take(self, size: int) -> Array:
-        if not 0 <= size <= len(self._record) - self.position:
+        if not 0 <= size <= len(self._encoded) - self.position:
             raise ValueError("it ends too soon")
         self.position += size
-        return self._record[self.position - size : self.position]
+        return self._encoded[self.position - size : self.position]
 
     def value(self, outline: Any) -> Any:
         if type(outline) in _SCALARS or type(outline) is str:

@@ -15,7 +15,7 @@ def pixel_bytes(mode: str, width: int, height: int) -> int:
     # PIL allocates for each row and column, also of an image without pixels.
     if width * height == 0 and max(width, height) > _LONGEST_EMPTY_SIDE:
         raise ValueError(f"an image without pixels cannot be {width} x {height}")
-    return (width * _bits_a_pixel(mode) + 7) // 8 * height
+    return (width * _bits_per_pixel(mode) + 7) // 8 * height
 
 
 def pixels_of(image: Any) -> Iterator[Piece]:
@@ -48,7 +48,7 @@ def image_from(
 
 
 @functools.cache
-def _bits_a_pixel(mode: str) -> int:
+def _bits_per_pixel(mode: str) -> int:
     return len(_pil().new(mode, (8, 1)).tobytes())
 
 

@@ -83,7 +83,7 @@ def bytes_of(array: Any) -> Array:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def pieces_of(array: Any) -> Iterator[Piece]:
+def pieces_of(array: Any) -> Iterator[Array]:
     """Yield :func:`bytes_of`, without ever copying much of a strided array or one on a GPU."""
     if array.nbytes <= PIECE_BYTES or array.ndim == 0:
         yield bytes_of(array)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._distributed.communicator import Communicator
-from torchfedshard.silo._checksum import crc32
 from torchfedshard.silo._encoding.raw import Piece, pieces_of
 
 # Before each round, each rank tells each other rank these numbers.
@@ -20,6 +20,10 @@ class RowSelection(NamedTuple):
 
     table: Array
     rows: IntArray
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.rows) * int(self.table.shape[1])
 
 
 class Sink(Protocol):
@@ -39,7 +43,7 @@ class Channel:
         self.communicator = communicator
         self._chunk_bytes = chunk_bytes
 
-    def transfer(
+    def send_streams(
         self,
         routes: Array,
         streams: Mapping[int, Iterable[Piece | RowSelection]],
@@ -47,62 +51,64 @@ class Channel:
         count_sent: Callable[[], int] = int,
         show_sent: Callable[[int], object] = int,
     ) -> None:
-        """Pour each stream into a sink of its receiver. If either raises, all ranks raise.
+        """Write each stream to its receiver's sink. If a stream or sink raises, all ranks do.
 
         Args:
             routes: Whether there is a stream, by sender and receiver. The same on all ranks.
             streams: This rank's, by receiver.
             sinks: This rank's, by sender.
-            count_sent: Says how far this rank is.
-            show_sent: Gets the sum of that over the ranks, in each round.
+            count_sent: Returns how many samples this rank has sent.
+            show_sent: Is called in each round with the sum of those counts over the ranks.
         """
         communicator, error = self.communicator, None
-        sharers = np.maximum(routes.sum(axis=1)[:, None], routes.sum(axis=0)).clip(min=1)
-        quotas = routes * (self._chunk_bytes // sharers).clip(min=1)
+        num_streams = np.maximum(routes.sum(axis=1)[:, None], routes.sum(axis=0)).clip(min=1)
+        quotas = routes * (self._chunk_bytes // num_streams).clip(min=1)
         out_quotas, in_quotas = quotas[communicator.rank], quotas[:, communicator.rank]
         with communicator.together():
-            inbox = np.empty(in_quotas.sum(), np.uint8)
-            outbox, spare = np.empty((2, out_quotas.sum()), np.uint8)
-            readers = {receiver: _Reader(streams[receiver]) for receiver in sorted(streams)}
-            told = _pack(readers, out_quotas, outbox)
+            in_buffer = np.empty(in_quotas.sum(), np.uint8)
+            out_buffer, next_buffer = np.empty((2, out_quotas.sum()), np.uint8)
+            readers = {receiver: _StreamReader(streams[receiver]) for receiver in sorted(streams)}
+            out_headers = _pack(readers, out_quotas, out_buffer)
 
         def swap_headers() -> IntArray:
-            told[:, _BUSY], told[:, _FAILED] = told[:, _SIZE].any(), error is not None
-            told[:, _PROGRESS] = count_sent()
-            return communicator.swap_rows(told)
+            out_headers[:, _BUSY] = out_headers[:, _SIZE].any()
+            out_headers[:, _FAILED] = error is not None
+            out_headers[:, _PROGRESS] = count_sent()
+            return communicator.swap_rows(out_headers)
 
-        heard = swap_headers()
-        while heard[:, _BUSY].any() and not heard[:, _FAILED].any():
-            in_sizes, out_sizes = heard[:, _SIZE], told[:, _SIZE]
+        in_headers = swap_headers()
+        while in_headers[:, _BUSY].any() and not in_headers[:, _FAILED].any():
+            in_sizes, out_sizes = in_headers[:, _SIZE], out_headers[:, _SIZE]
             if ((in_sizes < 0) | (in_sizes > in_quotas)).any():
                 raise RuntimeError(f"chunks of {in_sizes} bytes were announced, beyond the limit")
-            arrived, sent = _receive_buffer(inbox, in_sizes, sinks), outbox[: out_sizes.sum()]
-            outbox, spare = spare, outbox
+            received = _receive_buffer(in_buffer, in_sizes, sinks)
+            sent = out_buffer[: out_sizes.sum()]
+            out_buffer, next_buffer = next_buffer, out_buffer
             # An error waits for the next header, since the other ranks are in mid-round.
-            with communicator.all_to_all(arrived, sent, in_sizes.tolist(), out_sizes.tolist()):
+            with communicator.all_to_all(received, sent, in_sizes.tolist(), out_sizes.tolist()):
                 try:
-                    told = _pack(readers, out_quotas, outbox)
+                    out_headers = _pack(readers, out_quotas, out_buffer)
                 except Exception as caught:
                     error = error or caught
-                upcoming = swap_headers()  # Behind the data, its round trip costs nothing.
+                next_headers = swap_headers()  # Its round trip overlaps with the data.
             try:
                 if error is None:
-                    _unpack(arrived, heard, sinks)
-                show_sent(int(heard[:, _PROGRESS].sum()))
+                    _unpack(received, in_headers, sinks)
+                show_sent(int(in_headers[:, _PROGRESS].sum()))
             except Exception as caught:
                 error = error or caught
-            heard = upcoming
+            in_headers = next_headers
         communicator.raise_together(error)
 
-    def swap(self, routes: Array, tables: Mapping[int, IntArray]) -> dict[int, IntArray]:
-        """Send a table of integers along each route, and return those that came, flattened."""
-        came = {
+    def send_tables(self, routes: Array, tables: Mapping[int, IntArray]) -> dict[int, IntArray]:
+        """Send a table of integers along each route, and return those received, flattened."""
+        collectors = {
             sender: _Collector()
             for sender in routes[:, self.communicator.rank].nonzero()[0].tolist()
         }
         streams = {receiver: pieces_of(table.astype("<i8")) for receiver, table in tables.items()}
-        self.transfer(routes, streams, came)
-        return {sender: np.frombuffer(each.data, "<i8") for sender, each in came.items()}
+        self.send_streams(routes, streams, collectors)
+        return {sender: np.frombuffer(each.data, "<i8") for sender, each in collectors.items()}
 
 
 class _Collector:
@@ -116,27 +122,27 @@ class _Collector:
         self.data += data.data
 
 
-class _Reader:
+class _StreamReader:
     """Cuts a stream where asked, whatever pieces it comes in."""
 
     def __init__(self, stream: Iterable[Piece | RowSelection]) -> None:
         self._pieces = iter(stream)
-        self._put_back: list[Piece | RowSelection] = []
+        self._unread: list[Piece | RowSelection] = []
 
     def read_into(self, target: memoryview) -> int:
         """Return how many bytes there were: fewer than fit only at the end of the stream."""
         room = target
         while len(room):
-            piece = self._put_back.pop() if self._put_back else next(self._pieces, None)
+            piece = self._unread.pop() if self._unread else next(self._pieces, None)
             if piece is None:
                 break
             size = (
-                self._pick(piece, room)
+                self._copy_rows(piece, room)
                 if isinstance(piece, RowSelection)
                 else self._copy(piece, room)
             )
             room = room[size:]
-            del piece  # Or two samples would be in memory while the next is loaded.
+            del piece  # Free this sample before the next one is loaded.
         return len(target) - len(room)
 
     def _copy(self, piece: Piece, room: memoryview) -> int:
@@ -144,39 +150,40 @@ class _Reader:
         size = min(len(data), len(room))
         room[:size] = data[:size]
         if size < len(data):
-            self._put_back.append(np.asarray(data[size:]))
+            self._unread.append(np.asarray(data[size:]))
         return size
 
-    def _pick(self, piece: RowSelection, room: memoryview) -> int:
+    def _copy_rows(self, piece: RowSelection, room: memoryview) -> int:
         table, rows = piece
         width: int = table.shape[1]
         count = min(len(rows), len(room) // width)
         _native.copy_rows(table, rows[:count], np.asarray(room))
         if count < len(rows):
-            self._put_back += [RowSelection(table, rows[count + 1 :]), table[rows[count]]]
+            self._unread += [RowSelection(table, rows[count + 1 :]), table[rows[count]]]
         return count * width
 
 
-def _receive_buffer(inbox: Array, sizes: IntArray, sinks: Mapping[int, Sink]) -> Array:
+def _receive_buffer(in_buffer: Array, sizes: IntArray, sinks: Mapping[int, Sink]) -> Array:
     """Return where a round is received. It is one array, so only a lone sender saves the copy."""
     senders, total = np.flatnonzero(sizes).tolist(), int(sizes.sum())
     window = sinks[senders[0]].window(total) if len(senders) == 1 else None
-    return inbox[:total] if window is None else window
+    return in_buffer[:total] if window is None else window
 
 
-def _pack(readers: dict[int, _Reader], quotas: IntArray, outbox: Array) -> IntArray:
-    """Fill ``outbox`` with the next round, and return the header for each rank."""
-    told, start = np.zeros((len(quotas), len(_HEADER)), np.int64), 0
+def _pack(readers: dict[int, _StreamReader], quotas: IntArray, out_buffer: Array) -> IntArray:
+    """Fill ``out_buffer`` with the next round, and return the header for each rank."""
+    out_headers, start = np.zeros((len(quotas), len(_HEADER)), np.int64), 0
     for receiver, reader in readers.items():
-        size = reader.read_into(outbox[start : start + quotas[receiver]].data)
-        told[receiver, [_SIZE, _CHECKSUM]] = size, crc32(outbox[start : start + size])
+        size = reader.read_into(out_buffer[start : start + quotas[receiver]].data)
+        chunk = out_buffer[start : start + size]
+        out_headers[receiver, [_SIZE, _CHECKSUM]] = size, crc32(chunk.data)
         start += size
-    return told
+    return out_headers
 
 
-def _unpack(arrived: Array, heard: IntArray, sinks: Mapping[int, Sink]) -> None:
-    for sender, chunk in enumerate(np.split(arrived, heard[:-1, _SIZE].cumsum())):
-        if crc32(chunk) != heard[sender, _CHECKSUM]:
+def _unpack(received: Array, in_headers: IntArray, sinks: Mapping[int, Sink]) -> None:
+    for sender, chunk in enumerate(np.split(received, in_headers[:-1, _SIZE].cumsum())):
+        if crc32(chunk.data) != in_headers[sender, _CHECKSUM]:
             raise RuntimeError(f"a chunk from rank {sender} was damaged on the way; try again")
         if len(chunk):
             sinks[sender].write(chunk)

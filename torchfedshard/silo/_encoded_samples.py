@@ -1,4 +1,4 @@
-"""Samples of any kind, which travel and are kept as one record each."""
+"""Samples of any kind, each of which is encoded on its own to be sent and stored."""
 
 from bisect import bisect_right
 from collections.abc import Generator, Iterator, Mapping
@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
+from torchfedshard.data._batches import read_samples
 from torchfedshard.silo._encoding.codec import UnsupportedError, decode, encode
 from torchfedshard.silo._encoding.raw import Piece
-from torchfedshard.silo._storage.store import StoreWriter
+from torchfedshard.silo._storage.writing import StoreWriter
 
 
 class EncodedSamples:
-    """The ``kept`` samples of ``source``, then the records of each part in turn.
+    """The ``kept`` samples of ``source``, then the encoded samples of each part in turn.
 
-    A part is what one sender sent. ``lengths`` has the bytes of each record.
+    A part is what one sender sent. ``lengths`` has the size in bytes of each encoded sample.
     """
 
     layout = None
@@ -34,41 +35,39 @@ class EncodedSamples:
         self._offsets = offsets_of(lengths)
         spans = np.diff(self._offsets[self._firsts]).tolist()
         if spans != list(map(len, self._parts)) or (np.diff(self._offsets) <= 0).any():
-            raise ValueError("the records that arrived are not of the sizes that were sent")
+            raise ValueError("the samples that arrived do not have the sizes that were sent")
 
-    def sample(self, position: int) -> Any:
+    def read(self, position: int) -> Any:
         if position < len(self.kept):
             return self.source[int(self.kept[position])]
-        record = position - len(self.kept)
-        part = bisect_right(self._firsts, record) - 1
-        start, stop = self._offsets[record : record + 2] - self._offsets[self._firsts[part]]
+        arrival = position - len(self.kept)
+        part = bisect_right(self._firsts, arrival) - 1
+        start, stop = self._offsets[arrival : arrival + 2] - self._offsets[self._firsts[part]]
         return decode(self._parts[part][start:stop])
 
-    def samples(self, positions: IntArray) -> list[Any]:
+    def read_many(self, positions: IntArray) -> list[Any]:
         is_own = positions < len(self.kept)
-        read_many = getattr(self.source, "__getitems__", None)
-        if read_many is None or not is_own.any():
-            return [self.sample(position) for position in positions.tolist()]
-        own = iter(read_many(self.kept[positions[is_own]].tolist()))
-        return [next(own) if at < len(self.kept) else self.sample(at) for at in positions.tolist()]
+        indices = self.kept[positions[is_own]].tolist()
+        own = iter(read_samples(self.source, indices) if indices else ())
+        return [next(own) if at < len(self.kept) else self.read(at) for at in positions.tolist()]
 
 
 class EncodedSender:
-    """The records of some samples as one stream, each loaded when its turn comes."""
+    """Encodes some samples as one stream, and reads each only when it is needed."""
 
-    def __init__(self, holder: Any, positions: IntArray) -> None:
-        self._holder, self._positions = holder, positions
+    def __init__(self, samples: Any, positions: IntArray) -> None:
+        self._samples, self._positions = samples, positions
         self.lengths = np.zeros(len(positions), np.int64)
         self.num_sent = 0
 
     def __iter__(self) -> Iterator[Piece]:
         for at, position in enumerate(map(int, self._positions)):
-            self.lengths[at] = yield from self._record(position)
+            self.lengths[at] = yield from self._encoded(position)
             self.num_sent += 1
 
-    def _record(self, position: int) -> Generator[Piece, None, int]:
+    def _encoded(self, position: int) -> Generator[Piece, None, int]:
         try:
-            sample = self._holder.sample(position)
+            sample = self._samples.read(position)
         except Exception as error:
             raise RuntimeError(f"dataset[{position}] raised {error!r}") from error
         try:

@@ -1,4 +1,4 @@
-"""The samples of an ArrayDataset, which travel and are kept as the bare rows of its columns."""
+"""The samples of an ArrayDataset, which are sent and stored as the raw rows of its columns."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,9 +8,9 @@ import torch
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.data._array_dataset import ArrayDataset
-from torchfedshard.data._structure import map_columns, named_columns
-from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, Piece, bytes_of, pieces_of
-from torchfedshard.silo._storage.store import StoreWriter
+from torchfedshard.data._structure import map_columns, named_columns, samples_of
+from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, bytes_of, pieces_of
+from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import RowSelection
 
 _RUN_BYTES = 2**22
@@ -18,7 +18,7 @@ _RUN_BYTES = 2**22
 
 
 def layout_of(dataset: Any) -> list[Any] | None:
-    """Return the name, dtype and row shape of each column; ``None`` if rows cannot travel bare."""
+    """Return the name, dtype and row shape of each column; ``None`` if rows cannot be sent raw."""
     if type(dataset) is not ArrayDataset:  # A subclass may read its samples in another way.
         return None
     try:
@@ -28,7 +28,7 @@ def layout_of(dataset: Any) -> list[Any] | None:
         return None
 
 
-class Rows:
+class RowSamples:
     """The ``kept`` rows of ``source``, then ``num_arrived`` rows in one file for each column."""
 
     def __init__(
@@ -41,13 +41,16 @@ class Rows:
             for number, (_, own) in enumerate(named_columns(source.data, "data"))
         ]
 
-    def sample(self, position: int) -> Any:
+    def read(self, position: int) -> Any:
         if position < len(self.kept):
             return self.source[int(self.kept[position])]
         return self._gathered(np.array([position]))[0]
 
-    def samples(self, positions: IntArray) -> list[Any]:
-        return self._gathered(positions).__getitems__(range(len(positions)))
+    def read_many(self, positions: IntArray) -> list[Any]:
+        return samples_of(self.read_batch(positions))
+
+    def read_batch(self, positions: IntArray) -> Any:
+        return self._gathered(positions)[:]
 
     def _gathered(self, positions: IntArray) -> ArrayDataset:
         """Return just these rows as a dataset, which reads and transforms as the source does."""
@@ -59,54 +62,50 @@ class Rows:
 class RowSender:
     """Some rows as one stream: all of the first column, then all of the next."""
 
-    def __init__(self, rows: Rows, positions: IntArray) -> None:
+    def __init__(self, rows: RowSamples, positions: IntArray) -> None:
         self._columns, self._positions = rows.columns, positions
         self._row_bytes = sum(column.width for column in rows.columns)
         self.lengths = np.full(len(positions), self._row_bytes)
         self.num_sent = 0
 
-    def __iter__(self) -> Iterator[Piece | RowSelection]:
+    def __iter__(self) -> Iterator[Array | RowSelection]:
         sent = 0
         for column in self._columns:
             for piece in column.pieces(self._positions):
                 yield piece
-                sent += (
-                    len(piece.rows) * column.width
-                    if isinstance(piece, RowSelection)
-                    else len(piece)
-                )
+                sent += piece.nbytes
                 self.num_sent = sent // self._row_bytes
 
 
 class RowSink:
-    """Writes one sender's stream to its rows, ``first`` and the ``count`` from there."""
+    """Writes one sender's stream to ``count`` rows of each column, starting at row ``first``."""
 
-    def __init__(self, writer: StoreWriter, rows: Rows, first: int, count: int) -> None:
+    def __init__(self, writer: StoreWriter, rows: RowSamples, first: int, count: int) -> None:
         self._writer = writer
         self.num_bytes = 0
-        self._gaps = [
+        self._unwritten = [
             (_file_name(number), first * column.width, (first + count) * column.width)
             for number, column in enumerate(rows.columns)
             if column.width
         ]
 
     def window(self, size: int) -> Array | None:
-        for name, start, stop in self._gaps[:1]:
+        for name, start, stop in self._unwritten[:1]:
             if size <= stop - start:
                 return self._writer.window(name, start, size)
         return None
 
     def write(self, data: Array) -> None:
         self.num_bytes += len(data)
-        while len(data) and self._gaps:
-            name, start, stop = self._gaps.pop(0)
+        while len(data) and self._unwritten:
+            name, start, stop = self._unwritten.pop(0)
             fitting, data = data[: stop - start], data[stop - start :]
             self._writer.write(name, start, fitting)
             if start + len(fitting) < stop:
-                self._gaps.insert(0, (name, start + len(fitting), stop))
+                self._unwritten.insert(0, (name, start + len(fitting), stop))
 
 
-def row_sinks(writer: StoreWriter, rows: Rows, part_sizes: list[int]) -> list[RowSink]:
+def row_sinks(writer: StoreWriter, rows: RowSamples, part_sizes: list[int]) -> list[RowSink]:
     firsts = offsets_of(np.array(part_sizes, np.int64)).tolist()
     for number, column in enumerate(rows.columns):
         writer.create(_file_name(number), firsts[-1] * column.width)
@@ -124,7 +123,7 @@ class _Column:
         values = form.holding(self._bytes(positions))
         return values.to(self._own.device) if isinstance(values, torch.Tensor) else values
 
-    def pieces(self, positions: IntArray) -> Iterator[Piece | RowSelection]:
+    def pieces(self, positions: IntArray) -> Iterator[Array | RowSelection]:
         if self.width == 0:
             return
         run_rows = max(1, _RUN_BYTES // max(self.width, 256))
@@ -139,7 +138,7 @@ class _Column:
                 for position in run.tolist():
                     yield from self._wide_row(position)
 
-    def _wide_row(self, position: int) -> Iterator[Piece]:
+    def _wide_row(self, position: int) -> Iterator[Array]:
         if position < len(self._kept):
             return pieces_of(self._own[int(self._kept[position]), ...])
         return pieces_of(self._arrived[position - len(self._kept)])
