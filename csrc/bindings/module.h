@@ -7,6 +7,7 @@ namespace tfs::python {
 
 void bind_block_iterator(pybind11::module_& module);
 void bind_grouping(pybind11::module_& module);
+void bind_memory_map(pybind11::module_& module);
 void bind_ordering(pybind11::module_& module);
 void bind_partitioning(pybind11::module_& module);
 void bind_records(pybind11::module_& module);

@@ -47,7 +47,8 @@ def test_it_reports_progress_and_then_finds_the_entry(prepare, tmp_path):
     flags = ["--keep-labels", "1, 3", "--flatten", "--one-hot"]
     status, folder, log = prepare(tmp_path / "data", *flags)
     assert status == 0
-    assert (log[0], log[-2]) == ("  0% (0 of 40 samples)", "100% (40 of 40 samples)")
+    assert " 0/40 " in log[1]
+    assert " 40/40 " in log[-2]
     assert log[-1] == "Wrote 2 clients of 10 to 10 samples, and 20 test samples, in"
     items, labels = (np.load(folder / "test" / name) for name in ("items.npy", "labels.npy"))
     np.testing.assert_array_equal(items, np.float32(IMAGES[1::2].reshape(20, 6)) / 255)

@@ -10,7 +10,7 @@ import numpy as np
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import PathLike, as_path
-from torchfedshard._formats.gzip import open_unpacked
+from torchfedshard._formats.gzip import open_decompressed
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _MAX_RANK = 32  # NumPy 1's limit.
@@ -19,20 +19,20 @@ _BLOCK_BYTES = 2**22
 
 
 def is_idx(head: bytes) -> bool:
-    """Tell whether a file that starts with these bytes, once unpacked, is IDX."""
+    """Tell whether a file that starts with these bytes, once decompressed, is IDX."""
     return len(head) >= 4 and head[:2] == b"\0\0" and head[2] in _TYPES and head[3] <= _MAX_RANK
 
 
 def read_idx_shape(path: Path) -> tuple[int, ...]:
     """Return the shape that the file claims, without reading its data."""
-    with open_unpacked(path) as file:
+    with open_decompressed(path) as file:
         return _read_header(file, path)[1]
 
 
 def read_idx(path: PathLike) -> Array:
     """Return the array in an IDX file, gzipped or not: writable, and in native byte order."""
     path = as_path(path)
-    with open_unpacked(path) as file:
+    with open_decompressed(path) as file:
         dtype, shape = _read_header(file, path)
         claimed = math.prod(shape) * dtype.itemsize
         data = bytearray()  # It grows with what is really there, never with what is claimed.

@@ -4,10 +4,14 @@ import argparse
 import sys
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 import torchfedshard
 from torchfedshard._core.arrays import Array
@@ -17,7 +21,6 @@ from torchfedshard.cli._schemes import add_scheme_arguments, partitioner_from
 
 _Splits = dict[str, tuple[Array, Array]]
 _IDX_PREFIXES = {"train": ("train",), "test": ("t10k", "test")}
-_PROGRESS_STEPS = 10
 
 
 def add_parser(subparsers: Any) -> None:
@@ -57,18 +60,19 @@ def add_parser(subparsers: Any) -> None:
 def _run(args: argparse.Namespace) -> None:
     partitioner = partitioner_from(args)
     splits = _read_idx_folder(args.source) if args.source.is_dir() else _read_npz(args.source)
-    data = torchfedshard.preprocess(
-        splits["train"],
-        splits["test"],
-        valid=splits.get("valid"),
-        partitioner=partitioner,
-        keep_labels=_labels_named(args.keep_labels, splits["train"][1]),
-        flatten=args.flatten,
-        value_range=args.value_range,
-        one_hot=args.one_hot,
-        cache_dir=args.output,
-        progress=_Progress(),
-    )
+    with _progress_bar() as progress:
+        data = torchfedshard.preprocess(
+            splits["train"],
+            splits["test"],
+            valid=splits.get("valid"),
+            partitioner=partitioner,
+            keep_labels=_labels_named(args.keep_labels, splits["train"][1]),
+            flatten=args.flatten,
+            value_range=args.value_range,
+            one_hot=args.one_hot,
+            cache_dir=args.output,
+            progress=progress,
+        )
     sizes = data.partition.sizes
     print(
         f"{'Found' if data.from_cache else 'Wrote'} {len(sizes):,} clients of {sizes.min():,} to "
@@ -78,21 +82,12 @@ def _run(args: argparse.Namespace) -> None:
     print(data.folder)
 
 
-class _Progress:
-    """One line that is redrawn on a terminal; in a log, a line for each tenth."""
-
-    def __init__(self) -> None:
-        self._redraws = sys.stderr.isatty()
-        self._step = -1
-
-    def __call__(self, done: int, total: int) -> None:
-        fraction = done / total if total else 1
-        step = int(fraction * (100 if self._redraws else _PROGRESS_STEPS))
-        if step > self._step:
-            self._step = step
-            end = "\r" if self._redraws and done < total else "\n"
-            line = f"{int(100 * fraction):3}% ({done:,} of {total:,} samples)"
-            print(line, end=end, file=sys.stderr, flush=True)
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], object]]:
+    """The bar appears at the first report, so a run that finds its result shows none."""
+    with ExitStack() as stack:
+        bar = cache(lambda total: stack.enter_context(tqdm(total=total, unit=" samples")))
+        yield lambda done, total: bar(total).update(done - bar(total).n)
 
 
 def _value_range(text: str) -> tuple[float, float] | None:

@@ -40,7 +40,7 @@ class ArrayDataset(Dataset[Any]):
                 f"batch_transform must be a function, not {reprlib.repr(batch_transform)}"
             )
         self._batch_transform = batch_transform
-        self._adopt(_checked(data, "data"))
+        self._set_data(_checked(data, "data"))
 
     @property
     def data(self) -> Any:
@@ -78,24 +78,24 @@ class ArrayDataset(Dataset[Any]):
         return f"ArrayDataset({self._size:,} samples; {columns})"
 
     def __getstate__(self) -> dict[str, Any]:
-        def portable(column: Any) -> Any:
+        def picklable(column: Any) -> Any:
             view = self._views[id(column)]
             return view if view is not None and view.is_current() else column
 
-        state = vars(self) | {"_data": map_columns(portable, self._data)}
+        state = vars(self) | {"_data": map_columns(picklable, self._data)}
         del state["_views"], state["_gather"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._adopt(self._data)
+        self._set_data(self._data)
 
     def __copy__(self) -> "ArrayDataset":
         duplicate = object.__new__(type(self))
         vars(duplicate).update(vars(self))
         return duplicate
 
-    def _adopt(self, data: Any) -> None:
+    def _set_data(self, data: Any) -> None:
         (first_name, first), *others = columns = list(named_columns(data, "data"))
         for name, column in others:
             if len(column) != len(first):

@@ -1,15 +1,15 @@
 """Keeps memory-mapped arrays mapped: when they are pickled, and when there are thousands."""
 
-import contextlib
-import mmap
 import os
-import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._core.files import PathLike
+from torchfedshard._formats.memory_map import map_file
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,10 @@ class MappedView:
         root = array
         while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
             root = root.base
-        if not (isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)):
-            return None
         # Changes to a copy-on-write map never reach its file.
-        if root.filename is None or root.mode == "c" or array.size == 0:
+        if not (isinstance(root, np.memmap) and root.filename and root.mode != "c" and array.size):
             return None
-        path = os.fspath(root.filename)
+        path = str(root.filename)
         if (file_id := _file_id(path)) is None:
             return None
         offset = root.offset + array.ctypes.data - root.ctypes.data
@@ -50,23 +48,17 @@ class MappedView:
         return _map, (self.path, self.mode, self.offset, self.dtype, self.shape, self.strides)
 
 
-def allow_open_files(count: int) -> None:
-    """Raise the soft limit on open files, if ``count`` maps would use more than half of it."""
-    if sys.platform == "win32":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < 2 * count:
-        wanted = 2 * count if hard < 0 else min(2 * count, hard)
-        with contextlib.suppress(ValueError, OSError):  # macOS has a lower, unstated ceiling.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+def map_saved_array(path: Path) -> Array:
+    """Return what ``np.load(path, mmap_mode="r")`` does, without keeping the file open."""
+    loaded = np.load(path, mmap_mode="r")
+    return _map(path, "r", loaded.offset, loaded.dtype, loaded.shape, loaded.strides)
 
 
-def _map(
-    path: str, mode: Any, offset: int, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> Array:
-    return np.ndarray(shape, dtype, np.memmap(path, mode=mode), offset, strides)
+def _map(path: PathLike, mode: str, offset: int, dtype: Any, shape: Any, strides: Any) -> Array:
+    data = map_file(path, writable=mode == "r+")[0]
+    array = np.ndarray.__new__(np.memmap, shape, dtype, data, offset, strides)
+    array.filename, array.mode, array.offset = os.fspath(path), mode, offset
+    return array
 
 
 def _file_id(path: str) -> tuple[int, int] | None:

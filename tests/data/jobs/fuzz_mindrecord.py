@@ -11,7 +11,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import torchfedshard as tfs
+import numpy as np
+
+from torchfedshard._formats.mindrecord.reader import MindRecordReader
 
 FIXTURES = Path(__file__).parents[1] / "mindrecord"
 NUMBERS = [0, 1, -1, 7, 255, 2**15, 2**31 - 1, 2**31, 2**32, 2**62, 2**63 - 1, 2**63, 2**64 - 1]
@@ -81,15 +83,18 @@ def main(folder, cases, seed="0"):
         path for path in sorted(FIXTURES.glob("[bc]*/*.mindrecord*")) if "no_" not in path.name
     ]
     originals = {Path(shutil.copy(source, folder)): source.read_bytes() for source in sources}
-    rng, outcomes, open_dataset = random.Random(int(seed)), Counter(), tfs.MindRecordDataset
+    rng, outcomes = random.Random(int(seed)), Counter()
     cap_resources()
     for _ in range(int(cases)):
         path = rng.choice(list(originals))
         path.write_bytes(mutated(rng, originals[path]))
         try:
-            dataset = open_dataset(path)
-            assert len(list(dataset.__getitems__(range(len(dataset))))) == len(dataset)
-            assert len(dataset.column(rng.choice(dataset.columns))) == len(dataset)
+            reader = MindRecordReader(path)
+            columns = reader.find_columns(reader.schema, "columns")
+            reader.scan(columns)
+            batch = reader.read(np.arange(reader.num_rows), columns)
+            assert {len(values) for values in batch.values()} == {reader.num_rows}
+            assert len(reader.read_column(rng.choice(columns).name)) == reader.num_rows
             outcomes["read"] += 1
         except ValueError as error:
             if folder not in str(error):

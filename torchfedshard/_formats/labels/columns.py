@@ -11,30 +11,30 @@ import numpy as np
 from torchfedshard._core.arrays import Array
 from torchfedshard._formats.labels.limits import check_rows
 
-Column: TypeAlias = str | int | None
+ColumnKey: TypeAlias = str | int | None
 
 _USUAL_NAMES = ("label", "labels", "target", "targets", "class", "y")
 _HOW = "column= or --column"
 
 
-def places_of(column: str | None, names: Sequence[str]) -> list[int]:
+def positions_of(column: str | None, names: Sequence[str]) -> list[int]:
     """Return where ``names`` has the column or, for None, a name that is usual for labels."""
     if column in names:
-        return [place for place, name in enumerate(names) if name == column]
+        return [position for position, name in enumerate(names) if name == column]
     wanted = _USUAL_NAMES if column is None else (column.strip().casefold(),)
-    return [place for place, name in enumerate(names) if name.strip().casefold() in wanted]
+    return [position for position, name in enumerate(names) if name.strip().casefold() in wanted]
 
 
-def choose_column(column: Column, names: Sequence[str], path: Path) -> int:
+def choose_column(column: ColumnKey, names: Sequence[str], path: Path) -> int:
     if isinstance(column, int) or (column is None and len(names) == 1):
         return numbered_column(column, len(names), path)
-    places = places_of(column, names)
-    if len(places) == 1:
-        return places[0]
-    if places:
-        rivals = listed([names[place] for place in places])
+    positions = positions_of(column, names)
+    if len(positions) == 1:
+        return positions[0]
+    if positions:
+        matches = listed([names[position] for position in positions])
         raise ValueError(
-            f"{path} has several columns that fit: {rivals}; pick one with {_HOW}, by its exact "
+            f"{path} has several columns that fit: {matches}; pick one with {_HOW}, by its exact "
             "name or its number from 0"
         )
     problem = (
@@ -46,7 +46,7 @@ def choose_column(column: Column, names: Sequence[str], path: Path) -> int:
     )
 
 
-def numbered_column(column: Column, width: int, path: Path) -> int:
+def numbered_column(column: ColumnKey, width: int, path: Path) -> int:
     if column is None and width == 1:
         return 0
     if not isinstance(column, int) or column >= width:
@@ -58,16 +58,16 @@ def numbered_column(column: Column, width: int, path: Path) -> int:
     return column
 
 
-def column_of_array(array: Array, column: Column, path: Path) -> Array:
+def column_of_array(array: Array, column: ColumnKey, path: Path) -> Array:
     """Return a copy of one column of a vector, a table or a structured array."""
     if array.dtype.names:
         array = array[array.dtype.names[choose_column(column, array.dtype.names, path)]]
         column = None
-    place = column_of_shape(array.shape, column, path)
-    return np.array(array if array.ndim == 1 else array[:, place])
+    position = column_of_shape(array.shape, column, path)
+    return np.array(array if array.ndim == 1 else array[:, position])
 
 
-def column_of_shape(shape: tuple[int, ...], column: Column, path: Path) -> int:
+def column_of_shape(shape: tuple[int, ...], column: ColumnKey, path: Path) -> int:
     if len(shape) not in (1, 2):
         raise ValueError(
             f"{path} holds an array of shape {shape}, but labels have one or two dimensions; "

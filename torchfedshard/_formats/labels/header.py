@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchfedshard._formats.labels.columns import (
-    Column,
+    ColumnKey,
     choose_column,
     listed,
     numbered_column,
-    places_of,
+    positions_of,
 )
 from torchfedshard._formats.labels.rows import PATH_LIKE, Row, most_common_width
 from torchfedshard._formats.labels.values import is_number
@@ -26,14 +26,14 @@ _SAY_WHICH = (
 class Layout:
     """What the top of a table shows."""
 
-    place: int
+    position: int
     width: int
     is_single_column: bool
     header: Row | None
     rows: list[Row]  # The rest of the top, below the header.
 
 
-def find_layout(top: list[Row], column: Column, header: bool | None, path: Path) -> Layout:
+def find_layout(top: list[Row], column: ColumnKey, header: bool | None, path: Path) -> Layout:
     filled = [row for row in top if _used_width(row[1])]
     if not filled:
         raise ValueError(f"{path} has no labels: it is empty, or starts with blank lines only")
@@ -47,13 +47,13 @@ def find_layout(top: list[Row], column: Column, header: bool | None, path: Path)
         if not width:
             raise ValueError(f"{path} has no labels below its header")
         if _used_width(cells) > width or len(cells) < used:
-            raise ragged(names, width, path)
-        place = choose_column(column, [name.strip() for name in cells[:used]], path)
-        if isinstance(column, int) and used == 2 and not places_of(None, cells):
+            raise width_error(names, width, path)
+        position = choose_column(column, [name.strip() for name in cells[:used]], path)
+        if isinstance(column, int) and used == 2 and not positions_of(None, cells):
             _refuse_half_named_header(top[: top.index(names)], path)
     else:
-        place = _place_without_header(filled, column, header, used, width, path)
-    return Layout(place, width, used == 1, names, rows)
+        position = _position_without_header(filled, column, header, used, width, path)
+    return Layout(position, width, used == 1, names, rows)
 
 
 def starts_with_header(texts: list[str], first_recurs: bool, layout: Layout, path: Path) -> bool:
@@ -72,18 +72,18 @@ def starts_with_header(texts: list[str], first_recurs: bool, layout: Layout, pat
     elif _is_name_above_numbers(texts):
         if texts[0].casefold() not in _MISSING and _NAME.match(texts[0]):
             return True
-    elif len(first) > 1 and _names_a_like_file(first[0], [cells[0] for _, cells in below]):
+    elif len(first) > 1 and _is_file_name_like(first[0], [cells[0] for _, cells in below]):
         return False
     raise ValueError(
         f"{path}, line {line}: {listed(first)} may be a header or a sample; {_SAY_WHICH}"
     )
 
 
-def check_inferred_header(texts: list[str], layout: Layout, column: Column, path: Path) -> None:
+def check_inferred_header(texts: list[str], layout: Layout, column: ColumnKey, path: Path) -> None:
     """Refuse a header that the labels below it put in doubt."""
     assert layout.header is not None
     line, names = layout.header
-    name = names[layout.place].strip()
+    name = names[layout.position].strip()
     if not isinstance(column, str) and name in texts:
         raise ValueError(
             f"{path}, line {line}: {name!r} may be a column name or a label; {_SAY_WHICH}"
@@ -99,7 +99,7 @@ def _is_name_above_numbers(texts: list[str]) -> bool:
     return len(texts) > 1 and not is_number(texts[0]) and all(map(is_number, texts[1:]))
 
 
-def ragged(row: Row, width: int, path: Path) -> ValueError:
+def width_error(row: Row, width: int, path: Path) -> ValueError:
     line, cells = row
     return ValueError(
         f"{path}, line {line}: expected {width} cell{'s' * (width != 1)} as in the other rows, "
@@ -113,14 +113,14 @@ def _used_width(cells: list[str]) -> int:
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-def _find_header(top: list[Row], used: int, column: Column, is_promised: bool) -> Row | None:
+def _find_header(top: list[Row], used: int, column: ColumnKey, has_header: bool) -> Row | None:
     """Return the row that names the column, looking past nothing but titles."""
     candidates = _possible_headers(top, used)
     for row in candidates:
         cells = row[1][column : column + 1] if isinstance(column, int) else row[1]
-        if places_of(column if isinstance(column, str) else None, cells):
+        if positions_of(column if isinstance(column, str) else None, cells):
             return row
-    return candidates[0] if is_promised and candidates else None
+    return candidates[0] if has_header and candidates else None
 
 
 def _possible_headers(top: list[Row], used: int) -> list[Row]:
@@ -150,8 +150,8 @@ def _refuse_half_named_header(above: list[Row], path: Path) -> None:
         )
 
 
-def _place_without_header(
-    filled: list[Row], column: Column, header: bool | None, used: int, width: int, path: Path
+def _position_without_header(
+    filled: list[Row], column: ColumnKey, header: bool | None, used: int, width: int, path: Path
 ) -> int:
     if isinstance(column, int) or (column is None and used == 1):
         return numbered_column(column or 0, width, path)
@@ -164,7 +164,7 @@ def _place_without_header(
     raise ValueError(f"{path} has no header among its first rows; pick a column by number from 0")
 
 
-def _names_a_like_file(name: str, others: list[str]) -> bool:
+def _is_file_name_like(name: str, others: list[str]) -> bool:
     suffix = Path(name).suffix
     return bool(PATH_LIKE.match(suffix)) and all(Path(other).suffix == suffix for other in others)
 

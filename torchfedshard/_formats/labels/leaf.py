@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array
-from torchfedshard._formats.labels.columns import Column, choose_column
+from torchfedshard._formats.labels.columns import ColumnKey, choose_column
 from torchfedshard._formats.labels.text import open_text
 
 _COLUMNS = ("y", "user")
 
 
-def read_leaf(files: list[Path], column: Column) -> Array:
+def read_leaf(files: list[Path], column: ColumnKey) -> Array:
     """Return the labels or the user of each sample: file by file, then user by user."""
     wants_users = _COLUMNS[choose_column(column, _COLUMNS, files[0])] == "user"
     values: list[Any] = []
@@ -52,11 +52,11 @@ def _labels_by_user(document: Any, path: Path) -> list[tuple[Any, list[Any]]]:
     stated = document.get("num_samples")
     if stated is not None and (not isinstance(stated, list) or len(stated) != len(users)):
         raise ValueError(f'{path} must have one number in "num_samples" for each user')
-    for place, user in enumerate(users):
+    for position, user in enumerate(users):
         entry = data[str(user)]
         if not isinstance(entry, dict) or not isinstance(entry.get("y"), list):
             raise ValueError(f'{path} has no list "y" for the user {reprlib.repr(user)}')
-        counts = [stated[place]] if stated else []
+        counts = [stated[position]] if stated else []
         counts += [len(entry["x"])] if isinstance(entry.get("x"), range) else []
         for count in counts:
             if count != len(entry["y"]):

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from torchfedshard._core.arrays import Array
-from torchfedshard._formats.labels.columns import Column, choose_column
-from torchfedshard._formats.mindrecord.sets import read_headers
-from torchfedshard.data._mindrecord_dataset import MindRecordDataset
+from torchfedshard._formats.labels.columns import ColumnKey, choose_column
+from torchfedshard._formats.memory_map import map_file
+from torchfedshard._formats.mindrecord.reader import MindRecordReader
 
 
 def is_mindrecord(path: Path, head: bytes) -> bool:
@@ -18,15 +18,10 @@ def may_share_set(source: Path, other: Path) -> bool:
     paths = (source, other)
     if not all(map(Path.is_file, paths)) or not source.parent.samefile(other.parent):
         return False
-    return all(is_mindrecord(path, _head(path)) for path in paths)
+    return all(is_mindrecord(path, bytes(map_file(path)[0][:9])) for path in paths)
 
 
-def read_mindrecord(path: Path, column: Column) -> Array:
-    names = sorted(read_headers(path)[0].columns)
-    name = names[choose_column(column, names, path)]
-    return MindRecordDataset(path, [name]).column(name)
-
-
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(9)
+def read_mindrecord(path: Path, column: ColumnKey) -> Array:
+    reader = MindRecordReader(path)
+    names = list(reader.schema)
+    return reader.read_column(names[choose_column(column, names, path)])

@@ -6,11 +6,11 @@ import numpy as np
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.extras import import_extra
-from torchfedshard._formats.labels.columns import Column, choose_column
+from torchfedshard._formats.labels.columns import ColumnKey, choose_column
 from torchfedshard._formats.labels.limits import check_rows
 
 
-def read_parquet(path: Path, column: Column) -> Array:
+def read_parquet(path: Path, column: ColumnKey) -> Array:
     arrow = import_extra("pyarrow", extra="parquet", purpose="Reading Parquet")
     parquet = import_extra("pyarrow.parquet", extra="parquet", purpose="Reading Parquet")
     with path.open("rb") as file:  # Given a name, Arrow might take it for a URL.

@@ -1,15 +1,14 @@
 """Tells the format of a label file from its first bytes, and calls its reader."""
 
-import codecs
+import json
 from pathlib import Path
 
 from torchfedshard._core.arguments import as_flag, as_int
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import PathLike, as_path
-from torchfedshard._formats.gzip import open_unpacked
-from torchfedshard._formats.idx import is_idx
-from torchfedshard._formats.labels.columns import Column, column_of_array
-from torchfedshard._formats.labels.idx import read_idx_column
+from torchfedshard._formats.gzip import open_decompressed
+from torchfedshard._formats.idx import is_idx, read_idx, read_idx_shape
+from torchfedshard._formats.labels.columns import ColumnKey, column_of_array, column_of_shape
 from torchfedshard._formats.labels.image_folder import read_image_folder
 from torchfedshard._formats.labels.leaf import read_leaf
 from torchfedshard._formats.labels.mindrecord import is_mindrecord, read_mindrecord
@@ -17,7 +16,7 @@ from torchfedshard._formats.labels.npy import map_npy
 from torchfedshard._formats.labels.parquet import read_parquet
 from torchfedshard._formats.labels.table import read_table
 from torchfedshard._formats.labels.text import suffix_of
-from torchfedshard._formats.labels.values import settled
+from torchfedshard._formats.labels.values import typed_labels
 
 
 def read_labels(
@@ -44,24 +43,25 @@ def read_labels(
     if column is not None and not isinstance(column, str):
         column = as_int(column, "column")
     header = None if header is None else as_flag(header, "header")
-    kind = _format_of(path)
-    if kind == "text":
-        return settled(read_table(path, column, header), path)
+    file_format = _format_of(path)
+    if file_format == "text":
+        return typed_labels(read_table(path, column, header), path)
     if header is not None:
-        raise ValueError(f"header applies to text tables, but {path} is {kind}; leave it out")
-    return settled(_read_other(kind, path, column), path)
+        raise ValueError(f"header applies to text tables, but {path} is {file_format}; omit it")
+    return typed_labels(_read_other(file_format, path, column), path)
 
 
-def _read_other(kind: str, path: Path, column: Column) -> Array:
-    if kind == "NumPy":
+def _read_other(file_format: str, path: Path, column: ColumnKey) -> Array:
+    if file_format == "NumPy":
         return column_of_array(map_npy(path), column, path)
-    if kind == "IDX":
-        return read_idx_column(path, column)
-    if kind == "Parquet":
+    if file_format == "IDX":
+        column_of_shape(read_idx_shape(path), column, path)  # Refuses images before reading them.
+        return column_of_array(read_idx(path), column, path)
+    if file_format == "Parquet":
         return read_parquet(path, column)
-    if kind == "MindRecord":
+    if file_format == "MindRecord":
         return read_mindrecord(path, column)
-    if kind == "JSON":
+    if file_format == "JSON":
         return read_leaf(sorted(path.glob("*.json")) if path.is_dir() else [path], column)
     if column is not None:
         raise ValueError(f"{path} is an image folder, which has no column {column!r}; leave it out")
@@ -72,7 +72,7 @@ def _format_of(path: Path) -> str:
     if path.is_dir():
         has_classes = any(map(Path.is_dir, path.iterdir()))
         return "JSON" if any(path.glob("*.json")) and not has_classes else "an image folder"
-    with open_unpacked(path) as file:
+    with open_decompressed(path) as file:
         head = file.read(64)
     suffix = suffix_of(path)
     if head.startswith(b"\x93NUMPY") or suffix == ".npy":
@@ -83,5 +83,5 @@ def _format_of(path: Path) -> str:
         return "MindRecord"
     if is_idx(head):
         return "IDX"
-    opening = b"".join(head.removeprefix(codecs.BOM_UTF8).split())
-    return "JSON" if suffix in (".json", ".jsonl") or opening.startswith(b'{"') else "text"
+    opening = "".join(head.decode(json.detect_encoding(head), "replace").split())
+    return "JSON" if suffix in (".json", ".jsonl") or opening.startswith('{"') else "text"

@@ -81,11 +81,11 @@ def _find_separator(sample: list[str], path: Path) -> str:
     suffix = suffix_of(path)
     scores = {separator: _regular_rows(sample, separator) for separator in _SEPARATORS}
     if best := max(scores.values()):
-        rivals = [separator for separator in _SEPARATORS if scores[separator] == best]
-        if len(rivals) == 1 or rivals[1] == "|" or (rivals[0] == "\t" and suffix != ".csv"):
-            return rivals[0]
+        matches = [separator for separator in _SEPARATORS if scores[separator] == best]
+        if len(matches) == 1 or matches[1] == "|" or (matches[0] == "\t" and suffix != ".csv"):
+            return matches[0]
         raise ValueError(
-            f"{path} could be separated by {rivals[0]!r} or by {rivals[1]!r}; say which in a "
+            f"{path} could be separated by {matches[0]!r} or by {matches[1]!r}; say which in a "
             "first line such as sep=;"
         )
     default = "\t" if suffix == ".tsv" or any("\t" in line.strip() for line in sample) else ","

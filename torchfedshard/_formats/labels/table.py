@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from torchfedshard._core.arrays import Array
-from torchfedshard._formats.labels.columns import Column, listed
+from torchfedshard._formats.labels.columns import ColumnKey, listed
 from torchfedshard._formats.labels.header import (
     Layout,
     check_inferred_header,
     find_layout,
-    ragged,
     starts_with_header,
+    width_error,
 )
 from torchfedshard._formats.labels.rows import Row, long_cells_allowed, rows_of
 from torchfedshard._formats.labels.text import open_text
@@ -28,7 +28,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _TOTALS = ("total", "totals", "grand total")
 
 
-def read_table(path: Path, column: Column, header: bool | None) -> Array:
+def read_table(path: Path, column: ColumnKey, header: bool | None) -> Array:
     with open_text(path) as file, long_cells_allowed():
         rows = rows_of(file, path)
         layout = find_layout(list(islice(rows, _TOP_ROWS)), column, header, path)
@@ -37,14 +37,14 @@ def read_table(path: Path, column: Column, header: bool | None) -> Array:
         check_inferred_header(texts, layout, column, path)
     elif header is None and starts_with_header(texts, not codes[1:].all(), layout, path):
         texts, codes = texts[1:], codes[1:] - 1
-    _warn_of_stray_text(texts, path)
+    _warn_of_text_among_numbers(texts, path)
     labels: Array = from_texts(texts)[codes]
     return labels
 
 
 def _read_column(rows: Iterable[Row], layout: Layout, path: Path) -> tuple[list[str], Array]:
-    """Return the distinct labels in order of appearance, and each row's place among them."""
-    place, width = layout.place, layout.width
+    """Return the distinct labels in order of appearance, and each row's position among them."""
+    position, width = layout.position, layout.width
     names = layout.header[1] if layout.header and not layout.is_single_column else None
     code_of: dict[str, int] = {}
     codes = array.array("I")
@@ -52,7 +52,7 @@ def _read_column(rows: Iterable[Row], layout: Layout, path: Path) -> tuple[list[
     gap = None  # The line of an empty row, which only matters if a sample follows it.
     for row in rows:
         line, cells = row
-        text = cells[place].strip() if len(cells) == width else ""
+        text = cells[position].strip() if len(cells) == width else ""
         if not text:
             if _is_empty_row(row, layout, path):
                 gap = gap or line
@@ -83,7 +83,7 @@ def _is_empty_row(row: Row, layout: Layout, path: Path) -> bool:
     if len(cells) > 1 and not any(map(str.strip, cells)):
         return True
     if len(cells) != layout.width:
-        raise ragged(row, layout.width, path)
+        raise width_error(row, layout.width, path)
     raise ValueError(f"{path}, line {line}: the label is empty; fill it in, or remove that row")
 
 
@@ -99,12 +99,12 @@ def _check_text(text: str, line: int, path: Path) -> None:
         )
 
 
-def _warn_of_stray_text(texts: list[str], path: Path) -> None:
+def _warn_of_text_among_numbers(texts: list[str], path: Path) -> None:
     """A lone "n/a" among numbers is more often a missing value than a class."""
-    strays = list(islice(filterfalse(is_number, texts), 3))
-    if 0 < len(strays) < min(3, len(texts) - len(strays)):
+    words = list(islice(filterfalse(is_number, texts), 3))
+    if 0 < len(words) < min(3, len(texts) - len(words)):
         warnings.warn(
-            f"{path} has {listed(strays)} among numbers, so every label is read as text, and each "
+            f"{path} has {listed(words)} among numbers, so every label is read as text, and each "
             "distinct text is a class; fix those rows if their labels are missing",
             stacklevel=4,
         )
@@ -112,7 +112,7 @@ def _warn_of_stray_text(texts: list[str], path: Path) -> None:
 
 def _check_last_row(row: Row, layout: Layout, path: Path) -> None:
     line, cells = row
-    if layout.place == 0 or cells[0].strip(" :").casefold() not in _TOTALS:
+    if layout.position == 0 or cells[0].strip(" :").casefold() not in _TOTALS:
         return
     if not any(above[1][:1] == cells[:1] for above in layout.rows if above is not row):
         raise ValueError(

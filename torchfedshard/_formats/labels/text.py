@@ -1,21 +1,14 @@
 """From the bytes of a text file to its lines."""
 
-import codecs
 import io
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from torchfedshard._formats.gzip import open_unpacked
+from torchfedshard._formats.gzip import open_decompressed
 from torchfedshard._formats.labels.limits import MAX_LINE_LENGTH, check_rows, check_text_bytes
-
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, with which it starts.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @contextmanager
@@ -25,10 +18,10 @@ def open_text(path: Path) -> Iterator[TextIO]:
     Bytes that are not UTF-8 become lone surrogates, so that they matter only in a label.
     """
     check_text_bytes(path.stat().st_size, path)
-    with open_unpacked(path) as file:
+    with open_decompressed(path) as file:
         head = file.read(4096)
-        encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-        if encoding is None and b"\0" in head:
+        encoding = json.detect_encoding(head)  # It knows every byte-order mark.
+        if b"\0" in head and encoding not in ("utf-16", "utf-32"):
             raise ValueError(
                 f"{path} has NUL bytes, so it is not text, or is UTF-16 without a byte-order mark; "
                 "save the labels as UTF-8 CSV, .npy or Parquet"
@@ -40,9 +33,9 @@ def open_text(path: Path) -> Iterator[TextIO]:
             check_text_bytes(num_bytes, path)
             check_rows(num_lines, path)
         file.seek(0)
-        errors = "strict" if encoding else "surrogateescape"
+        errors = "surrogateescape" if "utf-8" in encoding else "strict"
         try:
-            with io.TextIOWrapper(file, encoding or "utf-8-sig", errors) as text:
+            with io.TextIOWrapper(file, encoding, errors) as text:
                 yield text
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is damaged: it is not {encoding} ({error.reason})") from None

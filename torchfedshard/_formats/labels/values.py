@@ -33,7 +33,7 @@ def from_texts(texts: list[str]) -> Array:
     return np.array([unicodedata.normalize("NFC", text) for text in texts], dtype=object)
 
 
-def settled(values: Array, path: Path) -> Array:
+def typed_labels(values: Array, path: Path) -> Array:
     """Return int64 for whole numbers, float64 for fractions, and other labels as they are."""
     if len(values) == 0:
         raise ValueError(f"{path} has no labels")

@@ -22,20 +22,20 @@ _NUMBERS = {name: np.dtype(name) for name in ("int32", "int64", "float32", "floa
 def is_readable(column: Column) -> bool:
     if column.type in _NUMBERS:
         return (column.shape is None) == (column.field is None)
-    kept_as = "string" if column.field is None else "bytes"
-    return column.type == kept_as and column.shape is None
+    stored_as = "string" if column.field is None else "bytes"
+    return column.type == stored_as and column.shape is None
 
 
 def import_msgpack() -> Any:
     return import_extra("msgpack", extra="mindrecord", purpose="Reading MindRecord's scalars")
 
 
-def decode_raw(records: RecordSpans, columns: list[Column]) -> dict[str, Values]:
+def raw_columns(records: RecordSpans, columns: list[Column]) -> dict[str, Values]:
     unpack, buffer = import_msgpack().unpackb, records.buffer
     try:
         # A record has no arrays, and msgpack would allocate whatever length one claimed.
         rows = [
-            unpack(buffer[start:stop], max_array_len=0) for start, stop in records.extents.tolist()
+            unpack(buffer[start:stop], max_array_len=0) for start, stop in records.spans.tolist()
         ]
         lists = [[row[column.name] for row in rows] for column in columns]
     except (ValueError, LookupError, TypeError, OverflowError):
@@ -45,25 +45,25 @@ def decode_raw(records: RecordSpans, columns: list[Column]) -> dict[str, Values]
     }
 
 
-def decode_blobs(
-    records: RecordSpans, columns: list[Column], num_fields: int, *, packed: bool
+def blob_columns(
+    records: RecordSpans, columns: list[Column], num_fields: int, packed: bool
 ) -> dict[str, Values]:
-    data = np.frombuffer(records.buffer, np.uint8)
+    buffer, data = records.buffer, np.frombuffer(records.buffer, np.uint8)
     if num_fields == 1:
-        fields = records.extents[None]
+        fields = records.spans[None]
     else:
-        fields = _native.find_fields(data, records.extents, num_fields)
+        fields = _native.find_fields(data, records.spans, num_fields)
     decoded: dict[str, Values] = {}
     for column in columns:
-        extents = fields[column.field]
+        spans = fields[column.field]
         if column.type == "bytes":
-            decoded[column.name] = [records.buffer[start:stop] for start, stop in extents.tolist()]
+            decoded[column.name] = [bytes(buffer[start:stop]) for start, stop in spans.tolist()]
             continue
         dtype = _NUMBERS[column.type]
         if packed and dtype.kind == "i":
-            numbers, counts = _native.read_packed(data, extents, dtype.itemsize)
+            numbers, counts = _native.read_packed(data, spans, dtype.itemsize)
         else:
-            stored, counts = _native.read_plain(data, extents, dtype.itemsize)
+            stored, counts = _native.read_plain(data, spans, dtype.itemsize)
             numbers = stored.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
         decoded[column.name] = _shaped(numbers, counts, column)
     return decoded

@@ -1,22 +1,22 @@
 """One file: its memory map, and where its records lie."""
 
-import mmap
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import IntArray
-from torchfedshard._formats.mindrecord.header import Header, damaged
+from torchfedshard._formats.memory_map import map_file
+from torchfedshard._formats.mindrecord.header import Header, damage_error
 
-Kind = Literal["raw", "blob"]
+RecordKind = Literal["raw", "blob"]
 
 
 class RecordSpans(NamedTuple):
-    """Record ``i`` is ``buffer[extents[i, 0] : extents[i, 1]]``."""
+    """Record ``i`` is ``buffer[spans[i, 0] : spans[i, 1]]``."""
 
-    buffer: mmap.mmap | bytes
-    extents: IntArray
+    buffer: memoryview | bytes
+    spans: IntArray
 
 
 class RecordFile:
@@ -25,30 +25,29 @@ class RecordFile:
     def __init__(self, header: Header) -> None:
         self.header = header
         self._modified = header.path.stat().st_mtime_ns
-        self._buffer: mmap.mmap | None = None
-        self._extents: dict[Kind, IntArray] = {}
+        self._buffer: memoryview | None = None
+        self._spans: dict[RecordKind, IntArray] = {}
 
-    def records(self, kind: Kind) -> RecordSpans:
+    def records(self, kind: RecordKind) -> RecordSpans:
         buffer = self._mapped()
-        if kind not in self._extents:
-            areas = self.header.raw_areas if kind == "raw" else self.header.blob_areas
+        if kind not in self._spans:
+            groups = self.header.raw_groups if kind == "raw" else self.header.blob_groups
             data = np.frombuffer(buffer, np.uint8)
             try:
-                parts = [_native.find_records(data, *area) for area in areas]
+                parts = [_native.find_records(data, *group) for group in groups]
             except ValueError as error:
-                raise damaged(self.header.path, error) from None
-            self._extents[kind] = np.concatenate([np.empty((0, 2), np.int64), *parts])
-        return RecordSpans(buffer, self._extents[kind])
+                raise damage_error(self.header.path, error) from None
+            self._spans[kind] = np.concatenate([np.empty((0, 2), np.int64), *parts])
+        return RecordSpans(buffer, self._spans[kind])
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_buffer": None}
 
-    def _mapped(self) -> mmap.mmap:
+    def _mapped(self) -> memoryview:
         if self._buffer is None:
             path = self.header.path
-            status = path.stat()
+            data, status = map_file(path)
             if (status.st_size, status.st_mtime_ns) != (self.header.file_size, self._modified):
                 raise ValueError(f"{path} has changed since it was opened; build a new dataset")
-            with open(path, "rb") as file:
-                self._buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._buffer = data
         return self._buffer

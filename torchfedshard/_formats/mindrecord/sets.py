@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torchfedshard._formats.mindrecord.header import Header, damaged, read_header
+from torchfedshard._formats.mindrecord.header import Header, damage_error, read_header
 
 _PASS_A_LIST = "pass a list of the files to read"
 
@@ -43,17 +43,17 @@ def _whole_set(given: Header) -> list[Header]:
     if len(given.set_names) == 1:
         return [given]
     headers = []
-    for place, name in enumerate(_present_names(given)):
+    for position, name in enumerate(_present_names(given)):
         path = given.path.parent / name
-        if place != given.set_place and not os.path.exists(path):
+        if position != given.set_position and not os.path.exists(path):
             raise ValueError(
                 f"the set of {given.path} is incomplete: {name} is missing; put it in that "
                 f"folder, or {_PASS_A_LIST}"
             )
-        header = given if place == given.set_place else read_header(path)
-        if (header.set_place, header.set_names) != (place, given.set_names):
+        header = given if position == given.set_position else read_header(path)
+        if (header.set_position, header.set_names) != (position, given.set_names):
             raise ValueError(
-                f"{path} is not file {place} of the set of {given.path}; {_PASS_A_LIST}"
+                f"{path} is not file {position} of the set of {given.path}; {_PASS_A_LIST}"
             )
         headers.append(header)
     return headers
@@ -64,13 +64,13 @@ def _present_names(given: Header) -> list[str]:
     names, folder = given.set_names, given.path.parent
     for name in names:
         if not re.fullmatch(r"[^/\\\0]{1,255}", name) or name in (".", "..") or Path(name).drive:
-            raise damaged(given.path, f"its header names {reprlib.repr(name)} as a file of its set")
-    old_name = names[given.set_place]
+            raise damage_error(given.path, f"it names {reprlib.repr(name)} as a file of its set")
+    old_name = names[given.set_position]
     if given.path.name == old_name:
         return names
     # The set may have been renamed as a whole, keeping the numbers at the end.
-    numbers = [f"{place:0{len(str(len(names) - 1))}}" for place in range(len(names))]
-    if (stem := given.path.name.removesuffix(numbers[given.set_place])) != given.path.name:
+    numbers = [f"{position:0{len(str(len(names) - 1))}}" for position in range(len(names))]
+    if (stem := given.path.name.removesuffix(numbers[given.set_position])) != given.path.name:
         renamed = [stem + number for number in numbers]
         if sum(os.path.exists(folder / name) for name in renamed) > 1:
             return renamed

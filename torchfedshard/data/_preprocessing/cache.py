@@ -4,11 +4,9 @@ An entry is written under another name and then renamed, and all of it is checke
 """
 
 import hashlib
-import io
 import json
 import os
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +14,8 @@ import numpy as np
 from filelock import FileLock
 
 from torchfedshard._core.files import Draft, remove
-from torchfedshard.data._preprocessing.conversion import Blocks
+from torchfedshard._formats.memory_map import map_file
+from torchfedshard.data._preprocessing.conversion import ChunkedArray
 
 VERSION = 1
 """Part of every key. Raise it when the same call would write other files."""
@@ -32,7 +31,7 @@ def ensure_entry(
     cache_dir: Path,
     settings: dict[str, Any],
     names: list[str],
-    contents: Callable[[], Iterable[Blocks]],
+    contents: Callable[[], Iterable[ChunkedArray]],
 ) -> tuple[Path, bool]:
     """Return the entry's folder, and whether it was found there rather than built.
 
@@ -45,25 +44,25 @@ def ensure_entry(
     identity = {"format": "torchfedshard-cache", "version": VERSION, "settings": settings}
     text = json.dumps(identity, sort_keys=True)
     folder = cache_dir / f"v{VERSION}-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
-    if _is_whole(folder, identity, names):  # Without the lock, so a read-only cache serves too.
+    if _is_intact(folder, identity, names):  # Without the lock, so a read-only cache serves too.
         return folder, True
     cache_dir.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):  # The system releases it if its holder is killed.
-        if _is_whole(folder, identity, names):
+        if _is_intact(folder, identity, names):
             return folder, True
         draft = folder.with_suffix(".partial")
         remove(draft)
         with Draft(draft, folder):
             checksums = {
-                name: _write_array(draft / name, blocks)
-                for name, blocks in zip(names, contents(), strict=True)
+                name: _write_array(draft / name, chunks)
+                for name, chunks in zip(names, contents(), strict=True)
             }
             (draft / _MANIFEST).write_text(json.dumps(identity | {"sha256": checksums}, indent=1))
             remove(folder)
     return folder, False
 
 
-def _is_whole(folder: Path, identity: dict[str, Any], names: list[str]) -> bool:
+def _is_intact(folder: Path, identity: dict[str, Any], names: list[str]) -> bool:
     try:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         checksums = {name: _checksum(folder / name) for name in names}
@@ -73,24 +72,14 @@ def _is_whole(folder: Path, identity: dict[str, Any], names: list[str]) -> bool:
 
 
 def _checksum(path: Path) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        for chunk in iter(partial(file.read, 2**18), b""):
-            digest.update(chunk)
-    return digest.hexdigest()
+    return hashlib.sha256(map_file(path)[0]).hexdigest()
 
 
-def _write_array(path: Path, array: Blocks) -> str:
+def _write_array(path: Path, array: ChunkedArray) -> str:
     """Write a ``.npy`` file, and return its checksum."""
-    header = io.BytesIO()
-    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
-    np.lib.format.write_array_header_1_0(header, fields)
-    digest = hashlib.sha256(header.getvalue())
+    header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "wb") as file:
-        file.write(header.getvalue())
-        for block in array.blocks:
-            data = block.tobytes()
-            file.write(data)
-            digest.update(data)
-    return digest.hexdigest()
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(chunk.tobytes() for chunk in array.chunks)
+    return _checksum(path)

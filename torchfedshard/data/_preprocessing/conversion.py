@@ -14,22 +14,22 @@ from torchfedshard.data._preprocessing.splits import Split
 _VALUES_AT_ONCE = 2**18
 
 
-class Blocks(NamedTuple):
+class ChunkedArray(NamedTuple):
     """An array that is made a few rows at a time."""
 
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
-    blocks: Iterable[Array]
+    chunks: Iterable[Array]
 
     @classmethod
-    def of(cls, array: Array) -> "Blocks":
+    def of(cls, array: Array) -> "ChunkedArray":
         return cls(array.dtype, array.shape, [array])
 
     def joined(self) -> Array:
         array, filled = np.empty(self.shape, self.dtype), 0
-        for block in self.blocks:
-            array[filled : filled + len(block)] = block
-            filled += len(block)
+        for chunk in self.chunks:
+            array[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
         return array
 
 
@@ -49,7 +49,7 @@ class Conversion:
             )
         if self.value_range is None:
             return
-        extremes = [(block.min(), block.max()) for block in item_blocks(split) if block.size]
+        extremes = [(chunk.min(), chunk.max()) for chunk in item_chunks(split) if chunk.size]
         if not extremes:
             return
         (low, high), least, most = self.value_range, np.min(extremes), np.max(extremes)
@@ -65,42 +65,42 @@ class Conversion:
                 stacklevel=3,
             )
 
-    def items(self, split: Split) -> Blocks:
+    def items(self, split: Split) -> ChunkedArray:
         shape = split.items.shape[1:]
         if self.flatten:
             shape = (math.prod(shape),)
         unscaled = split.items.dtype.newbyteorder("=")
         dtype = unscaled if self.value_range is None else np.dtype(np.float32)
-        blocks = (
-            np.ascontiguousarray(self._scaled(block), dtype).reshape(len(block), *shape)
-            for block in item_blocks(split)
+        chunks = (
+            np.ascontiguousarray(self._scaled(chunk), dtype).reshape(len(chunk), *shape)
+            for chunk in item_chunks(split)
         )
-        return Blocks(dtype, (len(split.rows), *shape), blocks)
+        return ChunkedArray(dtype, (len(split.rows), *shape), chunks)
 
-    def labels(self, split: Split) -> Blocks:
+    def labels(self, split: Split) -> ChunkedArray:
         if not self.one_hot:
-            return Blocks.of(split.labels)
-        blocks = (
+            return ChunkedArray.of(split.labels)
+        chunks = (
             (labels[:, None] == self.classes).astype(np.float32)
-            for labels in _runs(split.labels, len(self.classes))
+            for labels in _chunks_of(split.labels, len(self.classes))
         )
-        return Blocks(np.dtype(np.float32), (len(split.labels), len(self.classes)), blocks)
+        return ChunkedArray(np.dtype(np.float32), (len(split.labels), len(self.classes)), chunks)
 
-    def _scaled(self, block: Array) -> Array:
+    def _scaled(self, chunk: Array) -> Array:
         if self.value_range is None:
-            return block
+            return chunk
         low, high = self.value_range
-        scaled = block.astype(np.float64)
+        scaled = chunk.astype(np.float64)
         scaled -= low
         scaled /= high - low
         return scaled
 
 
-def item_blocks(split: Split) -> Iterator[Array]:
+def item_chunks(split: Split) -> Iterator[Array]:
     """Yield the split's items, a few at a time."""
-    return (split.items[rows] for rows in _runs(split.rows, math.prod(split.items.shape[1:])))
+    return (split.items[rows] for rows in _chunks_of(split.rows, math.prod(split.items.shape[1:])))
 
 
-def _runs(array: Array, values_per_row: int) -> Iterator[Array]:
+def _chunks_of(array: Array, values_per_row: int) -> Iterator[Array]:
     step = max(1, _VALUES_AT_ONCE // max(1, values_per_row))
     return (array[start : start + step] for start in range(0, len(array), step))

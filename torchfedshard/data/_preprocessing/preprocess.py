@@ -13,7 +13,7 @@ from torchfedshard._core.files import PathLike, as_path
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard.data._array_dataset import ArrayDataset
 from torchfedshard.data._preprocessing.cache import default_cache_dir, ensure_entry
-from torchfedshard.data._preprocessing.conversion import Blocks, Conversion, item_blocks
+from torchfedshard.data._preprocessing.conversion import ChunkedArray, Conversion, item_chunks
 from torchfedshard.data._preprocessing.preprocessed import (
     FILE_NAMES,
     Preprocessed,
@@ -82,11 +82,11 @@ def preprocess(
         raise TypeError(f"progress must be a function of (done, total), not {progress!r}")
 
     sources = {"train": train, "test": test} | ({} if valid is None else {"valid": valid})
-    whole = {}
+    unfiltered = {}
     for name, source in sources.items():
-        whole[name] = read_split(source, name)
-        _check_alike(whole[name], whole["train"])
-    splits = whole if keep_labels is None else _filtered(whole, keep_labels)
+        unfiltered[name] = read_split(source, name)
+        _check_alike(unfiltered[name], unfiltered["train"])
+    splits = unfiltered if keep_labels is None else _filtered(unfiltered, keep_labels)
     classes = read_only(np.unique(splits["train"].labels))
     conversion = Conversion(flatten, value_range, one_hot, classes)
     for split in splits.values():
@@ -98,17 +98,17 @@ def preprocess(
     if not use_cache:
         built = {
             name: ArrayDataset((conversion.items(part).joined(), conversion.labels(part).joined()))
-            for name, part in zip(parts, _reported(parts.values(), progress), strict=True)
+            for name, part in zip(parts, _with_progress(parts.values(), progress), strict=True)
         }
         test, valid = built.pop("test"), built.pop("valid", None)
         return Preprocessed(tuple(built.values()), test, valid, partition, classes, False, None)
 
-    def contents() -> Iterator[Blocks]:
-        for part in _reported(parts.values(), progress):
-            yield from (conversion.items(part), conversion.labels(part), Blocks.of(classes))
+    def contents() -> Iterator[ChunkedArray]:
+        for part in _with_progress(parts.values(), progress):
+            yield from (conversion.items(part), conversion.labels(part), ChunkedArray.of(classes))
 
     settings = {
-        "data": {name: _digest(split) for name, split in whole.items()},
+        "data": {name: _digest(split) for name, split in unfiltered.items()},
         "keep_labels": None if keep_labels is None else list(map(repr, classes.tolist())),
         "partition": partition.fingerprint,
         "flatten": flatten,
@@ -175,7 +175,7 @@ def _partition_of(train: Split, partitioner: Callable[[Array], Partition]) -> Pa
     return partition
 
 
-def _reported(
+def _with_progress(
     parts: Iterable[Split], progress: Callable[[int, int], object] | None
 ) -> Iterator[Split]:
     parts = list(parts)
@@ -192,6 +192,6 @@ def _reported(
 def _digest(split: Split) -> str:
     layout = split.items.dtype.str, split.items.shape[1:], split.labels.dtype.str, len(split.labels)
     digest = hashlib.sha256(repr(layout).encode() + split.labels.tobytes())
-    for block in item_blocks(split):
-        digest.update(block.tobytes())
+    for chunk in item_chunks(split):
+        digest.update(chunk.tobytes())
     return digest.hexdigest()

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
 
-import numpy as np
-
 from torchfedshard._core.arguments import as_client
 from torchfedshard._core.arrays import Array
 from torchfedshard.data._array_dataset import ArrayDataset
-from torchfedshard.data._mapped import allow_open_files
+from torchfedshard.data._mapped import map_saved_array
 from torchfedshard.partition import Partition
 
 
@@ -53,14 +51,13 @@ def client_name(client: int) -> str:
 
 
 def open_split(folder: Path) -> ArrayDataset:
-    return ArrayDataset(tuple(np.load(folder / name, mmap_mode="r") for name in FILE_NAMES[:2]))
+    return ArrayDataset(tuple(map_saved_array(folder / name) for name in FILE_NAMES[:2]))
 
 
 class StoredClients(Sequence[ArrayDataset]):
-    """Opens a client when it is asked for, since each map keeps a file open."""
+    """Maps a client's files when it is asked for."""
 
     def __init__(self, folder: Path, num_clients: int) -> None:
-        allow_open_files(2 * num_clients)
         self._folder, self._num_clients = folder, num_clients
         self._latest: tuple[int, ArrayDataset] | None = None
 

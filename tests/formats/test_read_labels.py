@@ -129,6 +129,7 @@ def test_leaf_follows_the_list_of_users_and_the_names_of_files(tmp_path):
     path = written(tmp_path / "b.json", LEAF)
     assert repr(read_labels(path).tolist()) == "[5, 6, 7]"
     assert read_labels(path, "user").tolist() == ["zoe", "zoe", "al"]
+    assert read_labels(written(tmp_path / "wide", json.dumps(LEAF).encode("utf-16")))[2] == 7
     written(tmp_path / "a.json", {"users": ["bo"], "user_data": {"bo": {"y": [9]}}})
     assert read_labels(tmp_path).tolist() == [9, 5, 6, 7]
 
@@ -195,10 +196,10 @@ def test_leaf_synthetic(public_data):
     assert np.unique(users, return_counts=True)[1].tolist() == stated
 
 
-def test_a_mindrecord_set(public_data):
-    folder = public_data / "mindrecord" / "v2_0_set"
-    rows = json.loads((folder / "aclImdb.expected.json").read_text())["rows"]
-    expected = [row["label"]["value"] for row in rows]
-    assert read_labels(folder / "aclImdb.mindrecord2").tolist() == np.ravel(expected).tolist()
-    with pytest.raises(ValueError, match="no column 'id' among 'array_a'"):
-        read_labels(folder / "aclImdb.mindrecord2", "id")
+def test_a_mindrecord_set(repository):
+    folder = repository / "tests" / "data" / "mindrecord" / "c_multi"
+    rows = json.loads((folder / "set.expected.json").read_text())["rows"]
+    expected = np.ravel([row["id"]["value"] for row in rows]).tolist()
+    assert read_labels(folder / "part.mindrecord2", "ID").tolist() == expected
+    with pytest.raises(ValueError, match="no column 'kind' among"):
+        read_labels(folder / "part.mindrecord2", "kind")

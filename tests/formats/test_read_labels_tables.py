@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from torchfedshard import read_labels
-from torchfedshard._formats.labels import limits as _limits
+from torchfedshard._formats.labels import limits
 
 CLEAN = "file,age,label\na.png,31.5,cat\nb.png,4,sea lion\nc.png,7,cat\n"
 LABELS = ["cat", "sea lion", "cat"]
@@ -36,6 +36,7 @@ SAME_TABLE = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "UTF-16, big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
     "Windows-1252 in another column": CLEAN.replace("a.png", "é.png").encode("cp1252"),
     "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "CRLF": CLEAN.replace("\n", "\r\n"),
@@ -185,17 +186,23 @@ def test_what_savetxt_writes_is_read_back(tmp_path):
 
 
 def test_the_csv_modules_limit_is_put_back(read):
-    limit = csv.field_size_limit()
-    read(CLEAN)
-    assert csv.field_size_limit() == limit
+    original = csv.field_size_limit(1234)  # An earlier read must not have set the expected value.
+    try:
+        assert read(SAME_TABLE["a document in a cell"]) == LABELS
+        assert csv.field_size_limit() == 1234
+        with pytest.raises(ValueError, match="the label is empty"):
+            read(CLEAN.replace("sea lion", ""))
+        assert csv.field_size_limit() == 1234
+    finally:
+        csv.field_size_limit(original)
 
 
 def test_files_past_the_limits_are_refused(read, monkeypatch):
     with pytest.raises(ValueError, match="line over the limit of 16,777,216"):
         read(gzip.compress(b"x" * (2**24 + 1), 1))
-    monkeypatch.setattr(_limits, "MAX_ROWS", 5000)
+    monkeypatch.setattr(limits, "MAX_ROWS", 5000)
     with pytest.raises(ValueError, match="over 5,000 rows"):
         read("1\n" * 6000)
-    monkeypatch.setattr(_limits, "MAX_TEXT_BYTES", 5000)
+    monkeypatch.setattr(limits, "MAX_TEXT_BYTES", 5000)
     with pytest.raises(ValueError, match="GiB of text"):
         read(gzip.compress(b"1" * 6000))
