@@ -8,11 +8,11 @@ PYBIND11_MODULE(_native, module) {
   module.doc() = "The native kernels of torchfedshard. Private.";
   python::bind_block_iterator(module);
   python::bind_grouping(module);
+  python::bind_memory_map(module);
   python::bind_ordering(module);
   python::bind_partitioning(module);
   python::bind_records(module);
   python::bind_rows(module);
-  python::bind_transport(module);
 
   module.def("best_simd_level", [] { return static_cast<int>(best_simd_level()); });
   module.def(
