@@ -335,3 +335,25 @@ def test_a_turns_sampler_serves_the_whole_dataset_after_a_split():
     for turn in tfs.ClientSchedule(shards, 2).round(0):
         loader = tfs.make_loader(range(9), 8, sampler=turn.sampler, drop_last=False)
         assert sorted(next(iter(loader)).tolist()) == shards[turn.client].tolist()
+
+
+class RandomDraws:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.rand(())
+
+
+def test_a_generator_of_its_own_separates_the_ranks_and_spares_the_global_one():
+    def draws(**options):
+        torch.manual_seed(0)
+        before = torch.get_rng_state()
+        batches = lists(tfs.ShardLoader(RandomDraws(), 4, num_workers=1, **options))
+        return batches, before.equal(torch.get_rng_state())
+
+    assert draws() == draws()
+    assert not draws()[1]
+    first, second = (draws(generator=torch.Generator().manual_seed(rank)) for rank in range(2))
+    assert first[0] != second[0]
+    assert first[1]
