@@ -68,12 +68,21 @@ def test_every_layout_gives_the_same_entry(prepare, tmp_path):
     assert results == [(0, results[0][1])] * 5
 
 
-def test_an_npz_file_with_names_and_a_validation_split(prepare, tmp_path):
+@pytest.mark.parametrize("valid", ["valid", "val", "validation"])
+def test_an_npz_file_with_names_and_a_validation_split(prepare, tmp_path, valid):
     arrays = {"x": IMAGES, "y": np.array(list("abcd"))[LABELS]}
-    splits = {f"{k}_{split}": a for split in ("train", "test", "valid") for k, a in arrays.items()}
+    splits = {f"{k}_{split}": a for split in ("train", "test", valid) for k, a in arrays.items()}
     np.savez_compressed(tmp_path / "d.npz", **splits)
     _, folder, _ = prepare(tmp_path / "d.npz", "--keep-labels", "b", "--value-range", "none")
     np.testing.assert_array_equal(np.load(folder / "valid/items.npy")[:, 0], IMAGES[1::4])
+
+
+def test_arrays_that_are_not_used_are_named(prepare, tmp_path):
+    arrays = {"x_train": IMAGES, "y_train": LABELS, "x_test": IMAGES, "y_test": LABELS}
+    np.savez(tmp_path / "d.npz", **arrays, x_val=IMAGES, x_dev=IMAGES, y_dev=LABELS)
+    status, folder, log = prepare(tmp_path / "d.npz")
+    assert (status, (folder / "valid").exists()) == (0, False)
+    assert log[0].startswith("Not used: 'x_val', 'x_dev', 'y_dev' in ")
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ import torchfedshard
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
 from torchfedshard._formats.idx import read_idx
+from torchfedshard._formats.labels.columns import listed
 from torchfedshard.cli._schemes import add_scheme_arguments, partitioner_from
 
 _Splits = dict[str, tuple[Array, Array]]
@@ -34,7 +35,7 @@ def add_parser(subparsers: Any) -> None:
         "source",
         type=as_path,
         help="a folder with MNIST-style IDX files, gzipped or not; or an .npz file with x_train, "
-        "y_train, x_test, y_test, and perhaps x_valid and y_valid",
+        "y_train, x_test, y_test, and perhaps x_valid and y_valid (or x_val and y_val)",
     )
     parser.add_argument(
         "-o",
@@ -144,10 +145,22 @@ def _read_npz(path: Path) -> _Splits:
         file.seek(0)
         try:
             with np.load(file) as archive:
-                splits = ["train", "test", *(["valid"] if "x_valid" in archive else [])]
-                names = [f"{axis}_{split}" for split in splits for axis in "xy"]
+                suffixes = {"train": "train", "test": "test"} | _validation_suffix(archive.files)
+                names = [f"{axis}_{suffix}" for suffix in suffixes.values() for axis in "xy"]
                 if missing := [name for name in names if name not in archive]:
                     raise ValueError(f"it has {archive.files}, and lacks {', '.join(missing)}")
-                return {split: (archive[f"x_{split}"], archive[f"y_{split}"]) for split in splits}
+                if unused := [name for name in archive.files if name not in names]:
+                    print(f"Not used: {listed(unused)} in {path}", file=sys.stderr)
+                return {
+                    split: (archive[f"x_{suffix}"], archive[f"y_{suffix}"])
+                    for split, suffix in suffixes.items()
+                }
         except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(f"{path} cannot be read: {error}") from None
+
+
+def _validation_suffix(names: list[str]) -> dict[str, str]:
+    if "x_valid" in names:
+        return {"valid": "valid"}
+    found = (each for each in ("val", "validation") if {f"x_{each}", f"y_{each}"} <= set(names))
+    return {"valid": suffix} if (suffix := next(found, None)) else {}
