@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -18,7 +19,7 @@ from torchvision import datasets, transforms
 
 import torchfedshard as tfs
 
-STORED = Path(__file__).parents[1] / "stored" / "cache-v1"
+STORED = Path(__file__).parents[1] / "stored"
 RNG = np.random.default_rng(0)
 TRAIN = RNG.integers(0, 256, (120, 5, 6), np.uint8), np.arange(120) % 6 + 1
 TEST = RNG.integers(0, 256, (30, 5, 6), np.uint8), np.arange(30) % 6 + 1
@@ -94,24 +95,19 @@ def test_other_containers_give_the_same(run):
         assert contents(data) == expected
 
 
-def test_cifar_and_subsets_of_it_match_to_tensor(run, tmp_path, monkeypatch):
-    folder = tmp_path / datasets.CIFAR10.base_folder
-    folder.mkdir()
-    batch = {"data": RNG.integers(0, 256, (20, 3072), np.uint8), "labels": [0, 1] * 10}
-    (folder / "test_batch").write_bytes(pickle.dumps(batch))
-    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": ["a", "b"]}))
-    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
-    cifar = datasets.CIFAR10(tmp_path, train=False, transform=transforms.ToTensor())
+def test_a_frame_of_items_loses_no_digits(run):
+    split = pd.DataFrame({"id": [2**53 + 1] * 6, "x": 0.5}), [0] * 6
+    with pytest.raises(ValueError, match="train items has the integer"):
+        run(train=split, test=split, value_range=None)
+
+
+def test_cifar_and_subsets_of_it_match_to_tensor(run, vision):
+    cifar = vision("CIFAR10", transform=transforms.ToTensor())
     subset = Subset(Subset(cifar, torch.arange(19, 3, -1)), range(0, 16, 2))
     data = run(train=subset, test=cifar)
     pairs = [(data.test[i], cifar[i]) for i in range(20)]
     pairs += zip(data.clients[1], (subset[i] for i in data.partition[1]), strict=True)
     assert all(torch.equal(ours[0], it[0]) and ours[1] == it[1] for ours, it in pairs)
-
-    cifar.transform = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.5)])
-    with pytest.warns(UserWarning, match="does not apply its transform") as caught:
-        run(train=cifar, test=cifar)
-    assert caught[0].filename == __file__
 
 
 def test_fashion_mnist(run, fashion_mnist_root):
@@ -215,6 +211,7 @@ def flip_last_bit(path):
 DAMAGE = {
     "bit": lambda entry: flip_last_bit(entry / "client-1/items.npy"),
     "label": lambda entry: flip_last_bit(entry / "test/labels.npy"),
+    "classes": lambda entry: flip_last_bit(entry / "classes.npy"),
     "short": lambda entry: os.truncate(entry / "client-2/items.npy", 200),
     "missing": lambda entry: shutil.rmtree(entry / "client-0"),
     "swapped": lambda entry: shutil.copy(entry / "client-0/items.npy", entry / "client-1"),
@@ -259,6 +256,17 @@ def test_a_clients_folder_opens_alone(run, tmp_path):
     assert np.load(silo / "classes.npy").tolist() == [1, 2, 3, 4, 5, 6]
 
 
+def test_many_classes_are_stored_once(run):
+    split = np.zeros((4000, 1), np.uint8), np.arange(4000)
+    data = run(train=split, test=split, partitioner=partial(SHARDS, num_clients=40))
+    assert list(data.folder.rglob("classes.npy")) == [data.folder / "classes.npy"]
+    assert np.load(data.folder / "classes.npy").tolist() == list(range(4000))
+    assert sum(path.stat().st_size for path in data.folder.rglob("*.npy")) < 150_000
+    assert run(train=split, test=split, partitioner=partial(SHARDS, num_clients=40)).from_cache
+    few = split[0][:600], split[1][:600]
+    assert len(np.load(run(train=few, test=few, one_hot=True).folder / "test/classes.npy")) == 600
+
+
 def stored_call(cache_dir):
     split = np.arange(0, 240, 10, dtype=np.uint8).reshape(6, 2, 2), [7, 3, 5, 3, 7, 7]
     shards = tfs.Partition.from_indices([[4, 0], [1, 2, 3]])
@@ -266,10 +274,11 @@ def stored_call(cache_dir):
     return tfs.preprocess(split, split, partitioner=lambda _: shards, **options)
 
 
-def test_a_stored_entry_of_version_1_opens_whole(tmp_path):
-    data = stored_call(shutil.copytree(STORED, tmp_path / "stored"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_entry_of_each_version_opens(tmp_path, version):
+    data = stored_call(shutil.copytree(STORED / f"cache-v{version}", tmp_path / "stored"))
     assert data.from_cache
-    assert json.loads((data.folder / "manifest.json").read_text())["version"] == 1
+    assert json.loads((data.folder / "manifest.json").read_text())["version"] == version
     items = np.array([[200, 210, 220, 230], [0, 10, 20, 30]]).reshape(2, 1, 2, 2)
     assert_split(data.clients[0], items, np.float32([[0, 1], [0, 1]]))
     assert contents(data) == contents(stored_call(tmp_path / "fresh"))

@@ -2,10 +2,27 @@
 
 import mmap
 import os
+import platform
 import sys
+from typing import NamedTuple
 
 from torchfedshard import _native
 from torchfedshard._core.files import PathLike
+
+
+class FileId(NamedTuple):
+    """Tells a file from one that later takes its name."""
+
+    host: str
+    inode: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "FileId":
+        return cls(platform.node(), status.st_ino)
+
+    def is_replaced_by(self, status: os.stat_result) -> bool:
+        """On another host the same data may well be another file, so nothing is known there."""
+        return self.host == platform.node() and self.inode != status.st_ino
 
 
 def map_file(path: PathLike, *, writable: bool = False) -> tuple[memoryview, os.stat_result]:

@@ -1,7 +1,7 @@
 """A dataset over arrays, which reads a batch with one gather."""
 
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ import torch
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import plain_scalar
-from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard._core.arrays import IntArray
 from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error, reads_as
-from torchfedshard.data._gather import gatherer
+from torchfedshard.data._columns import as_columns
+from torchfedshard.data._gather import as_tensor, gatherer
 from torchfedshard.data._mapped import MappedView
-from torchfedshard.data._structure import is_text, map_columns, named_columns, rebuilt, samples_of
+from torchfedshard.data._structure import map_columns, named_columns, samples_of
 
 
 class ArrayDataset(Dataset[Any]):
@@ -28,6 +29,10 @@ class ArrayDataset(Dataset[Any]):
         batch_transform: Takes a whole batch and returns one of the same length. A single sample
             goes through it as a batch of one.
 
+    Raises:
+        TypeError: If an array is sparse, or holds neither numbers that torch has nor strings.
+        ValueError: If the lengths differ, or if a table or list would lose digits as one array.
+
     Example:
         >>> dataset = ArrayDataset({"x": np.eye(3), "y": np.array([7, 8, 9])})
         >>> len(dataset), dataset[1]["y"], dataset[[2, 0]]["y"]
@@ -40,7 +45,7 @@ class ArrayDataset(Dataset[Any]):
                 f"batch_transform must be a function, not {reprlib.repr(batch_transform)}"
             )
         self._batch_transform = batch_transform
-        self._set_data(_checked(data, "data"))
+        self._set_data(as_columns(data))
 
     @property
     def data(self) -> Any:
@@ -124,58 +129,10 @@ def _array_reader(dataset: ArrayDataset) -> BatchReader | None:
     return dataset._batch if reads_as(dataset, ArrayDataset) else None
 
 
-def _checked(data: Any, name: str) -> Any:
-    """Return ``data`` with plain containers, and each column as a tensor or an array."""
-    if isinstance(data, tuple | Mapping):
-        if len(data) == 0:
-            raise ValueError(f"{name} is empty; it must hold at least one array")
-        keys = data if isinstance(data, Mapping) else range(len(data))
-        return rebuilt(data, [_checked(data[key], f"{name}[{key!r}]") for key in keys])
-    if isinstance(data, list):
-        if data and getattr(data[0], "ndim", 0) > 0:
-            raise TypeError(
-                f"{name} is a list of arrays; pass a tuple if they are columns, or stack them if "
-                "they are samples"
-            )
-        data = _from_list(data, name)
-    if not hasattr(data, "__array__"):
-        raise TypeError(
-            f"{name} must be an array, or a tuple or dict of arrays, not {reprlib.repr(data)}"
-        )
-    column = data if isinstance(data, torch.Tensor | np.ndarray) else np.asarray(data)
-    if column.ndim == 0:
-        raise ValueError(f"{name} must have one row a sample, not be the single value {column}")
-    if isinstance(column, np.ndarray):
-        _check_elements(column, name)
-    return column
-
-
-def _from_list(values: list[Any], name: str) -> Array:
-    try:
-        return np.array(values, dtype=object if is_text(values) else None)
-    except ValueError as error:
-        raise ValueError(f"{name} has rows of different lengths; pad them to one") from error
-
-
-def _check_elements(column: Array, name: str) -> None:
-    if np.ma.is_masked(column):
-        raise ValueError(f"{name} has masked values; fill them with .filled(...)")
-    if column.dtype.kind in "biufc":
-        return
-    text = column.dtype.kind in "SUT" or (
-        column.dtype.kind == "O" and all(isinstance(item, str | bytes) for item in column)
-    )
-    if not text or column.ndim != 1:
-        raise TypeError(
-            f"{name} must hold numbers, or one string a sample, not {column.dtype} of shape "
-            f"{column.shape}; convert it with .astype(...), and pad rows of different lengths"
-        )
-
-
 def _transformed(column: Any, size: int) -> Any:
     if isinstance(column, np.ndarray) and column.ndim:
         numeric = column.dtype.kind in "biufc"
-        column = torch.from_numpy(np.ascontiguousarray(column)) if numeric else column.tolist()
+        column = as_tensor(column) if numeric else column.tolist()
     if isinstance(column, torch.Tensor):
         if column.shape[:1] == (size,):
             return column
@@ -186,5 +143,5 @@ def _transformed(column: Any, size: int) -> Any:
         found = reprlib.repr(column)
     raise ValueError(
         f"batch_transform returned {found} for a batch of {size}; it must return arrays with one "
-        "row a sample, alone or in a tuple or dict"
+        "row per sample, alone or in a tuple or dict"
     )

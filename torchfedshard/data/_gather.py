@@ -30,6 +30,13 @@ def gatherer(data: Any) -> Gather:
     return lambda rows: rebuilt(data, [gather_part(rows) for gather_part in gatherers])
 
 
+def as_tensor(array: Array) -> torch.Tensor:
+    """Convert an array of numbers in any layout and byte order."""
+    native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    # NumPy has two types for some sizes, such as uint64 and ulonglong, and torch knows only one.
+    return torch.from_numpy(native.view(native.dtype.str))
+
+
 def _table_of(column: Any) -> Array | None:
     """Return a column as an array that the kernel can read, if it is one."""
     if isinstance(column, torch.Tensor):
@@ -39,7 +46,8 @@ def _table_of(column: Any) -> Array | None:
             return None
     if not isinstance(column, np.ndarray) or column.dtype.kind not in "biufc":
         return None
-    return column if column.flags.c_contiguous and column.dtype.isnative else None
+    is_plain = column.flags.c_contiguous and column.dtype.isnative
+    return column.view(column.dtype.str) if is_plain else None  # As in as_tensor.
 
 
 def _native_gatherer(columns: list[Any]) -> Gather:
@@ -67,5 +75,4 @@ def _indexer(column: Any) -> Gather:
     array = np.asarray(column)
     if array.dtype.kind not in "biufc":
         return lambda rows: array[as_rows(rows)].tolist()
-    native = array.dtype.newbyteorder("=")
-    return lambda rows: torch.from_numpy(np.ascontiguousarray(array[as_rows(rows)], native))
+    return lambda rows: as_tensor(array[as_rows(rows)])

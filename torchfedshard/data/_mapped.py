@@ -1,5 +1,6 @@
 """Keeps memory-mapped arrays mapped: when they are pickled, and when there are thousands."""
 
+import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array
-from torchfedshard._core.files import PathLike
-from torchfedshard._formats.memory_map import map_file
+from torchfedshard._formats.memory_map import FileId, map_file
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class MappedView:
     """Where an array lies in a file. Unpickling it gives the array, mapped anew."""
 
     path: str
-    file_id: tuple[int, int]
+    file_id: FileId
     mode: str
     offset: int
     dtype: np.dtype[Any]
@@ -34,7 +34,7 @@ class MappedView:
         if not (isinstance(root, np.memmap) and root.filename and root.mode != "c" and array.size):
             return None
         path = str(root.filename)
-        if (file_id := _file_id(path)) is None:
+        if (file_id := _file_id(_present_path(root))) is None:
             return None
         offset = root.offset + array.ctypes.data - root.ctypes.data
         mode = "r+" if array.flags.writeable else "r"
@@ -45,25 +45,48 @@ class MappedView:
         return _file_id(self.path) == self.file_id
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map, (self.path, self.mode, self.offset, self.dtype, self.shape, self.strides)
+        layout = self.offset, self.dtype, self.shape, self.strides
+        return _map, (self.path, self.mode, *layout, self.file_id)
 
 
 def map_saved_array(path: Path) -> Array:
     """Return what ``np.load(path, mmap_mode="r")`` does, without keeping the file open."""
     loaded = np.load(path, mmap_mode="r")
-    return _map(path, "r", loaded.offset, loaded.dtype, loaded.shape, loaded.strides)
+    return _map(str(path), "r", loaded.offset, loaded.dtype, loaded.shape, loaded.strides)
 
 
-def _map(path: PathLike, mode: str, offset: int, dtype: Any, shape: Any, strides: Any) -> Array:
-    data = map_file(path, writable=mode == "r+")[0]
+def _map(
+    path: str,
+    mode: str,
+    offset: int,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    file_id: FileId | None = None,
+) -> Array:
+    data, status = map_file(path, writable=mode == "r+")
+    if file_id is not None and file_id.is_replaced_by(status):
+        raise ValueError(f"{path} has been replaced since it was mapped; build a new dataset")
     array = np.ndarray.__new__(np.memmap, shape, dtype, data, offset, strides)
-    array.filename, array.mode, array.offset = os.fspath(path), mode, offset
+    array.filename, array.mode, array.offset = path, mode, offset
     return array
 
 
-def _file_id(path: str) -> tuple[int, int] | None:
+def _present_path(root: Any) -> str:
+    """Return what the mapped file is called now: it may be replaced before a dataset is built.
+
+    Only Linux tells. Windows lets nobody replace a mapped file.
+    """
+    mapped = np.frombuffer(root.base, np.uint8)
+    start, size = mapped.ctypes.data, mapped.size + -mapped.size % mmap.PAGESIZE
     try:
-        status = os.stat(path)
+        return os.readlink(f"/proc/self/map_files/{start:x}-{start + size:x}")
+    except OSError:
+        return str(root.filename)
+
+
+def _file_id(path: str) -> FileId | None:
+    try:
+        return FileId.of(os.stat(path))
     except OSError:
         return None
-    return status.st_dev, status.st_ino

@@ -1,13 +1,14 @@
 """Gives a sampler's placeholders something to load."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
-from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.arrays import IntArray, to_numpy
 from torchfedshard.data._batches import (
     BatchReader,
     Rows,
@@ -16,6 +17,8 @@ from torchfedshard.data._batches import (
     read_samples,
     reads_as,
 )
+from torchfedshard.data._gather import as_tensor
+from torchfedshard.data._structure import rebuilt
 
 
 class PaddedDataset(Dataset[tuple[Any, bool]]):
@@ -26,7 +29,8 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
 
     Args:
         dataset: A map-style dataset.
-        padded_sample: What a placeholder loads; by default sample 0.
+        padded_sample: What a placeholder loads; by default sample 0. Its numbers get the types that
+            they have in sample 0, and a single number fills an array.
 
     Example:
         >>> padded = PaddedDataset(["a", "b"])
@@ -43,11 +47,6 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
         self.dataset = dataset
         self.padded_sample = padded_sample
 
-    @property
-    def _local_sizes(self) -> Any:
-        """Tells a sampler that each rank has a dataset of its own, if the wrapped one says so."""
-        return getattr(self.dataset, "_local_sizes", None)
-
     def __len__(self) -> int:
         return len(self.dataset)
 
@@ -55,7 +54,11 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
         index = as_int(index, "index", minimum=-len(self))
         if index < len(self):
             return self.dataset[index % len(self)], True
-        return self.dataset[0] if self.padded_sample is None else self.padded_sample, False
+        if self.padded_sample is None:
+            return self.dataset[0], False
+        if len(self) == 0:
+            return self.padded_sample, False
+        return _typed_like(self.padded_sample, self.dataset[0], "padded_sample"), False
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, bool]]:
         rows = as_rows(indices)
@@ -86,3 +89,34 @@ def _padded_reader(padded: PaddedDataset) -> BatchReader | None:
         return None if batch is None else (batch, is_real)
 
     return read
+
+
+def _typed_like(value: Any, model: Any, name: str) -> Any:
+    """Give the numbers in ``value`` the types of those in ``model``, so that batches agree."""
+    if isinstance(value, Mapping) and isinstance(model, Mapping):
+        return {
+            key: _typed_like(part, model.get(key), f"{name}[{key!r}]")
+            for key, part in value.items()
+        }
+    if isinstance(value, tuple | list) and isinstance(model, tuple | list):
+        if len(value) != len(model):
+            return value
+        parts = [_typed_like(part, model[at], f"{name}[{at}]") for at, part in enumerate(value)]
+        return rebuilt(model, parts)
+    if not isinstance(model, torch.Tensor | np.ndarray | np.generic | int | float):
+        return value
+    given, wanted = np.asarray(to_numpy(value)), np.asarray(to_numpy(model))
+    if given.dtype.kind not in "biuf" or wanted.dtype.kind not in "biufc":
+        return value
+    with np.errstate(invalid="ignore"):
+        typed = np.broadcast_to(given, given.shape or wanted.shape).astype(wanted.dtype)
+    if wanted.dtype.kind in "biu" and (typed != given).any():
+        raise ValueError(
+            f"{name} is {value}, which does not fit the dataset's type {wanted.dtype}; pad with a "
+            "value that does"
+        )
+    if isinstance(model, torch.Tensor):
+        return as_tensor(typed).reshape(typed.shape).to(model)
+    if isinstance(model, np.ndarray):
+        return typed
+    return typed[()] if isinstance(model, np.generic) else typed.tolist()

@@ -6,7 +6,7 @@ import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import IntArray
-from torchfedshard._formats.memory_map import map_file
+from torchfedshard._formats.memory_map import FileId, map_file
 from torchfedshard._formats.mindrecord.header import Header, damage_error
 
 RecordKind = Literal["raw", "blob"]
@@ -24,7 +24,8 @@ class RecordFile:
 
     def __init__(self, header: Header) -> None:
         self.header = header
-        self._modified = header.path.stat().st_mtime_ns
+        status = header.path.stat()
+        self._modified, self._file_id = status.st_mtime_ns, FileId.of(status)
         self._buffer: memoryview | None = None
         self._spans: dict[RecordKind, IntArray] = {}
 
@@ -47,7 +48,9 @@ class RecordFile:
         if self._buffer is None:
             path = self.header.path
             data, status = map_file(path)
-            if (status.st_size, status.st_mtime_ns) != (self.header.file_size, self._modified):
+            written = status.st_size, status.st_mtime_ns
+            is_changed = written != (self.header.file_size, self._modified)
+            if is_changed or self._file_id.is_replaced_by(status):
                 raise ValueError(f"{path} has changed since it was opened; build a new dataset")
             self._buffer = data
         return self._buffer

@@ -6,7 +6,7 @@ An entry is written under another name and then renamed, and all of it is checke
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from torchfedshard._core.files import Draft, remove
 from torchfedshard._formats.memory_map import map_file
 from torchfedshard.data._preprocessing.conversion import ChunkedArray
 
-VERSION = 1
+VERSION = 2
 """Part of every key. Raise it when the same call would write other files."""
 
 _MANIFEST = "manifest.json"
@@ -27,48 +27,55 @@ def default_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchfedshard"
 
 
-def ensure_entry(
+def find_entry(
+    cache_dir: Path, version: int, settings: dict[str, Any], names: list[str]
+) -> Path | None:
+    """Return the folder of an intact entry. It takes no lock, so a read-only cache serves too."""
+    folder, identity = _locate(cache_dir, version, settings)
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        checksums = {name: _checksum(folder / name) for name in names}
+    except (OSError, ValueError, RecursionError):
+        return None
+    return folder if manifest == identity | {"sha256": checksums} else None
+
+
+def build_entry(
     cache_dir: Path,
     settings: dict[str, Any],
     names: list[str],
-    contents: Callable[[], Iterable[ChunkedArray]],
+    contents: Iterable[ChunkedArray],
 ) -> tuple[Path, bool]:
-    """Return the entry's folder, and whether it was found there rather than built.
+    """Return the entry's folder, and whether another process built it first.
 
     Args:
         cache_dir: Holds the entries.
         settings: All that shapes the files, as plain values.
         names: The files' paths within the entry.
-        contents: Gives what they hold, in that order.
+        contents: What they hold, in that order.
     """
-    identity = {"format": "torchfedshard-cache", "version": VERSION, "settings": settings}
-    text = json.dumps(identity, sort_keys=True)
-    folder = cache_dir / f"v{VERSION}-{hashlib.sha256(text.encode()).hexdigest()[:32]}"
-    if _is_intact(folder, identity, names):  # Without the lock, so a read-only cache serves too.
-        return folder, True
+    folder, identity = _locate(cache_dir, VERSION, settings)
     cache_dir.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):  # The system releases it if its holder is killed.
-        if _is_intact(folder, identity, names):
+        if find_entry(cache_dir, VERSION, settings, names):
             return folder, True
         draft = folder.with_suffix(".partial")
         remove(draft)
         with Draft(draft, folder):
             checksums = {
                 name: _write_array(draft / name, chunks)
-                for name, chunks in zip(names, contents(), strict=True)
+                for name, chunks in zip(names, contents, strict=True)
             }
             (draft / _MANIFEST).write_text(json.dumps(identity | {"sha256": checksums}, indent=1))
             remove(folder)
     return folder, False
 
 
-def _is_intact(folder: Path, identity: dict[str, Any], names: list[str]) -> bool:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-        checksums = {name: _checksum(folder / name) for name in names}
-    except (OSError, ValueError, RecursionError):
-        return False
-    return bool(manifest == identity | {"sha256": checksums})
+def _locate(cache_dir: Path, version: int, settings: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """Return an entry's folder, and what its manifest says beside the checksums."""
+    identity = {"format": "torchfedshard-cache", "version": version, "settings": settings}
+    text = json.dumps(identity, sort_keys=True)
+    return cache_dir / f"v{version}-{hashlib.sha256(text.encode()).hexdigest()[:32]}", identity
 
 
 def _checksum(path: Path) -> str:

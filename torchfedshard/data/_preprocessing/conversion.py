@@ -47,32 +47,37 @@ class Conversion:
                 f"{split.name} has the label {unknown[0].item()!r}, which no training sample has, "
                 "so one_hot has no column for it; leave it out with keep_labels"
             )
-        if self.value_range is None:
+        if (value_range := self.range_of(split)) is None:
             return
         extremes = [(chunk.min(), chunk.max()) for chunk in item_chunks(split) if chunk.size]
         if not extremes:
             return
-        (low, high), least, most = self.value_range, np.min(extremes), np.max(extremes)
+        (low, high), least, most = value_range, np.min(extremes), np.max(extremes)
         if not low <= least <= most <= high:
             raise ValueError(
                 f"{split.name} has values from {least} to {most}, outside value_range=({low:g}, "
                 f"{high:g}); pass their range, or value_range=None to leave them alone"
             )
-        if self.value_range == (0, 255) and split.items.dtype.kind in "fb" and 0 < most <= 1:
+        if value_range == (0, 255) and split.items.dtype.kind in "fb" and 0 < most <= 1:
             warnings.warn(
                 f"{split.name} already lies within 0 to 1, and is divided by 255 all the same; "
                 "pass value_range=None to leave it alone",
                 stacklevel=3,
             )
 
+    def range_of(self, split: Split) -> tuple[float, float] | None:
+        """Return the values that become 0 and 1. Pixels are never divided by 255 twice."""
+        return (0, 1) if split.is_scaled and self.value_range == (0, 255) else self.value_range
+
     def items(self, split: Split) -> ChunkedArray:
         shape = split.items.shape[1:]
         if self.flatten:
             shape = (math.prod(shape),)
         unscaled = split.items.dtype.newbyteorder("=")
-        dtype = unscaled if self.value_range is None else np.dtype(np.float32)
+        value_range = self.range_of(split)
+        dtype = unscaled if value_range is None else np.dtype(np.float32)
         chunks = (
-            np.ascontiguousarray(self._scaled(chunk), dtype).reshape(len(chunk), *shape)
+            np.ascontiguousarray(_scaled(chunk, value_range), dtype).reshape(len(chunk), *shape)
             for chunk in item_chunks(split)
         )
         return ChunkedArray(dtype, (len(split.rows), *shape), chunks)
@@ -86,14 +91,15 @@ class Conversion:
         )
         return ChunkedArray(np.dtype(np.float32), (len(split.labels), len(self.classes)), chunks)
 
-    def _scaled(self, chunk: Array) -> Array:
-        if self.value_range is None:
-            return chunk
-        low, high = self.value_range
-        scaled = chunk.astype(np.float64)
-        scaled -= low
-        scaled /= high - low
-        return scaled
+
+def _scaled(chunk: Array, value_range: tuple[float, float] | None) -> Array:
+    if value_range is None:
+        return chunk
+    low, high = value_range
+    scaled = chunk.astype(np.float64)
+    scaled -= low
+    scaled /= high - low
+    return scaled
 
 
 def item_chunks(split: Split) -> Iterator[Array]:

@@ -3,6 +3,7 @@
 import hashlib
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,17 @@ from torchfedshard._core.arrays import Array, read_only
 from torchfedshard._core.files import PathLike, as_path
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard.data._array_dataset import ArrayDataset
-from torchfedshard.data._preprocessing.cache import default_cache_dir, ensure_entry
+from torchfedshard.data._preprocessing.cache import (
+    VERSION,
+    build_entry,
+    default_cache_dir,
+    find_entry,
+)
 from torchfedshard.data._preprocessing.conversion import ChunkedArray, Conversion, item_chunks
 from torchfedshard.data._preprocessing.preprocessed import (
-    FILE_NAMES,
+    CLASSES_FILE,
+    ITEMS_FILE,
+    LABELS_FILE,
     Preprocessed,
     StoredClients,
     client_name,
@@ -23,6 +31,8 @@ from torchfedshard.data._preprocessing.preprocessed import (
 )
 from torchfedshard.data._preprocessing.splits import Split, read_split
 from torchfedshard.partition._partition import Partition, as_partition, extent_of
+
+_FEW_CLASSES_BYTES = 4096
 
 
 def preprocess(
@@ -44,14 +54,16 @@ def preprocess(
     A later call with the same data, options and partition maps the saved files instead.
 
     Args:
-        train: A torchvision dataset, a ``Subset`` of one, or ``(items, labels)``. Stored arrays
-            are read as they are, without the dataset's transforms.
+        train: ``(items, labels)``, or a dataset of such pairs or of dicts, such as a torchvision or
+            Hugging Face dataset. The labels are those that it returns. Items that it stores as an
+            array are read without its ``transform``.
         test: The same; it is treated alike, but not partitioned.
         partitioner: A function from the kept training labels to a ``Partition``.
         valid: A third split, like ``test``.
         keep_labels: Keep only the samples with these labels. They are not renumbered.
         flatten: Make each item a vector. Otherwise images are ``(N, C, H, W)``.
-        value_range: The values that become 0 and 1, as float32; ``None`` leaves them alone.
+        value_range: The values that become 0 and 1, as float32; ``None`` leaves them alone. The
+            default does not scale again what a dataset has already scaled to [0, 1].
         one_hot: Give float32 rows, with a column for each kept training label in sorted order.
         cache_dir: Where entries are kept; by default ``~/.cache/torchfedshard``.
         use_cache: If false, work in memory, and neither read nor write a file.
@@ -103,25 +115,46 @@ def preprocess(
         test, valid = built.pop("test"), built.pop("valid", None)
         return Preprocessed(tuple(built.values()), test, valid, partition, classes, False, None)
 
-    def contents() -> Iterator[ChunkedArray]:
-        for part in _with_progress(parts.values(), progress):
-            yield from (conversion.items(part), conversion.labels(part), ChunkedArray.of(classes))
-
     settings = {
-        "data": {name: _digest(split) for name, split in unfiltered.items()},
+        "data": {name: _digest(split, conversion) for name, split in unfiltered.items()},
         "keep_labels": None if keep_labels is None else list(map(repr, classes.tolist())),
         "partition": partition.fingerprint,
         "flatten": flatten,
         "value_range": None if value_range is None else list(value_range),
         "one_hot": one_hot,
     }
-    names = [f"{part}/{file}" for part in parts for file in FILE_NAMES]
-    folder, found = ensure_entry(
-        (cache or default_cache_dir()).absolute(), settings, names, contents
-    )
+    cache = (cache or default_cache_dir()).absolute()
+    folder, found = _entry_for(cache, settings, parts, conversion, progress)
     clients, test = StoredClients(folder, len(partition)), open_split(folder / "test")
     valid = None if valid is None else open_split(folder / "valid")
     return Preprocessed(clients, test, valid, partition, classes, found, folder)
+
+
+def _entry_for(
+    cache: Path,
+    settings: dict[str, Any],
+    parts: dict[str, Split],
+    conversion: Conversion,
+    progress: Callable[[int, int], object] | None,
+) -> tuple[Path, bool]:
+    """Return the entry's folder, and whether it was found rather than built."""
+    # A copy in each folder explains one-hot columns. Many classes could outweigh other labels.
+    has_copies = conversion.one_hot or conversion.classes.nbytes <= _FEW_CLASSES_BYTES
+    all_files = ITEMS_FILE, LABELS_FILE, CLASSES_FILE
+    files = all_files if has_copies else all_files[:2]
+    names = [CLASSES_FILE, *(f"{part}/{file}" for part in parts for file in files)]
+    version_1_names = [f"{part}/{file}" for part in parts for file in all_files]
+    for version, listed in ((VERSION, names), (1, version_1_names)):
+        if folder := find_entry(cache, version, settings, listed):
+            return folder, True
+
+    def contents() -> Iterator[ChunkedArray]:
+        classes = ChunkedArray.of(conversion.classes)
+        yield classes
+        for part in _with_progress(parts.values(), progress):
+            yield from (conversion.items(part), conversion.labels(part), classes)[: len(files)]
+
+    return build_entry(cache, settings, names, contents())
 
 
 def _as_range(value_range: Any) -> tuple[float, float] | None:
@@ -189,9 +222,11 @@ def _with_progress(
         progress(total, total)
 
 
-def _digest(split: Split) -> str:
+def _digest(split: Split, conversion: Conversion) -> str:
     layout = split.items.dtype.str, split.items.shape[1:], split.labels.dtype.str, len(split.labels)
     digest = hashlib.sha256(repr(layout).encode() + split.labels.tobytes())
     for chunk in item_chunks(split):
         digest.update(chunk.tobytes())
+    if conversion.range_of(split) != conversion.value_range:
+        digest.update(b"already scaled")
     return digest.hexdigest()

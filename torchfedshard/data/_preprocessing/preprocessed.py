@@ -43,7 +43,7 @@ class Preprocessed:
         )
 
 
-FILE_NAMES = ("items.npy", "labels.npy", "classes.npy")
+ITEMS_FILE, LABELS_FILE, CLASSES_FILE = "items.npy", "labels.npy", "classes.npy"
 
 
 def client_name(client: int) -> str:
@@ -51,7 +51,7 @@ def client_name(client: int) -> str:
 
 
 def open_split(folder: Path) -> ArrayDataset:
-    return ArrayDataset(tuple(map_saved_array(folder / name) for name in FILE_NAMES[:2]))
+    return ArrayDataset(tuple(map_saved_array(folder / name) for name in (ITEMS_FILE, LABELS_FILE)))
 
 
 class StoredClients(Sequence[ArrayDataset]):
