@@ -3,9 +3,12 @@
     torchrun --standalone --nproc-per-node=2 examples/silos.py
 
 Each rank is a silo with only some of the digits. The clusters are k-means ids, not labels.
+Each silo writes the names and receivers of the samples that left it to LEDGERS/sent-RANK.csv.
 """
 
 import argparse
+import csv
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -37,7 +40,16 @@ def common_clusters(images: torch.Tensor) -> np.ndarray:
     return kmeans.fit(centres.numpy()).predict(images.numpy())
 
 
-def train(rounds: int, send: float, offer: float) -> None:
+def write_ledger(path: Path, names: list[str], sent: np.ndarray) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerow(["name", "receiver"])
+        # The apostrophe keeps a spreadsheet from reading a name as a formula, a number or a date.
+        writer.writerows((f"'{names[position]}", receiver) for position, receiver in sent)
+
+
+def train(rounds: int, send: float, offer: float, ledgers: Path) -> None:
     rank, num_silos = dist.get_rank(), dist.get_world_size()
 
     # This stands in for the files of a silo. From here on, a rank has only its own samples.
@@ -47,6 +59,7 @@ def train(rounds: int, send: float, offer: float) -> None:
     )
     own = tfs.partition.sorted_shards(labels, num_silos)[rank].tolist()
     images, labels = images[own], labels[own]
+    names = [f"{index:04}" for index in own]
 
     # A row for each cluster, a column for each rank. A rank's own column sizes its pool.
     transition = np.full((NUM_CLUSTERS, num_silos), send / max(num_silos - 1, 1))
@@ -58,6 +71,7 @@ def train(rounds: int, send: float, offer: float) -> None:
         keys=range(NUM_CLUSTERS),
         seed=0,
     )
+    write_ledger(ledgers / f"sent-{rank}.csv", names, dataset.sent)
     # The pool holds positions in this rank's dataset. Sharing those samples is up to us.
     offered = [dataset[position][0][None] for position in dataset.pool]
     pool = gather(torch.cat([images[:0], *offered]))
@@ -100,9 +114,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--send", type=float, default=0.1, help="fraction for the other silos")
     parser.add_argument("--offer", type=float, default=0.05, help="fraction for the pool")
+    parser.add_argument("--ledgers", type=Path, default="ledgers", help="folder for the CSV files")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
-    train(arguments.rounds, arguments.send, arguments.offer)
+    train(arguments.rounds, arguments.send, arguments.offer, arguments.ledgers)
     dist.destroy_process_group()
 
 

@@ -21,11 +21,11 @@ def test_the_result_is_the_dataset_with_its_pool():
     assert list(pickle.loads(pickle.dumps(result))) == WORDS
 
 
-@pytest.mark.parametrize("table", ["clusters", "origin", "pool", "sizes"])
+@pytest.mark.parametrize("table", ["clusters", "origin", "pool", "private", "sent", "sizes"])
 def test_tables_are_read_only(table):
     result = tfs.exchange_samples(WORDS, [0] * 4, transition=[[1]])
     with pytest.raises(ValueError, match="read-only"):
-        getattr(result, table)[0] = 1
+        getattr(result, table)[...] = 1
 
 
 @pytest.mark.parametrize("index", [4, -5])

@@ -35,11 +35,12 @@ def run_checks(torchrun, jobs, tmp_path):
 
 
 def test_results_and_reading_on_two_ranks(run_checks):
-    run_checks(2, "results", "reading")
+    run_checks(2, "results", "reading", "privacy")
 
 
 def test_results_and_faults_on_three_ranks(run_checks, tmp_path):
-    run_checks(3, "results", "faults", killed=[("check_a_rank_killed_in_mid_transfer", 1)])
+    modules = "results", "privacy", "identity", "faults"
+    run_checks(3, *modules, killed=[("check_a_rank_killed_in_mid_transfer", 1)])
 
     killed = tmp_path / "check_a_rank_killed_in_mid_transfer/1"
     assert list(killed.glob("incomplete-*/records-0.bin"))

@@ -4,6 +4,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ def test_version_1_of_encoded_samples_opens_whole(store, specimens):
     assert result.origin[2:5].tolist() == [[0, 3], [1, 0], [1, 1]]
     assert (result.pool.tolist(), result.pool_latency) == ([0, 1], 3.0)
     assert result.sizes.tolist() == [len(result), 1]
+    assert (result.private, result.sent) == (None, None)
 
 
 def test_version_1_of_rows_opens_whole(repository):
@@ -41,6 +43,45 @@ def test_version_1_of_rows_opens_whole(repository):
     batch = next(iter(tfs.make_loader(result, 99, train=False)))
     assert batch["id"].tolist() == (result.origin @ [10, 1]).tolist() == [1, 2, 3, 10, 11, 12, 13]
     assert batch["pair"].equal(torch.stack([batch["id"], -batch["id"]], 1).bfloat16())
+
+
+def test_version_2_opens_whole(repository):
+    result = tfs.open_store(repository / "tests/stored/silo-store-v2", own_rows(), ids=OWN)
+    ids = [sample["id"].item() for sample in result]
+    assert ids == (result.origin @ [10, 1]).tolist() == [0, 2, 3, 10, 11, 12, 13]
+    assert result.private.tolist() == [True] + [False] * 6
+    assert (result.sent.tolist(), result.pool.tolist()) == ([[1, 1]], [1, 2])
+    assert result.clusters.tolist() == ["ours"] * 3 + ["theirs"] * 4
+    with pytest.raises(ValueError, match="rank 1 has the silo dataset of rank 0"):
+        list(tfs.DistributedShardSampler(result, 2, 1, tail="uneven"))
+
+
+def test_a_store_opens_only_with_its_ids(tmp_path):
+    tfs.exchange_samples(OWN, [0] * 4, ids=OWN, store=tmp_path)
+    for same in (tuple(OWN), np.array(OWN), [Path(name) for name in OWN]):
+        assert list(tfs.open_store(tmp_path, OWN, ids=same)) == OWN
+    for other in (["b", "c", "d", "e"], OWN[::-1], ["ab", "", "c", "d"], range(4)):
+        with pytest.raises(ValueError, match=r"ids differs .* added, removed or reordered"):
+            tfs.open_store(tmp_path, OWN, ids=other)
+    with pytest.raises(ValueError, match="was made with ids; pass the same"):
+        tfs.open_store(tmp_path, OWN)
+
+
+def test_ids_that_cannot_be_compared_are_refused(store):
+    with pytest.raises(ValueError, match="made without ids"):
+        tfs.open_store(store, OWN, ids=OWN)
+    for ids in (OWN[1:], "abcd", set(OWN), [0.5] * 4, ["a", 1, 2, 3], [("a", 0)] * 4):
+        with pytest.raises((TypeError, ValueError), match=r"ids must be .* each of the 4 samples"):
+            tfs.exchange_samples(OWN, [0] * 4, ids=ids)
+
+
+def test_ids_carry_over_to_the_next_exchange(repository, tmp_path):
+    first = tfs.open_store(repository / "tests/stored/silo-store-v2", own_rows(), ids=OWN)
+    for name, ids in (("inherited", None), ("given", OWN)):
+        tfs.exchange_samples(first, first.clusters, ids=ids, store=tmp_path / name)
+        assert len(tfs.open_store(tmp_path / name, own_rows(), ids=OWN)) == 7
+    with pytest.raises(ValueError, match="ids differs from the ids of the exchange"):
+        tfs.exchange_samples(first, first.clusters, ids=OWN[::-1])
 
 
 def test_another_dataset_is_refused(store, repository):
@@ -67,8 +108,8 @@ def test_a_damaged_file_is_named(store, damage, message):
 
 def test_a_later_version_asks_for_an_upgrade(store):
     path = store / "exchanged/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
         tfs.open_store(store, OWN)
 
 

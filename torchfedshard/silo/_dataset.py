@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from torchfedshard._core.arguments import as_int, as_number, check_map_style
+from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
-from torchfedshard._core.files import PathLike, as_path
 from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error
+from torchfedshard.sampling._local import LocalData, local_data
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._encoding.keys import keys_from_json
-from torchfedshard.silo._row_samples import RowSamples, layout_of
-from torchfedshard.silo._storage.manifest import damaged
+from torchfedshard.silo._row_samples import RowSamples
 from torchfedshard.silo._storage.reading import StoredFiles
 
 
@@ -53,6 +52,27 @@ class ExchangedDataset(Dataset[Any]):
     def pool_latency(self) -> float:
         """The seconds that all ranks together need to upload their pools."""
         return float(self._description["pool_latency"])
+
+    @property
+    def private(self) -> Array | None:
+        """The mask of this dataset's samples that no later exchange sends or pools.
+
+        It is ``None`` for a store of version 1, which did not keep it.
+        """
+        if "private" not in self._files:
+            return None
+        mask = np.zeros(self._size, np.bool_)
+        mask[self._table("private")] = True
+        return read_only(mask)
+
+    @property
+    def sent(self) -> IntArray | None:
+        """A row for each sample that left this rank in this exchange, by receiver.
+
+        A row has the sample's position in the dataset that was passed, and the receiver's global
+        rank. It is ``None`` for a store of version 1, which did not keep it.
+        """
+        return self._table("sent").reshape(-1, 2) if "sent" in self._files else None
 
     @property
     def sizes(self) -> IntArray:
@@ -101,11 +121,6 @@ class ExchangedDataset(Dataset[Any]):
             else RowSamples(source, kept, self._files, sum(parts))
         )
 
-    @property
-    def _local_sizes(self) -> IntArray:
-        """Marks this dataset as one that the ranks do not share."""
-        return self.sizes
-
     @cached_property
     def _clusters(self) -> Array:
         return read_only(keys_from_json(*self._description["keys"])[self._table("clusters")])
@@ -128,41 +143,10 @@ def _result_reader(result: ExchangedDataset) -> BatchReader | None:
     return lambda rows: samples.read_batch(result._positions(rows)) if len(rows) else None
 
 
-def open_store(store: PathLike, dataset: Any) -> ExchangedDataset:
-    """Return the result of an earlier ``exchange_samples(dataset, ..., store=store)``.
-
-    It needs no other rank. All of the store is read once, and compared with its checksums.
-
-    Args:
-        store: This rank's folder.
-        dataset: This rank's own dataset, as it was before any exchange. The store holds only what
-            arrived, and which of these samples stayed.
-
-    Example:
-        >>> from torchfedshard import exchange_samples
-        >>> result = exchange_samples(["ant", "bee"], [6, 6], max_moves=0, store="arrivals")
-        >>> list(open_store("arrivals", ["ant", "bee"]))
-        ['ant', 'bee']
-    """
-    folder = as_path(store, "store").absolute()
-    source = source_of(dataset)
-    files = StoredFiles(folder)
-    files.verify()
-    description = files.description
-    if description.get("source_length") != len(source):
-        raise ValueError(
-            f"dataset has {len(source)} samples, but the store {folder} was made from one with "
-            f"{description.get('source_length')}; pass this rank's dataset from before any exchange"
-        )
-    if description.get("layout") not in (None, layout_of(source)):
-        raise ValueError(
-            f"the store {folder} holds rows of the columns {description['layout']}; pass the "
-            f"ArrayDataset that it was made from, not {source!r:.200}"
-        )
-    try:
-        return _checked(ExchangedDataset._of(source, files, description))
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
-        raise damaged(folder, f"its parts do not fit together ({error!r})") from error
+@local_data.register(ExchangedDataset)
+def _local_data(result: ExchangedDataset) -> LocalData:
+    description = result._description
+    return LocalData(result.sizes, description.get("rank"), description.get("exchange"))
 
 
 def source_of(dataset: Any) -> Any:
@@ -171,20 +155,3 @@ def source_of(dataset: Any) -> Any:
         return dataset._samples.source
     check_map_style(dataset)
     return dataset
-
-
-def _checked(result: ExchangedDataset) -> ExchangedDataset:
-    description = result._description
-    for count in description["parts"] + description["sizes"]:
-        as_int(count, "a size")
-    as_number(description["pool_latency"], "pool_latency", minimum=0)
-    if not len(result) == len(result.origin) == len(result.clusters):
-        raise ValueError("its tables differ in length")
-    for name, limit in (
-        ("kept", description["source_length"]),
-        ("pool", len(result)),
-        ("clusters", len(description["keys"][1])),
-    ):
-        if ((result._table(name) < 0) | (result._table(name) >= limit)).any():
-            raise ValueError(f"{name}.bin has an entry out of range")
-    return result

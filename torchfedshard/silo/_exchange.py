@@ -1,15 +1,18 @@
 """The collective that moves samples between ranks."""
 
 import secrets
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from torchfedshard._core.arguments import as_flag
+from torchfedshard._core.arrays import IntArray, read_only
 from torchfedshard._core.files import PathLike
 from torchfedshard._core.labels import Labels
 from torchfedshard._distributed.communicator import Communicator
 from torchfedshard.silo._dataset import ExchangedDataset
-from torchfedshard.silo._encoding.keys import keys_to_json
 from torchfedshard.silo._local_plan import local_plan
 from torchfedshard.silo._request import Request
 from torchfedshard.silo._sample_transfer import SampleTransfer
@@ -27,6 +30,8 @@ def exchange_samples(
     uplink: Any = None,
     links: Any = None,
     private: Any = None,
+    approve: Callable[[IntArray], object] | None = None,
+    ids: Any = None,
     keys: Labels | None = None,
     copy: bool = False,
     seed: int | None = None,
@@ -54,6 +59,12 @@ def exchange_samples(
         uplink: The seconds that each rank needs to send one sample; 1 by default.
         links: For the planner: ``links[sender][receiver]`` allows that route.
         private: A boolean mask of this rank's samples that neither leave nor join its pool.
+            Samples that an earlier exchange kept private stay so, also through ``Subset`` and
+            ``ConcatDataset``. Behind any other wrapper, they must be marked here again.
+        approve: Gets this rank's :attr:`ExchangedDataset.sent` before any sample is read. Nothing
+            moves unless it returns ``True`` on every rank that passes one.
+        ids: One value for each sample that this rank had before any exchange, such as its file
+            name. They never travel. :func:`open_store` then needs the same ones.
         keys: The clusters in the order that numbers them; by default those of all ranks, sorted.
         copy: Senders keep what they send, too.
         seed: Draws the samples that move. Without it, they are the first of their cluster.
@@ -63,6 +74,15 @@ def exchange_samples(
         chunk_bytes: The most that a rank sends, or receives, at once. The smallest value across
             ranks is used.
         progress: Show how far a transfer is, once it has taken a few seconds.
+
+    Returns:
+        This rank's samples after the exchange, with their origin and a ledger of what left.
+
+    Raises:
+        ValueError: If an argument is wrong on any rank, ranks disagree, or one does not approve.
+        TypeError: If an argument has the wrong type, or a sample cannot travel.
+        RuntimeError: If reading a sample fails, data is damaged on the way, or a rank is lost.
+        OSError: If a store cannot be written.
 
     Example:
         >>> # Under torchrun each rank passes its own data, and a transition column for each rank.
@@ -79,6 +99,8 @@ def exchange_samples(
         "uplink": uplink,
         "links": links,
         "private": private,
+        "approve": approve,
+        "ids": ids,
         "keys": keys,
         "copy": copy,
         "seed": seed,
@@ -88,14 +110,16 @@ def exchange_samples(
     }
     request = Request(dataset, clusters, **arguments)
     with communicator.together():
-        request.check(communicator.size)
-        announcement = request.announcement() | {"token": secrets.token_hex(16)}
-    announcements = communicator.gather(announcement)
+        request.check(communicator)
+        announcement = request.announcement(communicator.global_rank)
+    announcements = communicator.gather(announcement | {"token": secrets.token_hex(16)})
 
     writer: StoreWriter = MemoryWriter()
     try:
         with communicator.together():
             request.agree(announcements)
+            for message in request.warnings:
+                warnings.warn(message, stacklevel=2)
             if request.store is not None:
                 writer = DiskWriter(request.store, announcements[0]["token"])
         result = _run(request, Channel(communicator, request.chunk_bytes), writer)
@@ -109,12 +133,28 @@ def exchange_samples(
 def _run(request: Request, channel: Channel, writer: StoreWriter) -> ExchangedDataset:
     communicator = channel.communicator
     plan = local_plan(request, channel)
+    _require_approval(request, plan.sent, communicator)
     with communicator.together():
-        transfer = SampleTransfer(request.dataset, plan, communicator)
-    description = transfer.run(channel, writer, request.progress)
+        transfer = SampleTransfer(request, plan, communicator)
+    description = transfer.run(channel, writer)
     with communicator.together():
-        description["keys"] = keys_to_json(plan.keys)
         writer.finish(description)
     # Only a rename is left, so the stores of all ranks appear at nearly the same moment.
     with communicator.together():
         return ExchangedDataset._of(transfer.source, writer.commit(), description)
+
+
+def _require_approval(request: Request, sent: IntArray, communicator: Communicator) -> None:
+    """A collective. An error in ``approve`` is a refusal, and its text stays on its rank."""
+    cause = None
+    try:
+        answer = True if request.approve is None else request.approve(read_only(sent.copy()))
+        approved = as_flag(answer, "the result of approve")
+    except Exception as error:
+        approved, cause = False, error
+    answers = zip(request.global_ranks, communicator.gather(approved), strict=True)
+    if refusers := [f"rank {rank}" for rank, agrees in answers if not agrees]:
+        raise ValueError(
+            f"{' and '.join(refusers)} refused the exchange, so nothing has moved: approve must "
+            "return True. Mark what may not leave with private=, or send less"
+        ) from cause

@@ -23,6 +23,8 @@ class LocalPlan:
 
     after: Partition
     """The samples for each receiver. This rank's own entry lists what stays, ascending."""
+    sent: IntArray
+    """The ledger: rows of a position and the global rank that receives it."""
     pool: IntArray
     pool_seconds: float
     keys: Array
@@ -43,8 +45,8 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
         alone = from_flat(np.arange(size), offsets)
         holdings = Holdings.of(alone, request.clusters, request.keys)
         codes = holdings.movable_codes
-        if request.private is not None:
-            holdings = Holdings.of(alone, request.clusters, request.keys, request.private)
+        if (private := request.lineage.private).any():
+            holdings = Holdings.of(alone, request.clusters, request.keys, private)
         counts = np.stack(
             [holdings.held.dense()[communicator.rank], holdings.movable.dense()[communicator.rank]]
         )
@@ -57,7 +59,10 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
         exchange = exchange_of(holdings, moves, request.uplink, offers=offers)
         after = exchange.apply(seed=request.seed, copy=request.copy)
         pool = exchange.pool(seed=request.seed)
-        return LocalPlan(after, pool, exchange.pool_latency, holdings.keys, codes)
+        receivers = np.repeat(request.global_ranks, after.sizes)
+        rows = np.column_stack([after.indices, receivers]).astype(np.int64, copy=False)
+        sent = rows[receivers != communicator.global_rank]
+        return LocalPlan(after, sent, pool, exchange.pool_latency, holdings.keys, codes)
 
 
 def _planned(counts: IntArray, request: Request, channel: Channel) -> IntArray:

@@ -9,9 +9,12 @@ import numpy as np
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._distributed.communicator import Communicator
 from torchfedshard.silo._dataset import ExchangedDataset
+from torchfedshard.silo._digests import digest_of
 from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, EncodedSink
+from torchfedshard.silo._encoding.keys import keys_to_json
 from torchfedshard.silo._encoding.raw import bytes_of
 from torchfedshard.silo._local_plan import LocalPlan
+from torchfedshard.silo._request import Request
 from torchfedshard.silo._row_samples import RowSamples, RowSender, RowSink, layout_of, row_sinks
 from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import Channel
@@ -24,13 +27,13 @@ _METADATA_WIDTH = 4
 class SampleTransfer:
     """What one rank sends and receives.
 
-    A result never wraps another. Where the dataset is an earlier result, the rank sends the
-    earlier arrivals that stay to itself, and so the new result needs only the first dataset.
+    Where the dataset is an earlier result, the rank sends itself the earlier arrivals that stay,
+    so the new result needs only the first dataset.
     """
 
-    def __init__(self, dataset: Any, plan: LocalPlan, communicator: Communicator) -> None:
-        self._plan, self._communicator = plan, communicator
-        self._samples, self._origin = _samples_of(dataset, communicator.global_rank)
+    def __init__(self, request: Request, plan: LocalPlan, communicator: Communicator) -> None:
+        self._request, self._plan, self._communicator = request, plan, communicator
+        self._samples = _samples_of(request.dataset)
         self.source = self._samples.source
         self._staying = plan.after[communicator.rank]
         num_own = np.searchsorted(self._staying, len(self._samples.kept))
@@ -44,9 +47,21 @@ class SampleTransfer:
             "sent": [len(self._outgoing.get(rank, ())) for rank in range(self._communicator.size)],
             "pool_seconds": self._plan.pool_seconds,
             "layout": self._samples.layout,
+            "digest": self._digest(),
         }
 
-    def run(self, channel: Channel, writer: StoreWriter, progress: bool) -> dict[str, Any]:
+    def _digest(self) -> str:
+        """Identify this rank's part, so that an exchange that is repeated has the same id.
+
+        All ranks see it, and a digest of a few values can be guessed. So it leaves out the ids, the
+        mask, and the clusters of the samples that stay.
+        """
+        request, plan = self._request, self._plan
+        earlier = [each._description.get("exchange") for each in request.lineage.results]
+        settings = [earlier, keys_to_json(plan.keys), request.seed, request.copy, len(plan.pool)]
+        return digest_of(settings, request.lineage.origin, plan.sent, plan.codes[plan.sent[:, 0]])
+
+    def run(self, channel: Channel, writer: StoreWriter) -> dict[str, Any]:
         """Fill ``writer``, and return the description that goes with its files. A collective."""
         communicator, samples = self._communicator, self._samples
         announcements = communicator.gather(self._announcement())
@@ -69,7 +84,8 @@ class SampleTransfer:
                 else row_sinks(writer, rows, parts)
             )
         is_leader = communicator.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
-        with progress_bar("exchange_samples", int(counts.sum()), progress and is_leader) as show:
+        shown = self._request.progress and is_leader
+        with progress_bar("exchange_samples", int(counts.sum()), shown) as show:
             channel.send_streams(
                 counts > 0,
                 streams,
@@ -91,6 +107,11 @@ class SampleTransfer:
                     raise RuntimeError(f"the data from rank {sender} has the wrong size")
             self._write_tables(writer, tables, with_lengths=rows is None)
             return {
+                "exchange": digest_of([each["digest"] for each in announcements]),
+                "rank": communicator.rank,
+                "global_rank": communicator.global_rank,
+                "ids": self._request.ids_digest,
+                "keys": keys_to_json(self._plan.keys),
                 "source_length": len(samples.source),
                 "layout": None if rows is None else rows.layout,
                 "parts": parts,
@@ -99,7 +120,8 @@ class SampleTransfer:
             }
 
     def _metadata(self, positions: IntArray, lengths: IntArray) -> IntArray:
-        return np.column_stack([self._origin[positions], self._plan.codes[positions], lengths])
+        origin = self._request.lineage.origin[positions]
+        return np.column_stack([origin, self._plan.codes[positions], lengths])
 
     def _write_tables(
         self, writer: StoreWriter, arrived: list[IntArray], with_lengths: bool
@@ -110,6 +132,8 @@ class SampleTransfer:
             "origin": metadata[:, :2],
             "clusters": metadata[:, 2],
             "pool": np.searchsorted(self._staying, self._plan.pool),
+            "private": np.flatnonzero(self._request.lineage.private[self._staying]),
+            "sent": self._plan.sent,
         }
         if with_lengths:
             tables["lengths"] = metadata[len(self._own) :, 3]
@@ -119,12 +143,10 @@ class SampleTransfer:
             writer.write(name, 0, data)
 
 
-def _samples_of(dataset: Any, global_rank: int) -> tuple[EncodedSamples | RowSamples, IntArray]:
-    """Return the samples of ``dataset``, and their origin."""
+def _samples_of(dataset: Any) -> EncodedSamples | RowSamples:
     if isinstance(dataset, ExchangedDataset):
-        return dataset._samples, dataset.origin
+        return dataset._samples
     everything = np.arange(len(dataset))
-    origin = np.column_stack([np.full_like(everything, global_rank), everything])
     if layout_of(dataset) is None:
-        return EncodedSamples(dataset, everything, {}, [], everything[:0]), origin
-    return RowSamples(dataset, everything, {}, 0), origin
+        return EncodedSamples(dataset, everything, {}, [], everything[:0])
+    return RowSamples(dataset, everything, {}, 0)

@@ -91,14 +91,15 @@ def reseal(folder, content):
 
 def everything_in(result):
     tables = result.clusters, result.origin, result.sizes, result.pool_latency
+    tables += result.private, result.sent
     return [*tables, [result[position] for position in result.pool], *result]
 
 
-def fuzz_store(kind, rounds, store):
+def fuzz_store(name, kind, ids, rounds, store):
     source, folder = source_of(kind, 0), store / "exchanged"
-    intact = STORED / f"silo-store-v1-{kind}"
+    intact = STORED / f"silo-store-{name}"
     shutil.copytree(intact, store)
-    wanted = everything_in(open_store(intact, source))
+    wanted = everything_in(open_store(intact, source, ids=ids))
     originals = {path: path.read_bytes() for path in sorted(folder.iterdir())}
     manifest = folder / "manifest.json"
     for _ in range(rounds):
@@ -113,7 +114,7 @@ def fuzz_store(kind, rounds, store):
             content["files"][path.stem] = [len(data), zlib.crc32(data)]
             reseal(folder, content)
         try:
-            found = everything_in(open_store(store, source))
+            found = everything_in(open_store(store, source, ids=ids))
             outcomes["stores read"] += 1
         except ValueError:
             outcomes["stores refused"] += 1
@@ -131,7 +132,8 @@ def main(rounds, scratch):
     resource.setrlimit(resource.RLIMIT_CPU, (60 + rounds // 1000,) * 2)
     fuzz_samples(rounds)
     for kind in ("records", "rows"):
-        fuzz_store(kind, rounds // 30, scratch / kind)
+        fuzz_store(f"v1-{kind}", kind, None, rounds // 30, scratch / kind)
+    fuzz_store("v2", "rows", list("abcd"), rounds // 30, scratch / "v2")
     print(json.dumps(outcomes))
 
 

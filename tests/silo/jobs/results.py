@@ -215,6 +215,10 @@ def check_a_sub_group(rank, world_size, folder):
         [rank], [0], transition=np.eye(len(members))[[mirror]], group=group
     )
     assert (list(result), result.origin.tolist()) == ([members[mirror]], [[members[mirror], 0]])
+    assert result.sent.tolist() == [[0, members[mirror]]] * (members[mirror] != rank)
+    tfs.DistributedShardSampler(result, len(members), members.index(rank)).check_ranks(group)
+    with pytest.raises(ValueError, match=r"^rank 1 refused"):
+        tfs.exchange_samples([rank], [0], approve=lambda _: rank != 1, group=group)
     planned = tfs.exchange_samples([rank] * 6, [rank] * 6, group=group)
     assert planned.sizes.tolist() == [6] * len(members)
     assert set(planned) == set(members)

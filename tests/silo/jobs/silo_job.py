@@ -17,6 +17,26 @@ from silo_specimens import assert_same
 import torchfedshard as tfs
 
 
+class Wrapper(torch.utils.data.Dataset):
+    """A user's own wrapper, such as one that augments. It reports each read to ``on_read``."""
+
+    def __init__(self, inner, on_read=int):
+        self.inner, self.on_read = inner, on_read
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        self.on_read(index)
+        return self.inner[index]
+
+
+def from_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 def own_part(dataset, members):
     """Return a dataset that has only these samples."""
     if isinstance(dataset, tfs.ArrayDataset):
@@ -49,8 +69,7 @@ def assert_as_on_shared_storage(result, dataset, labels, first, exchange, seed=N
     assert result.clusters.tolist() == np.asarray(labels)[members].tolist()
     assert result.sizes.tolist() == after.sizes.tolist()
     assert result.pool_latency == exchange.pool_latency
-    pools = [None] * len(after)
-    dist.all_gather_object(pools, [members[position] for position in result.pool])
+    pools = from_all_ranks([members[position] for position in result.pool])
     assert [index for pool in pools for index in pool] == exchange.pool(seed=seed).tolist()
 
     wanted = [dataset[index] for index in members]
@@ -87,7 +106,7 @@ def main(backend, folder, *modules):
     dist.init_process_group(backend, timeout=timedelta(seconds=120))
     rank = dist.get_rank()
     for module in modules:
-        for name, check in vars(importlib.import_module(module)).items():
+        for name, check in list(vars(importlib.import_module(module)).items()):
             if name.startswith("check_"):
                 check(rank, dist.get_world_size(), Path(folder, name, str(rank)))
                 Path(folder, f"{name}.{rank}.passed").touch()

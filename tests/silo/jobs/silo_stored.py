@@ -1,4 +1,7 @@
-"""The exchanges behind tests/stored/silo-store-v1-*, which are the stores of rank 0 of 2."""
+"""The exchanges behind tests/stored/silo-store-*, which are the stores of rank 0 of 2.
+
+Run as a job, it writes the store of version 2. Those of version 1 came from ``exchange`` alone.
+"""
 
 from pathlib import Path
 
@@ -19,16 +22,19 @@ def source_of(kind, rank):
     return tfs.ArrayDataset({"id": ids, "pair": torch.tensor(np.c_[ids, -ids]).bfloat16()})
 
 
+def exchange(kind, **options):
+    source = source_of(kind, dist.get_rank())
+    clusters = ["theirs" if dist.get_rank() else "ours"] * len(source)
+    transition = [[0.5, 0.25], [1, 0]]
+    return tfs.exchange_samples(source, clusters, transition=transition, uplink=[1.5, 1], **options)
+
+
+def exchange_of_version_2(**options):
+    private = [dist.get_rank() == 0, False, False, False]
+    return exchange("rows", private=private, ids=list("abcd"), **options)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    rank = dist.get_rank()
-    for kind in ("records", "rows"):
-        source = source_of(kind, rank)
-        tfs.exchange_samples(
-            source,
-            ["theirs" if rank else "ours"] * len(source),
-            transition=[[0.5, 0.25], [1, 0]],
-            uplink=[1.5, 1],
-            store=None if rank else STORED / f"silo-store-v1-{kind}",
-        )
+    exchange_of_version_2(store=None if dist.get_rank() else STORED / "silo-store-v2")
     dist.destroy_process_group()

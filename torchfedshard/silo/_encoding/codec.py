@@ -23,6 +23,7 @@ import torch
 
 from torchfedshard._core.arrays import Array
 from torchfedshard.silo._encoding import images
+from torchfedshard.silo._encoding.padding import in_field_order
 from torchfedshard.silo._encoding.raw import Form, Piece, as_shape, pieces_of
 
 _MAX_DEPTH = 64
@@ -131,6 +132,7 @@ class _Encoder:
         return len(data)
 
     def _array(self, array: Any) -> list[Any]:
+        array = in_field_order(array)
         try:
             form = Form.of(array)
         except TypeError as error:

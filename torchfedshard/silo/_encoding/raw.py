@@ -9,6 +9,7 @@ import torch
 from numpy.lib import format as npy
 
 from torchfedshard._core.arrays import Array
+from torchfedshard.silo._encoding.padding import without_padding
 
 Piece: TypeAlias = bytes | bytearray | Array
 """Consecutive bytes of a stream. An array is flat and of uint8."""
@@ -75,9 +76,9 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 
 
 def bytes_of(array: Any) -> Array:
-    """Return the elements in C order as flat bytes; a view, if they already lie so in memory."""
+    """Return the elements in C order as flat bytes, with any padding zeroed. It may be a view."""
     if not isinstance(array, torch.Tensor):
-        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return without_padding(np.ascontiguousarray(array).reshape(-1).view(np.uint8), array.dtype)
     dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # Not reshape: an axis of one element counts as contiguous at any stride, but has no byte view.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()

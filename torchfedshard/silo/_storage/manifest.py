@@ -7,7 +7,7 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 FINISHED = "exchanged"
-_FORMAT, _VERSION = "torchfedshard-store", 1
+_FORMAT, _VERSION = "torchfedshard-store", 2
 _MANIFEST = "manifest.json"
 _BLOCK_BYTES = 2**18
 
@@ -35,10 +35,10 @@ def read_manifest(store: Path) -> tuple[int, dict[str, Any]]:
         kind, version = manifest["format"], manifest["version"]
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise damaged(store, "its manifest cannot be read") from error
-    if (kind, version) != (_FORMAT, _VERSION):
+    if kind != _FORMAT or version not in range(1, _VERSION + 1):
         raise ValueError(
             f"{store} is a {kind} of version {version}, but this release reads a {_FORMAT} of "
-            f"version {_VERSION}; upgrade torchfedshard"
+            f"version {_VERSION} or lower; upgrade torchfedshard"
         )
     content = manifest.get("content")
     if not isinstance(content, dict) or manifest.get("crc32") != _json_crc32(content):

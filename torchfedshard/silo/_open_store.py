@@ -1,0 +1,97 @@
+"""Reads a result back from its store, and checks that the store and the dataset fit."""
+
+from pathlib import Path
+from typing import Any
+
+from torchfedshard._core.arguments import as_int, as_number
+from torchfedshard._core.arrays import MAX_INDEX
+from torchfedshard._core.files import PathLike, as_path
+from torchfedshard.silo._dataset import ExchangedDataset, source_of
+from torchfedshard.silo._digests import digest_of_own_ids
+from torchfedshard.silo._row_samples import layout_of
+from torchfedshard.silo._storage.manifest import damaged
+from torchfedshard.silo._storage.reading import StoredFiles
+
+
+def open_store(store: PathLike, dataset: Any, *, ids: Any = None) -> ExchangedDataset:
+    """Return the result of an earlier ``exchange_samples(dataset, ..., store=store)``.
+
+    It needs no other rank. All of the store is read once, and compared with its checksums.
+
+    Args:
+        store: This rank's folder.
+        dataset: This rank's own dataset, as it was before any exchange. The store holds only what
+            arrived, and which of these samples stayed.
+        ids: The ``ids`` that :func:`exchange_samples` was given, if any.
+
+    Returns:
+        The result as it was, with its ``private`` mask and its ``sent`` ledger.
+
+    Raises:
+        FileNotFoundError: If the folder holds no finished exchange.
+        ValueError: If the store is damaged, or was made from another dataset or other ids.
+
+    Example:
+        >>> from torchfedshard import exchange_samples
+        >>> result = exchange_samples(["ant", "bee"], [6, 6], max_moves=0, store="arrivals")
+        >>> list(open_store("arrivals", ["ant", "bee"]))
+        ['ant', 'bee']
+    """
+    folder = as_path(store, "store").absolute()
+    source = source_of(dataset)
+    files = StoredFiles(folder)
+    files.verify()
+    description = files.description
+    if description.get("source_length") != len(source):
+        raise ValueError(
+            f"dataset has {len(source)} samples, but the store {folder} was made from one with "
+            f"{description.get('source_length')}; pass this rank's dataset from before any exchange"
+        )
+    if description.get("layout") not in (None, layout_of(source)):
+        raise ValueError(
+            f"the store {folder} holds rows of the columns {description['layout']}; pass the "
+            f"ArrayDataset that it was made from, not {source!r:.200}"
+        )
+    _check_ids(folder, description.get("ids"), digest_of_own_ids(ids, len(source)))
+    try:
+        return _checked(ExchangedDataset._of(source, files, description))
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
+        raise damaged(folder, f"its parts do not fit together ({error!r})") from error
+
+
+def _check_ids(folder: Path, stored: str | None, given: str | None) -> None:
+    if given == stored:
+        return
+    if stored is None:
+        raise ValueError(f"the store {folder} was made without ids to compare; leave ids out")
+    if given is None:
+        raise ValueError(f"the store {folder} was made with ids; pass the same ones as ids=")
+    raise ValueError(
+        f"ids differs from the ids that the store {folder} was made with, so the store is another "
+        "site's, or samples were added, removed or reordered; restore them, or exchange again"
+    )
+
+
+def _checked(result: ExchangedDataset) -> ExchangedDataset:
+    description = result._description
+    for count in description["parts"] + description["sizes"]:
+        as_int(count, "a size")
+    as_number(description["pool_latency"], "pool_latency", minimum=0)
+    if not len(result) == len(result.origin) == len(result.clusters):
+        raise ValueError("its tables differ in length")
+    limits = {
+        "kept": description["source_length"],
+        "pool": len(result),
+        "clusters": len(description["keys"][1]),
+    }
+    if "exchange" in description or "private" in result._files or result.sent is not None:
+        limits |= {"private": len(result), "sent": MAX_INDEX}
+        as_int(description["global_rank"], "global_rank")
+        if description["sizes"][as_int(description["rank"], "rank")] != len(result):
+            raise ValueError("its length is not that of its rank")
+        if not isinstance(description["exchange"], str) or len(result._table("sent")) % 2:
+            raise ValueError("its exchange or its ledger has the wrong form")
+    for name, limit in limits.items():
+        if ((result._table(name) < 0) | (result._table(name) >= limit)).any():
+            raise ValueError(f"{name}.bin has an entry out of range")
+    return result
