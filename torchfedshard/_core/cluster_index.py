@@ -1,7 +1,6 @@
 """The positions of the samples of each label."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,14 @@ from torchfedshard._core.arguments import as_int, plain_scalar
 from torchfedshard._core.arrays import Array, IntArray, read_only
 from torchfedshard._core.grouping import group
 from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.lazy import lazy_property
 
 
 class ClusterIndex:
     """Groups sample positions by label, in one stable native pass.
 
     Args:
-        labels: One label a sample: integers, whole-valued floats, bools or strings, in a list,
+        labels: One label per sample: integers, whole-valued floats, bools or strings, in a list,
             array, tensor or column.
         num_threads: By default the usable CPUs, divided among the ranks on this machine.
 
@@ -78,6 +78,6 @@ class ClusterIndex:
         self._keys, self._offsets, self._order = map(read_only, state)
         self._counts = read_only(np.diff(self._offsets))
 
-    @cached_property
+    @lazy_property
     def _places(self) -> dict[Any, int]:
         return {key: place for place, key in enumerate(self)}
