@@ -2,11 +2,13 @@
 
 import gzip
 import importlib.util
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import pytest
 
@@ -67,6 +69,17 @@ def skip_without_gpus(count=1):
         pytest.skip("needs a GPU" if count == 1 else f"needs {count} GPUs")
 
 
+# As text, because another process cannot import this file to find a function.
+RUN_LAUNCHER = """
+import os, torch.distributed.run
+os.environ.clear()
+os.environ.update(env)
+for descriptor, path in enumerate(logs, 1):
+    os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+torch.distributed.run.main(arguments)
+"""
+
+
 class Torchrun:
     """Starts ``torchrun`` jobs on loopback."""
 
@@ -91,15 +104,39 @@ class Torchrun:
             launcher.terminate()  # torchrun then ends its ranks.
             stdout, stderr = launcher.communicate()
             pytest.fail(f"the job hung:\n{stdout}\n{stderr}")
-        if check and launcher.returncode != 0:
-            pytest.fail(f"the job failed:\n{stdout}\n{stderr}")
-        return subprocess.CompletedProcess(launcher.args, launcher.returncode, stdout, stderr)
+        return completed(launcher.args, launcher.returncode, stdout, stderr, check)
 
     def __call__(self, num_ranks, script, *arguments, env=None, check=True, timeout=240):
-        """Run ``script`` on ``num_ranks`` ranks, and return the completed process."""
+        """Run ``script`` on ``num_ranks`` ranks, and return the completed process.
+
+        The launcher is forked from a server that has imported torch, which saves seconds on each
+        job. The ranks are new interpreters, as always.
+        """
         options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_ranks}"]
-        launcher = self.start(*options, script, *arguments, env=env)
-        return self.finish(launcher, check=check, timeout=timeout)
+        arguments = [*options, str(script), *map(str, arguments)]
+        env = os.environ | self.env | (env or {})
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch.distributed.run"])
+        with NamedTemporaryFile("r") as out, NamedTemporaryFile("r") as err:
+            names = {"arguments": arguments, "env": env, "logs": [out.name, err.name]}
+            launcher = context.Process(target=exec, args=(RUN_LAUNCHER, names))
+            launcher.start()
+            try:
+                launcher.join(timeout)
+            finally:
+                if hung := launcher.is_alive():
+                    launcher.terminate()
+                    launcher.join()
+            stdout, stderr = out.read(), err.read()
+        if hung:
+            pytest.fail(f"the job hung:\n{stdout}\n{stderr}")
+        return completed(arguments, launcher.exitcode, stdout, stderr, check)
+
+
+def completed(arguments, status, stdout, stderr, check):
+    if check and status != 0:
+        pytest.fail(f"the job failed:\n{stdout}\n{stderr}")
+    return subprocess.CompletedProcess(arguments, status, stdout, stderr)
 
 
 @pytest.fixture(scope="session")
