@@ -13,6 +13,7 @@ from torchfedshard.partition._report import Spread, Summary
 if TYPE_CHECKING:
     from torchfedshard._formats.labels.read import read_labels
     from torchfedshard.data._array_dataset import ArrayDataset
+    from torchfedshard.data._audited import AuditedDataset, AuditReport
     from torchfedshard.data._loading.loader import make_loader
     from torchfedshard.data._loading.shard_loader import ShardLoader
     from torchfedshard.data._mindrecord_dataset import MindRecordDataset
@@ -26,6 +27,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArrayDataset",
+    "AuditReport",
+    "AuditedDataset",
     "ClientSchedule",
     "ClientTurn",
     "ClusterIndex",
@@ -51,6 +54,8 @@ __all__ = [
 # Loaded on first use, so that working with labels and partitions does not import torch.
 _LAZY_MODULES = {
     "ArrayDataset": "data._array_dataset",
+    "AuditReport": "data._audited",
+    "AuditedDataset": "data._audited",
     "ClientSchedule": "sampling",
     "ClientTurn": "sampling",
     "DistributedShardSampler": "sampling",
@@ -60,8 +65,8 @@ _LAZY_MODULES = {
     "Preprocessed": "data._preprocessing.preprocessed",
     "ShardLoader": "data._loading.shard_loader",
     "exchange_samples": "silo",
-    "open_store": "silo",
     "make_loader": "data._loading.loader",
+    "open_store": "silo",
     "preprocess": "data._preprocessing.preprocess",
     "read_labels": "_formats.labels.read",
 }
