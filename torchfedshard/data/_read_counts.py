@@ -1,0 +1,109 @@
+"""How often each sample was read, by a process and its workers together."""
+
+import fcntl
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.reduction import DupFd, ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard._distributed.ranks import has_process_group
+
+_COUNT = np.dtype(np.int64)
+# By process id, since a forked process may inherit a lock that another thread held.
+_THREAD_LOCKS: dict[int, threading.Lock] = {}
+
+
+class ReadCounts:
+    """Counts in a mapped file that has no name, so that not even a killed job leaves it behind.
+
+    Row 0 is that of the process that made the counts. Ranks that it starts itself, as
+    ``torch.multiprocessing.spawn`` does, share the file and have a row each.
+    """
+
+    def __init__(self, size: int) -> None:
+        with tempfile.TemporaryFile() as file:
+            self._open(size, os.dup(file.fileno()), os.getpid(), 0)
+
+    def add(self, indices: IntArray) -> None:
+        with self._locked():
+            np.add.at(self._rows_from(self._row())[0], indices, 1)
+
+    def totals(self) -> IntArray:
+        with self._locked():
+            totals: IntArray = self._own_rows().sum(axis=0)
+            return totals
+
+    def reset(self) -> None:
+        with self._locked():
+            self._own_rows()[:] = 0
+
+    def __deepcopy__(self, memo: Any) -> "ReadCounts":
+        return self  # What a framework reads from its own copy is still read by the job.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadCounts, (self.size,)  # A stored pickle cannot reach the file.
+
+    def _open(self, size: int, descriptor: int, creator: int, inherited_row: int) -> None:
+        self.size, self._descriptor = size, descriptor
+        self._creator, self._inherited_row = creator, inherited_row
+        self._table: Array = np.empty((0, size), _COUNT)
+        weakref.finalize(self, os.close, descriptor)
+
+    def _row(self) -> int:
+        if not has_process_group():  # As in a spawned worker.
+            return self._inherited_row
+        reader = os.getpid() if get_worker_info() is None else os.getppid()
+        return 0 if reader == self._creator else 1 + dist.get_rank()
+
+    def _own_rows(self) -> Array:
+        """A rank's row; or, outside a process group, those of the ranks that it started too."""
+        if has_process_group():
+            return self._rows_from(self._row())[:1]
+        self._map(1)
+        return self._table
+
+    def _rows_from(self, row: int) -> Array:
+        if row >= len(self._table):
+            self._map(row + 1)
+        return self._table[row:]
+
+    def _map(self, min_rows: int) -> None:
+        width = max(self.size, 1)  # An empty file cannot be mapped.
+        length = max(os.fstat(self._descriptor).st_size, min_rows * width * _COUNT.itemsize)
+        if length > len(self._table) * width * _COUNT.itemsize:
+            os.ftruncate(self._descriptor, length)
+            counts = np.frombuffer(mmap.mmap(self._descriptor, length), _COUNT)
+            self._table = counts.reshape(-1, width)[:, : self.size]
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Two workers may read one sample at once. The system frees a killed worker's lock."""
+        with _THREAD_LOCKS.setdefault(os.getpid(), threading.Lock()):
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+
+
+def _send(counts: ReadCounts) -> tuple[Any, ...]:
+    return _receive, (counts.size, DupFd(counts._descriptor), counts._creator, counts._row())
+
+
+def _receive(size: int, descriptor: Any, creator: int, row: int) -> ReadCounts:
+    counts = ReadCounts.__new__(ReadCounts)
+    counts._open(size, descriptor.detach(), creator, row)
+    return counts
+
+
+ForkingPickler.register(ReadCounts, _send)
