@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torchfedshard._formats.labels.read import read_labels
     from torchfedshard.data._array_dataset import ArrayDataset
     from torchfedshard.data._audited import AuditedDataset, AuditReport
+    from torchfedshard.data._labels_of import labels_of
     from torchfedshard.data._loading.loader import make_loader
     from torchfedshard.data._loading.shard_loader import ShardLoader
     from torchfedshard.data._mindrecord_dataset import MindRecordDataset
@@ -43,6 +44,7 @@ __all__ = [
     "Spread",
     "Summary",
     "exchange_samples",
+    "labels_of",
     "make_loader",
     "open_store",
     "partition",
@@ -65,6 +67,7 @@ _LAZY_MODULES = {
     "Preprocessed": "data._preprocessing.preprocessed",
     "ShardLoader": "data._loading.shard_loader",
     "exchange_samples": "silo",
+    "labels_of": "data._labels_of",
     "make_loader": "data._loading.loader",
     "open_store": "silo",
     "preprocess": "data._preprocessing.preprocess",
