@@ -6,6 +6,7 @@ import os
 import pickle
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
@@ -239,11 +240,35 @@ def test_a_kill_in_mid_write_leads_to_a_rebuild(run, tmp_path):
     writer.start()
     writer.join()
     assert writer.exitcode == -signal.SIGKILL
-    assert list(tmp_path.glob("c/*.partial/client-1/items.npy"))
+    (written,) = tmp_path.glob("c/*.partial/client-1/items.npy")
+    written.with_name("stale").touch()
     data = run()
+    assert not list(data.folder.rglob("stale"))
     assert not data.from_cache
     assert contents(data) == contents(run(use_cache=False))
     assert not list(tmp_path.glob("c/*.partial"))
+
+
+def test_a_second_caller_waits_for_the_writer(run):
+    with ThreadPoolExecutor(1) as pool:
+        second = []
+
+        def start_second(done, total):
+            if done == 40:
+                second.append(pool.submit(run))
+                assert not wait(second, timeout=0.3).done
+
+        assert not run(progress=start_second).from_cache
+        assert second[0].result().from_cache
+
+
+def test_a_partitioner_may_change_the_labels_that_it_gets(run):
+    def careless(labels):
+        partition = SHARDS(labels)
+        labels[:] = 0
+        return partition
+
+    assert contents(run(partitioner=careless, use_cache=False)) == contents(run())
 
 
 def test_a_clients_folder_opens_alone(run, tmp_path):

@@ -3,12 +3,14 @@
 import gzip
 import json
 import struct
+from decimal import Decimal
 
 import numpy as np
 import pytest
 
 from torchfedshard import read_labels
 from torchfedshard._formats.idx import read_idx
+from torchfedshard._formats.labels import limits
 
 IDX_CODES = {"u1": 8, "i1": 9, "i2": 11, "i4": 12, "f4": 13, "f8": 14}
 LEAF = {
@@ -106,21 +108,26 @@ def test_bad_idx(tmp_path, content, message, pack):
         read_labels(written(tmp_path / "idx", pack(content)))
 
 
-def test_parquet(tmp_path):
+def test_parquet(tmp_path, monkeypatch):
     arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     path = tmp_path / "train-00000"
     columns = {
         "Label": arrow.array(["NA", "007", "NA"]).dictionary_encode(),
         "age": [0.5, 2, 3],
         "id": [2**62 + 1, 1, 2],
+        "price": [Decimal("0.5"), Decimal(2), Decimal(3)],
         "holes": [1, None, 2],
     }
     parquet.write_table(arrow.table(columns), path, row_group_size=2)
     assert read_labels(path).tolist() == ["NA", "007", "NA"]
     assert read_labels(path, "AGE").tolist() == [0.5, 2, 3]
     assert read_labels(path, 2).tolist() == [2**62 + 1, 1, 2]
+    assert read_labels(path, "price").tolist() == [0.5, 2, 3]
     with pytest.raises(ValueError, match="no 'holes' in row 1"):
         read_labels(path, "holes")
+    monkeypatch.setattr(limits, "MAX_ROWS", 2)
+    with pytest.raises(ValueError, match="over 2 rows"):
+        read_labels(path)
     with pytest.raises(ValueError, match="truncated or damaged"):
         read_labels(written(path, path.read_bytes()[:-20]))
 
