@@ -11,8 +11,8 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from torchvision import datasets
 
 import torchfedshard as tfs
+from torchfedshard import labels_of
 from torchfedshard.data import _labels_of
-from torchfedshard.data._labels_of import labels_of
 
 X, Y = np.arange(12.0).reshape(6, 2), np.array([3, 1, 4, 1, 5, 9])
 RECORDS = Path(__file__).parent / "mindrecord" / "c_multi" / "part.mindrecord0"
