@@ -55,6 +55,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda(count=1): the test needs this many GPUs")
     if config.getoption("--strict-skips"):
         config.pluginmanager.register(StrictSkips())
+    # Or each launcher would import torch anew, as would each DataLoader worker from Python 3.14 on.
+    multiprocessing.set_forkserver_preload(["torch.distributed.run"])
 
 
 def pytest_runtest_setup(item):
@@ -116,7 +118,6 @@ class Torchrun:
         arguments = [*options, str(script), *map(str, arguments)]
         env = os.environ | self.env | (env or {})
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch.distributed.run"])
         with NamedTemporaryFile("r") as out, NamedTemporaryFile("r") as err:
             names = {"arguments": arguments, "env": env, "logs": [out.name, err.name]}
             launcher = context.Process(target=exec, args=(RUN_LAUNCHER, names))
