@@ -55,6 +55,8 @@ def test_links_lead_somewhere(page):
 
 def test_docstring_examples_run():
     modules = pkgutil.walk_packages(torchfedshard.__path__, "torchfedshard.")
-    results = [doctest.testmod(importlib.import_module(module.name)) for module in modules]
+    # Flower is not in the test environment, so its own tests run that module's examples.
+    names = [module.name for module in modules if not module.name.endswith(".flower")]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 50
     assert sum(result.failed for result in results) == 0

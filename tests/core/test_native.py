@@ -256,7 +256,8 @@ VALID_CALLS = {
 
 def test_every_kernel_has_a_valid_call():
     public = {name for name in dir(_native) if not name.startswith("_")}
-    assert public - {"BlockIterator", "best_simd_level", "set_simd_level"} == set(VALID_CALLS)
+    no_kernels = {"BlockIterator", "MemoryMap", "best_simd_level", "set_simd_level"}
+    assert public - no_kernels == set(VALID_CALLS)
 
 
 def damaged(argument, rng):
