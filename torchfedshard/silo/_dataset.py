@@ -1,7 +1,6 @@
 """What a rank holds after an exchange."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
+from torchfedshard._core.lazy import lazy_property
 from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error
 from torchfedshard.sampling._local import LocalData, local_data
 from torchfedshard.silo._encoded_samples import EncodedSamples
@@ -121,7 +121,7 @@ class ExchangedDataset(Dataset[Any]):
             else RowSamples(source, kept, self._files, sum(parts))
         )
 
-    @cached_property
+    @lazy_property
     def _clusters(self) -> Array:
         return read_only(keys_from_json(*self._description["keys"])[self._table("clusters")])
 

@@ -43,6 +43,7 @@ def make_loader(
     Example:
         >>> [batch.tolist() for batch in make_loader(range(5), 2, train=False)]
         [[0, 1], [2, 3], [4]]
+        >>> import torch
         >>> samples = [{"x": 0.5, "y": 1, "note": "a"}] * 5
         >>> next(iter(make_loader(samples, 2, columns=["x"], dtype=torch.float16)))
         {'x': tensor([0.5000, 0.5000], dtype=torch.float16)}
