@@ -21,7 +21,12 @@ if TYPE_CHECKING:
     from torchfedshard.data._padded import PaddedDataset
     from torchfedshard.data._preprocessing.preprocess import preprocess
     from torchfedshard.data._preprocessing.preprocessed import Preprocessed
-    from torchfedshard.sampling import ClientSchedule, ClientTurn, DistributedShardSampler
+    from torchfedshard.sampling import (
+        ClientSchedule,
+        ClientTurn,
+        DistributedShardSampler,
+        TokenBatchSampler,
+    )
     from torchfedshard.silo import ExchangedDataset, exchange_samples, open_store
 
 __version__ = "0.1.0"
@@ -43,6 +48,7 @@ __all__ = [
     "ShardLoader",
     "Spread",
     "Summary",
+    "TokenBatchSampler",
     "exchange_samples",
     "labels_of",
     "make_loader",
@@ -66,6 +72,7 @@ _LAZY_MODULES = {
     "PaddedDataset": "data._padded",
     "Preprocessed": "data._preprocessing.preprocessed",
     "ShardLoader": "data._loading.shard_loader",
+    "TokenBatchSampler": "sampling",
     "exchange_samples": "silo",
     "labels_of": "data._labels_of",
     "make_loader": "data._loading.loader",
