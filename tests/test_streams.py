@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from torch.utils.data import ConcatDataset
 
 import torchfedshard as tfs
 from torchfedshard import partition
@@ -14,6 +15,7 @@ from torchfedshard import partition
 STORED = Path(__file__).parent / "stored"
 LABELS = (np.arange(20_000) ** 2 // 7) % 23
 SEED = 2**63 + 12_345
+PARTS = ConcatDataset([range(101), range(10**11)])
 
 
 def shards():
@@ -24,6 +26,12 @@ def epoch(size=20_000, ranks=4, **options):
     sampler = tfs.DistributedShardSampler(size, ranks, ranks - 1, seed=SEED, **options)
     sampler.set_epoch(3)
     return [list(islice(sampler, 20_000))]
+
+
+def tokens(ranks=4, max_tokens=900, padded=True, **options):
+    sampler = tfs.DistributedShardSampler(len(LABELS), ranks, ranks - 1, seed=SEED, **options)
+    sampler.set_epoch(3)
+    return tfs.TokenBatchSampler(sampler, 20 + LABELS * 3, max_tokens, padded=padded)
 
 
 def exchange():
@@ -57,6 +65,19 @@ STREAMS = {
         partition=shards(), balance=np.minimum(LABELS, 2), max_repeats=2
     ),
     "default balanced order": lambda: epoch(balance=np.arange(len(LABELS)) < 3),
+    "order of a client with more ranks": lambda: epoch(ranks=7, partition=shards()),
+    "weighted order": lambda: epoch(weights=LABELS / 7),
+    "weighted order of a client": lambda: epoch(partition=shards(), weights=LABELS, epoch_size=999),
+    "mixture of parts": lambda: epoch(PARTS, proportions=[0.3, 0.7]),
+    "mixture of labels": lambda: epoch(balance=LABELS % 3, proportions={0: 0.1, 1: 0.7, 2: 0.5}),
+    "short epoch": lambda: epoch(epoch_size=7_001),
+    "long balanced epoch": lambda: epoch(balance=LABELS, epoch_size=30_001),
+    "blocks": lambda: epoch(ranks=3, blocks=130),
+    "blocks of a client": lambda: epoch(partition=shards(), blocks=130, block_window=3),
+    "padded token batches": tokens,
+    "evenly packed token batches": lambda: tokens(max_tokens=9_000, padded=False, epoch_size=5_000),
+    "tightly packed token batches": lambda: tokens(7, 130, padded=False),
+    "token batches of a client": lambda: tokens(partition=shards()),
     "schedule": turns,
     "iid": scheme("iid", 7),
     "dirichlet_sizes": sized(partition.dirichlet_sizes, alpha=0.5),
@@ -120,3 +141,25 @@ def test_a_sampler_without_new_features_writes_version_1_key_for_key():
     for name, sampler in stored_samplers().items():
         sampler.load_state_dict(stored[name]["state"])
         assert sampler.state_dict() == stored[name]["state"]
+
+
+def samplers_of_version_2(ranks):
+    def sampler(dataset=LABELS, **options):
+        return tfs.DistributedShardSampler(dataset, ranks, ranks - 1, seed=SEED, **options)
+
+    return {
+        "weights": sampler(weights=LABELS, epoch_size=5_000),
+        "parts": sampler(PARTS, proportions=[0.3, 0.7], epoch_size=5_000),
+        "labels": sampler(balance=LABELS % 2, proportions={0: 1, 1: 2}),
+        "blocks": sampler(blocks=130),
+        "partition after two changes of ranks": sampler(partition=shards(), tail="pad"),
+        "tokens after two changes of ranks": tokens(ranks),
+    }
+
+
+def test_sampler_state_of_version_2_resumes_and_is_written_alike():
+    stored = json.loads((STORED / "sampler-state-v2.json").read_text())
+    for name, sampler in samplers_of_version_2(3).items():
+        sampler.load_state_dict(stored[name]["state"])
+        assert sampler.state_dict() == stored[name]["state"]
+        assert digest(np.atleast_1d(each) for each in sampler) == stored[name]["rest"]

@@ -1,7 +1,9 @@
-// The orders in which a sampler reads, and plain random draws.
+// The orders in which a sampler reads, its batches under a budget, and plain random draws.
 #include "../kernels/balanced_draw.h"
 #include "../kernels/mindspore_order.h"
+#include "../kernels/packing.h"
 #include "../kernels/permutation.h"
+#include "../kernels/weighted_draw.h"
 #include "arrays.h"
 #include "module.h"
 
@@ -42,6 +44,22 @@ py::array draws(size_t count, uint64_t key) {
   return out.array;
 }
 
+size_t fewest_padded(const py::array& lengths, const py::array& offsets, int64_t budget) {
+  return count_padded({span_of<const int64_t>(lengths), OwnedGroups(offsets).groups(), budget});
+}
+
+// Returns each sample's batch, and each batch's cost.
+template <auto Packer, class... Count>
+py::tuple pack(const py::array& lengths, const py::array& offsets, int64_t budget, Count... count) {
+  const OwnedGroups samples(offsets);
+  const LengthRuns runs(span_of<const int64_t>(lengths), samples.groups(), budget);
+  Output<int64_t> batch_of(samples.total());
+  const Costs costs = without_gil([&] { return Packer(runs, count..., batch_of.span); });
+  Output<int64_t> out(costs.size());
+  std::copy(costs.begin(), costs.end(), out.span.begin());
+  return py::make_tuple(batch_of.array, out.array);
+}
+
 }  // namespace
 
 void bind_ordering(py::module_& module) {
@@ -50,11 +68,31 @@ void bind_ordering(py::module_& module) {
   bind_apply(permutation);
 
   py::class_<BalancedDraw> draw(module, "BalancedDraw");
-  draw.def(py::init([](const py::array& members, const py::array& slots, uint64_t key) {
-             return BalancedDraw(OwnedGroups(members).groups(), OwnedGroups(slots).groups(), key);
+  draw.def(py::init([](const py::array& members, const py::array& slots,
+                       const py::array& first_turns, uint64_t key) {
+             return BalancedDraw(OwnedGroups(members).groups(), OwnedGroups(slots).groups(),
+                                 span_of<const int64_t>(first_turns), key);
            }),
-           array_arg("member_offsets"), array_arg("slot_offsets"), py::arg("key"));
+           array_arg("member_offsets"), array_arg("slot_offsets"), array_arg("first_turns"),
+           py::arg("key"));
   bind_apply(draw);
+
+  py::class_<WeightedDraw> weighted(module, "WeightedDraw");
+  weighted.def(py::init([](const py::array& weights, int64_t num_slots, uint64_t key) {
+                 const auto values = span_of<const double>(weights);
+                 return without_gil([&] { return WeightedDraw(values, num_slots, key); });
+               }),
+               array_arg("weights"), py::arg("num_slots"), py::arg("key"), py::keep_alive<1, 2>());
+  bind_apply(weighted);
+
+  module.def("count_padded", fewest_padded, array_arg("lengths"), array_arg("offsets"),
+             py::arg("budget"));
+  module.def("pack_padded", pack<pack_padded, size_t>, array_arg("lengths"), array_arg("offsets"),
+             py::arg("budget"), py::arg("count"));
+  module.def("pack_evenly", pack<pack_evenly, size_t>, array_arg("lengths"), array_arg("offsets"),
+             py::arg("budget"), py::arg("count"));
+  module.def("pack_tightly", pack<pack_tightly>, array_arg("lengths"), array_arg("offsets"),
+             py::arg("budget"));
 
   module.def("positions", positions, py::arg("first"), py::arg("step"), py::arg("size"),
              py::arg("count"));

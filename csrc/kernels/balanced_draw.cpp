@@ -21,19 +21,22 @@ TFS_INLINE void encrypt_by_label(Lanes* lanes, size_t count, const feistel::Keys
 
 }  // namespace
 
-BalancedDraw::BalancedDraw(const Groups& members, const Groups& slots, uint64_t key)
+BalancedDraw::BalancedDraw(const Groups& members, const Groups& slots,
+                           Span<const int64_t> first_turns, uint64_t key)
     : num_slots_(slots.total()), keys_(key) {
-  require(members.count() == slots.count(), "members and slots must have the same labels");
+  require(members.count() == slots.count() && members.count() == first_turns.size,
+          "members, slots and first turns must have the same labels");
   labels_.reserve(members.count() + 1);
   for (size_t k = 0; k < members.count(); ++k) {
     require(members.size(k) > 0, "a label has no members");
     Random random(subkey(key, k));
     const uint64_t rotation = random.below(members.size(k));
-    labels_.push_back({slots.start(k), members.start(k), members.size(k), rotation,
+    labels_.push_back({slots.start(k), members.start(k), members.size(k),
+                       static_cast<uint64_t>(first_turns[k]) % members.size(k), rotation,
                        feistel::Shape::covering(members.size(k)),
                        static_cast<uint32_t>(random.bits() >> 32)});
   }
-  labels_.push_back({num_slots_, 0, 0, 0, {}, 0});
+  labels_.push_back({num_slots_, 0, 0, 0, 0, {}, 0});
 
   // With many more entries than labels, a search seldom takes a step.
   const uint64_t max_entries = std::max<uint64_t>(1024, 8 * members.count());
@@ -60,7 +63,7 @@ void BalancedDraw::apply(Span<int64_t> slots) const {
     for (size_t i = 0; i < count; ++i) {
       const auto slot = static_cast<uint64_t>(slots[done + i]);
       const Label& label = label_of(slot);
-      const uint64_t turn = (slot - label.first_slot) % label.num_members;
+      const uint64_t turn = (slot - label.first_slot + label.first_turn) % label.num_members;
       labels[i] = &label;
       lanes.high[i] = label.shape.high_of(turn);
       lanes.low[i] = label.shape.low_of(turn);

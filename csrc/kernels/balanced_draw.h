@@ -17,13 +17,16 @@ class BalancedDraw {
     uint64_t first_slot;
     uint64_t first_member;
     uint64_t num_members;
+    uint64_t first_turn;
     uint64_t rotation;  // Gives each member the same chance even where the network is tiny.
     feistel::Shape shape;
     uint32_t tweak;
   };
 
-  // Both cut by label: `members` the samples, `slots` the epoch.
-  BalancedDraw(const Groups& members, const Groups& slots, uint64_t key);
+  // Both cut by label: `members` the samples, `slots` the epoch. `first_turns` says how far into
+  // its cycle each label begins.
+  BalancedDraw(const Groups& members, const Groups& slots, Span<const int64_t> first_turns,
+               uint64_t key);
 
   // Replaces each slot by a position in the array of members.
   void apply(Span<int64_t> slots) const;

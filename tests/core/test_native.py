@@ -87,12 +87,13 @@ def test_permutation_equals_its_reference(size):
 @pytest.mark.usefixtures("simd_level")
 def test_balanced_draw_is_the_same_at_every_simd_level():
     members, slots = ints(0, 1, 3, 20, 5_020), ints(0, 900, 1_801, 2_700, 3_600)
-    drawn = _native.BalancedDraw(members, slots, 7).apply(np.arange(3_600))
+    draw = _native.BalancedDraw(members, slots, ints(0, 5, 16, 4_999), 7)
+    drawn = draw.apply(np.arange(3_600))
     assert np.array_equal(
         np.searchsorted(members, drawn, "right"), np.repeat([1, 2, 3, 4], np.diff(slots))
     )
     _native.set_simd_level(0)
-    assert np.array_equal(drawn, _native.BalancedDraw(members, slots, 7).apply(np.arange(3_600)))
+    assert np.array_equal(drawn, draw.apply(np.arange(3_600)))
 
 
 class CpuMeter:
@@ -250,7 +251,12 @@ VALID_CALLS = {
     "read_plain": (RECORDS, ints(8, 12).reshape(1, 2), 4),
     "read_packed": (PACKED, ints(0, len(PACKED)).reshape(1, 2), 8),
     "Permutation": (5_000, 1),
-    "BalancedDraw": (ints(0, 1, 3), ints(0, 2, 5), 1),
+    "BalancedDraw": (ints(0, 1, 3), ints(0, 2, 5), ints(0, 1), 1),
+    "WeightedDraw": (np.arange(11.0), 9, 1),
+    "count_padded": (ints(3, 2, 1), ints(0, 1, 3, 9), 7),
+    "pack_padded": (ints(3, 2, 1), ints(0, 1, 3, 9), 7, 4),
+    "pack_evenly": (ints(3, 2, 1), ints(0, 1, 3, 9), 7, 2),
+    "pack_tightly": (ints(3, 2, 1), ints(0, 1, 3, 9), 7),
 }
 
 

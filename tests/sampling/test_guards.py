@@ -63,7 +63,6 @@ def test_ranks_come_from_the_arguments_then_the_environment(monkeypatch):
         ({"partition": [[0], [1]]}, TypeError, "from_indices"),
         ({"partition": lambda epoch: None}, TypeError, r"partition\(0\)"),
         ({"partition": SHARDS, "dataset": 3}, ValueError, "has the index 3"),
-        ({"partition": SHARDS, "num_replicas": 3}, ValueError, "multiple"),
         ({"local_sizes": [4]}, ValueError, "1 entries for 2 ranks"),
         ({"local_sizes": [5, 4]}, ValueError, r"local_sizes\[0\] is 5"),
         ({"local_sizes": [4, -1]}, ValueError, "at least 0"),

@@ -21,6 +21,8 @@ RIGID = [
     {"offset": 1},
     {"num_padded": 1},
     {"num_samples": 5},
+]
+PARTITIONED = [
     {"partition": SHARDS},
     {"partition": SHARDS, "tail": "pad", "balance": LABELS},
     {"partition": SHARDS, "tail": "drop"},
@@ -53,7 +55,7 @@ def saved(epoch, steps):
     return state_after(steps, sampler)
 
 
-@pytest.mark.parametrize("options", RIGID + ELASTIC)
+@pytest.mark.parametrize("options", RIGID + PARTITIONED + ELASTIC)
 def test_every_resume_point_equals_an_unbroken_run(read, samplers, options):
     unbroken = read(SIZE, RANKS, 2, **options)
     for steps in range(max(map(len, unbroken)) + 1):

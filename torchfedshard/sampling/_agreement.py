@@ -1,5 +1,6 @@
 """Checks that the ranks' samplers together read every sample."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -8,19 +9,22 @@ from torchfedshard._core.ids import digest_of_ids
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group, has_process_group
 from torchfedshard.sampling._sharding import Sharding
+from torchfedshard.sampling._state import Settings
 
 
-def check_agreement(sharding: Sharding, epoch: int, group: Group, ids: Any) -> None:
+def check_agreement(
+    sharding: Sharding, settings: Callable[[int], Settings], epoch: int, group: Group, ids: Any
+) -> None:
     """A collective."""
     if not has_process_group():
         if sharding.ranks.world_size > 1:
             raise ValueError("check_ranks needs a process group; call init_process_group first")
-        _report(sharding, epoch, ids)
+        _report(sharding, settings, epoch, ids)
         return
     communicator = Communicator(group, "check_ranks")
     with communicator.together():
         try:
-            report = _report(sharding, epoch, ids)
+            report = _report(sharding, settings, epoch, ids)
         except Exception as error:  # A partition function may raise anything.
             raise ValueError(f"the sampler failed: {type(error).__name__}: {error}") from error
     reports = communicator.gather(report)
@@ -33,12 +37,14 @@ def check_agreement(sharding: Sharding, epoch: int, group: Group, ids: Any) -> N
         raise ValueError(f"the ranks' samplers disagree: {problem}. Build them all alike")
 
 
-def _report(sharding: Sharding, epoch: int, ids: Any) -> dict[str, Any]:
+def _report(
+    sharding: Sharding, settings: Callable[[int], Settings], epoch: int, ids: Any
+) -> dict[str, Any]:
     sharding.check_job()
     rank, world_size, _ = sharding.ranks
     common = {"epoch": epoch, "num_replicas": world_size, "ids": None if ids is None else "given"}
     return {
-        "settings": sharding.settings(epoch) | common,
+        "settings": settings(epoch) | common,
         "rank": rank,
         "ids": None if ids is None else digest_of_ids(ids, sharding.size),
     }

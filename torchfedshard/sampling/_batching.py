@@ -8,8 +8,8 @@ import numpy as np
 
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.grouping import gather
+from torchfedshard.sampling._point import ResumePoint
 from torchfedshard.sampling._sharding import Sharding
-from torchfedshard.sampling._tracker import ResumePoint
 
 
 class Steps(NamedTuple):
@@ -41,7 +41,7 @@ class FixedBatches:
             yield np.concatenate(pending)
 
     def steps(self, start: ResumePoint) -> Steps:
-        lengths = self.sharding.plan(start.epoch).lengths(start.position)
+        lengths = self.sharding.lengths(start)
         slack = 0 if self.drop_last else self.batch_size - 1
         return Steps(*((n + slack) // self.batch_size for n in (lengths.total, lengths.longest)))
 

@@ -11,7 +11,14 @@ from torch.utils.data import BatchSampler
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
 from torchfedshard.sampling._batching import FixedBatches
-from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of, tracker_of
+from torchfedshard.sampling._sampler import (
+    DistributedShardSampler,
+    is_ours,
+    sharding_of,
+    tracker_of,
+)
+from torchfedshard.sampling._token_batching import TokenBatches
+from torchfedshard.sampling._token_sampler import TokenBatchSampler, batches_of
 from torchfedshard.sampling._tracker import LoaderPass
 
 _FORMAT_VERSION = 1
@@ -20,9 +27,15 @@ _FORMAT_VERSION = 1
 class Cursor:
     """Begins and ends a loader's passes, and saves the point after the last batch received."""
 
-    def __init__(self, sampler: DistributedShardSampler, batch_size: int, drop_last: bool) -> None:
+    def __init__(
+        self,
+        sampler: DistributedShardSampler,
+        batches: FixedBatches | TokenBatches,
+        keeper: DistributedShardSampler | TokenBatchSampler,
+    ) -> None:
+        """``keeper`` saves and loads a position in ``batches``."""
         self._sampler, self._sharding = sampler, sharding_of(sampler)
-        self._batches = FixedBatches(self._sharding, batch_size, drop_last)
+        self._batches, self._keeper = batches, keeper
         self.tracker = tracker_of(sampler)
         self._latest: LoaderPass | None = None
         self._chosen_epoch: int | None = None
@@ -55,7 +68,7 @@ class Cursor:
     def state_dict(self) -> dict[str, Any]:
         # One value, because torch.distributed.checkpoint may take each from another rank.
         owner = self._sampler.rank if self._runs_ahead else None
-        point = {"sampler": self._sampler.state_dict(), "only_for_rank": owner}
+        point = {"sampler": self._keeper.state_dict(), "only_for_rank": owner}
         return {"version": _FORMAT_VERSION, "point": json.dumps(point, sort_keys=True)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -68,7 +81,7 @@ class Cursor:
                 f"tail='uneven', so it does not fit rank {ranks.rank} of {ranks.world_size}; let "
                 "each rank save and load its own, or load that of the longest rank"
             )
-        self._sampler.load_state_dict(saved)
+        self._keeper.load_state_dict(saved)
         self._latest, self._restarted_count, self._runs_ahead = None, None, owner is not None
 
     def _is_short(self, this_pass: LoaderPass) -> bool:
@@ -98,12 +111,13 @@ class Cursor:
 
 def cursor_for(batch_sampler: Any) -> Cursor | None:
     """Return ``None`` unless the batches are ours. A subclass may yield other indices."""
-    if type(batch_sampler) is not BatchSampler:
+    sampler: Any = getattr(batch_sampler, "sampler", None)
+    if getattr(type(batch_sampler), "__iter__", None) is TokenBatchSampler.__iter__:
+        return Cursor(sampler, batches_of(batch_sampler), batch_sampler)
+    if type(batch_sampler) is not BatchSampler or not is_ours(sampler):
         return None
-    sampler: Any = batch_sampler.sampler
-    if type(sampler).__iter__ is not DistributedShardSampler.__iter__:
-        return None
-    return Cursor(sampler, batch_sampler.batch_size, batch_sampler.drop_last)
+    batches = FixedBatches(sharding_of(sampler), batch_sampler.batch_size, batch_sampler.drop_last)
+    return Cursor(sampler, batches, sampler)
 
 
 def _read_state(state: Any) -> tuple[Mapping[str, Any], int | None]:

@@ -1,15 +1,15 @@
 """Joins the stages into the stream of one rank."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.grouping import gather
+from torchfedshard._distributed.ranks import Ranks
 from torchfedshard.sampling._orders.base import Order
-from torchfedshard.sampling._source import Source
-from torchfedshard.sampling._split import slice_of
+from torchfedshard.sampling._source import Sources
 from torchfedshard.sampling._tail import Lengths, lengths_of, refuse_empty
 
 # Long enough to hide the Python between blocks, and short enough to stay in cache.
@@ -20,41 +20,63 @@ Block = tuple[IntArray, IntArray | None]
 
 
 class EpochPlan:
-    """What this rank reads from one source, in any epoch and from any position.
+    """What this rank reads from its source, in any epoch and from any position.
 
     A *position* counts the indices that all ranks together have taken in an epoch.
     """
 
-    def __init__(self, source: Source, order: Order, world_size: int) -> None:
-        size, smallest, largest = map(order.size, (source.size, source.smallest, source.largest))
-        self.source = replace(source, size=size, smallest=smallest, largest=largest)
-        """The source, with its sizes counted in draws."""
-        self.draws = size if source.sizes is None else sum(map(order.size, source.sizes.tolist()))
-        """How many draws all sources together give, before tail and cap."""
-        refuse_empty(self.source, order.options.tail)
-        self._options, self._world_size = order.options, world_size
-        self._order = order.over(source)
+    def __init__(self, sources: Sources, order: Order, ranks: Ranks) -> None:
+        self.sources, self.order, self.ranks = sources, order, ranks
+        self.draws = order.draws(sources.sizes)
+        """How many draws each source gives, before tail and cap."""
+        refuse_empty(self.draws, sources.readers, order.options.tail)
+        order.check(sources)
+        self.source = sources.source(*sources.locate(ranks.rank))
+        self._steps, entries = order.over(self.source)
+        self._members = self.source.members
+        if entries is not None:
+            self._members = entries if self._members is None else gather(self._members, entries)
 
     def lengths(self, position: int = 0) -> Lengths:
         """Return the lengths of what is left of an epoch."""
-        steps_taken, start = divmod(position, self._world_size)
-        own = slice_of(self.source, self._options, start)
-        whole = lengths_of(self.source, self._options, own.length, start)
-        return Lengths(*(max(0, n - steps_taken) for n in whole.capped(self._options.num_samples)))
+        steps_taken, start = divmod(position, self.ranks.world_size)
+        options, own = self.order.options, self.order.slice_of(self.source, start)
+        whole = lengths_of(own.length, self.draws - start, self.sources.readers, options.tail)
+        return whole.capped(options.num_samples).after(steps_taken)
 
     def blocks(self, epoch: int, position: int, placeholder: int) -> Iterator[Block]:
         """Yield what is left of ``epoch``, in blocks."""
-        # `start` is not 0 only where a position was saved at another world size.
-        steps_taken, start = divmod(position, self._world_size)
-        first, step, _ = slice_of(self.source, self._options, start)
         read, total, _ = self.lengths(position)
-        size = self.source.size
-        steps = self._order.steps(epoch) if read else []
-        for done in range(0, read, _BLOCK_SIZE):
-            block_start = (first + (steps_taken + done) * step) % size
-            block = _native.positions(block_start, step, size, min(_BLOCK_SIZE, read - done))
+        yield from self.read(epoch, position, read)
+        yield from placeholders(total - read, placeholder)
+
+    def read(self, epoch: int, position: int, count: int) -> Iterator[Block]:
+        """Yield ``count`` of this rank's indices, wrapping round if need be."""
+        # `start` is not 0 only where a position in a shared source was saved at another world size.
+        steps_taken, start = divmod(position, self.ranks.world_size)
+        first, step, _, period = self.order.slice_of(self.source, start)
+        steps = self._steps(epoch) if count else []
+        for done in range(0, count, _BLOCK_SIZE):
+            block_start = (first + (steps_taken + done) * step) % period
+            block = _native.positions(block_start, step, period, min(_BLOCK_SIZE, count - done))
             for next_step in steps:
                 block = next_step(block)
-            yield block, self._order.members
-        for done in range(read, total, _BLOCK_SIZE):
-            yield np.full(min(_BLOCK_SIZE, total - done), placeholder, dtype=np.int64), None
+            yield block, self._members
+
+
+def placeholders(count: int, placeholder: int) -> Iterator[Block]:
+    for done in range(0, count, _BLOCK_SIZE):
+        yield np.full(min(_BLOCK_SIZE, count - done), placeholder, dtype=np.int64), None
+
+
+def items_drawn(
+    sources: Sources, number: int, order: Order, epoch: int, positions: IntArray
+) -> IntArray:
+    """Return the items at these positions of any source's order. It may overwrite them."""
+    if len(positions) == 0:
+        return positions
+    source = sources.source(number)
+    steps, entries = order.over(source)
+    for step in steps(epoch):
+        positions = step(positions)
+    return sources.items_at(source, positions if entries is None else gather(entries, positions))

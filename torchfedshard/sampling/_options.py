@@ -61,6 +61,8 @@ def refuse_conflicts(
     """Raise if two options in use conflict. ``more`` has an order's, with their reasons."""
     in_use = {name: value is not None for name, value in keywords.items()} | {
         "layout": keywords["layout"] == "block",
+        "layout='stride'": keywords["layout"] == "stride",
+        "a partition function": callable(keywords["partition"]),
         "num_padded": options.num_padded > 0,
         "shuffle=False": not options.shuffle,
         "order": options.order != "native",

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import DistributedSampler
 
 from torchfedshard._core.arguments import as_int
@@ -17,8 +18,8 @@ from torchfedshard.sampling._agreement import check_agreement
 from torchfedshard.sampling._epoch import Block
 from torchfedshard.sampling._iterator import IndexIterator
 from torchfedshard.sampling._sharding import Sharding
-from torchfedshard.sampling._state import read_point
-from torchfedshard.sampling._tracker import EpochTracker, ResumePoint
+from torchfedshard.sampling._state import read_state, write_state
+from torchfedshard.sampling._tracker import EpochTracker
 
 
 class DistributedShardSampler(DistributedSampler[int]):
@@ -39,6 +40,16 @@ class DistributedShardSampler(DistributedSampler[int]):
         local_sizes: The length of each rank's dataset, when each rank has one of its own.
         balance: One label a sample. Every label that a rank's source has is drawn equally often.
         max_repeats: With ``balance``, how often one sample may be drawn; ``None`` for no limit.
+            It does not apply to ``proportions``.
+        weights: One weight of at least 0 per sample. A sample is drawn its expected number of
+            times, rounded up or down at random.
+        proportions: The shares of a mixture: with ``balance``, a dict from label to weight; else
+            one weight for each part of a ``ConcatDataset``. Members take turns across epochs.
+        epoch_size: How many draws a source gives in an epoch, on all its ranks together; by
+            default, as many as it has samples.
+        blocks: For storage that is slow to seek: the size of a block, or that of each block in
+            turn. Blocks are shuffled, and each rank reads a stretch of them.
+        block_window: With ``blocks``, how many blocks' samples are shuffled together.
         tail: What ranks with fewer samples do. ``"repeat"`` (the default) wraps round; ``"drop"``
             stops all with the shortest; ``"pad"`` yields placeholders, which are indices of at
             least ``len(dataset)``; ``"uneven"`` ends early.
@@ -72,6 +83,11 @@ class DistributedShardSampler(DistributedSampler[int]):
         local_sizes: Sequence[int] | Array | None = None,
         balance: Labels | None = None,
         max_repeats: int | None = 50,
+        weights: Sequence[float] | Array | Tensor | None = None,
+        proportions: Mapping[Any, float] | Sequence[float] | Array | Tensor | None = None,
+        epoch_size: int | None = None,
+        blocks: int | Sequence[int] | Array | None = None,
+        block_window: int = 8,
         tail: Literal["repeat", "drop", "pad", "uneven"] | None = None,
         num_samples: int | None = None,
         num_padded: int = 0,
@@ -147,8 +163,11 @@ class DistributedShardSampler(DistributedSampler[int]):
             >>> list(resumed)
             [1, 3, 5]
         """
-        point = self._point_after(None if consumed is None else as_int(consumed, "consumed"))
-        return self._sharding.state_at(point)
+        sharding = self._sharding
+        point = self._tracker.point_after(
+            consumed, sharding.point_after, lambda start: sharding.lengths(start).total
+        )
+        return write_state(point, self.num_replicas, sharding.settings(point.epoch))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give the rest of the saved epoch.
@@ -159,10 +178,11 @@ class DistributedShardSampler(DistributedSampler[int]):
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
         """
-        point = read_point(state)
-        position = 0 if self._tracker.overrides(point) else point.position
-        self._sharding.check_state(state, point.epoch, position)
-        self._tracker.load(point)
+        sharding, tracker = self._sharding, self._tracker
+        point = read_state(
+            state, sharding.settings, self.num_replicas, tracker.overrides, sharding.lies_beyond
+        )
+        tracker.load(point)
 
     def check_ranks(self, group: Group = None, *, ids: Labels | None = None) -> None:
         """Raise on every rank unless their samplers together read the data as intended.
@@ -178,7 +198,8 @@ class DistributedShardSampler(DistributedSampler[int]):
             ValueError: The ranks differ in size, seed, options, partition, epoch or ``ids``; one
                 has another's silo dataset; or, in the whole job, some rank's share is unread.
         """
-        check_agreement(self._sharding, self.epoch, self._group if group is None else group, ids)
+        group = self._group if group is None else group
+        check_agreement(self._sharding, self._sharding.settings, self.epoch, group, ids)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_group": None}  # A process group cannot leave its process.
@@ -197,28 +218,18 @@ class DistributedShardSampler(DistributedSampler[int]):
 
     def _blocks(self, counter: IntArray) -> Iterator[Block]:
         self._sharding.prepare(self.epoch)
-        this_pass = self._tracker.begin(counter)
+        this_pass = self._tracker.begin(counter, self._sharding.point_after)
         yield from self._sharding.blocks(this_pass.start)
         self._tracker.end(this_pass)
 
-    def _point_after(self, consumed: int | None) -> ResumePoint:
-        """Return the point that training has reached after ``consumed`` indices of this pass."""
-        current, loader_pass = self._tracker.current_pass, self._tracker.loader_pass
-        if loader_pass is not None and consumed is None:
-            return loader_pass.point()
-        if current is None and not consumed:
-            return self._tracker.current_point()
-        start = self._tracker.next_point() if current is None else current.start
-        if start.finished or (consumed is None and current is not None and current.ended):
-            return ResumePoint(start.epoch, finished=True)
-        lengths = self._sharding.plan(start.epoch).lengths(start.position)
-        available = lengths.total if current is None else int(current.counter[0])
-        if consumed is not None and consumed > available:
-            raise ValueError(
-                f"consumed={consumed} exceeds the {available} indices that this pass has given; "
-                "count the samples of the batches finished since the current iterator began"
-            )
-        return self._sharding.point_after(start, available if consumed is None else consumed)
+
+def is_ours(sampler: Any) -> bool:
+    """A subclass with its own ``__iter__`` may yield other indices."""
+    return getattr(type(sampler), "__iter__", None) is DistributedShardSampler.__iter__
+
+
+def group_of(sampler: DistributedShardSampler) -> Group:
+    return sampler._group
 
 
 def tracker_of(sampler: DistributedShardSampler) -> EpochTracker:

@@ -1,15 +1,17 @@
 """All that defines a sampler's epochs. Where it stands in them is kept by its tracker."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Sized
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.lazy import lazy_property
 from torchfedshard._distributed.ranks import Ranks, confirm_ranks
+from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._epoch import Block, EpochPlan
-from torchfedshard.sampling._guards import warn_of_costly_tail
+from torchfedshard.sampling._guards import warn_of_costly_tail, warn_of_wrapped_sampler
 from torchfedshard.sampling._local import (
     LocalData,
     as_local_sizes,
@@ -18,16 +20,18 @@ from torchfedshard.sampling._local import (
 )
 from torchfedshard.sampling._options import checked_options, refuse_conflicts
 from torchfedshard.sampling._orders import ORDERS
+from torchfedshard.sampling._point import Leg, ResumePoint
+from torchfedshard.sampling._rest import RestPlan
 from torchfedshard.sampling._second_split import refuse_second_split
 from torchfedshard.sampling._source import (
-    Source,
-    local_source,
+    Sources,
+    local_sources,
     partition_at,
-    partition_source,
+    partition_sources,
     shared_source,
 )
-from torchfedshard.sampling._state import Settings, check_settings, digest, write_state
-from torchfedshard.sampling._tracker import ResumePoint
+from torchfedshard.sampling._state import Settings, check_unit, digest
+from torchfedshard.sampling._tail import Lengths
 
 
 class Sharding:
@@ -47,8 +51,10 @@ class Sharding:
         self._local_sizes = self._checked_local_sizes(keywords["local_sizes"])
         self.order = order_type(keywords, self.options, self.size)
         self._latest = 0, self._make_plan(0)
+        self._rest: tuple[tuple[int, tuple[Leg, ...]], RestPlan] | None = None
+        warn_of_wrapped_sampler(dataset)
         if keywords["tail"] is None:
-            warn_of_costly_tail(self.plan(0), self.options, ranks.world_size)
+            warn_of_costly_tail(self.plan(0))
 
     @property
     def is_local(self) -> bool:
@@ -59,6 +65,10 @@ class Sharding:
         if callable(self._partition) and epoch != self._latest[0]:
             self._latest = epoch, self._make_plan(epoch)
         return self._latest[1]
+
+    def sources_on(self, epoch: int, world_size: int) -> Sources:
+        """Return the sources of a job with the same settings and any number of ranks."""
+        return self._sources(self.plan(epoch).sources.partition, world_size)
 
     def check_job(self) -> None:
         """Raise if the job is no longer the one that the sampler was built for."""
@@ -82,28 +92,30 @@ class Sharding:
     def blocks(self, start: ResumePoint) -> Iterator[Block]:
         """Yield the rest of an epoch."""
         if not start.finished:
-            for block in self.plan(start.epoch).blocks(start.epoch, start.position, self.size):
+            for block in self._plan_from(start).blocks(start.epoch, start.position, self.size):
                 self._check_length()
                 yield block
 
+    def lengths(self, start: ResumePoint) -> Lengths:
+        """Return the lengths of the rest of an epoch."""
+        return self._plan_from(start).lengths(start.position)
+
     def point_after(self, start: ResumePoint, consumed: int) -> ResumePoint:
         """Return the point at which every rank has taken ``consumed`` more indices."""
-        if start.finished or consumed >= self.plan(start.epoch).lengths(start.position).longest:
+        if start.finished or consumed >= self.lengths(start).longest:
             return ResumePoint(start.epoch, finished=True)
-        return ResumePoint(start.epoch, start.position + consumed * self.ranks.world_size)
+        position = start.position + consumed * self.ranks.world_size
+        return ResumePoint(start.epoch, position, legs=start.legs)
 
-    def state_at(self, point: ResumePoint) -> dict[str, Any]:
-        return write_state(point, self.ranks.world_size, self.settings(point.epoch))
-
-    def check_state(self, state: Mapping[str, Any], epoch: int, position: int) -> None:
-        """Raise unless this sampler can go on from ``position`` of the state's epoch."""
-        check_settings(state, self.settings(epoch), self.ranks.world_size, position)
-        source = self.plan(epoch).source
-        if position and position * source.readers >= source.largest * self.ranks.world_size:
-            raise ValueError(f"state is damaged: position {position} lies beyond the epoch")
+    def lies_beyond(self, point: ResumePoint) -> bool:
+        """On other ranks, ``tail="drop"`` can leave nothing of a rest that is not empty."""
+        draws = self.plan(point.epoch).draws
+        if len(draws) == 1 and not point.legs:
+            return point.position >= int(draws[0])
+        return self.lengths(point).longest == 0 < point.position
 
     def settings(self, epoch: int) -> Settings:
-        partition = self.plan(epoch).source.partition
+        partition = self.plan(epoch).sources.partition
         return self._fixed_settings | {
             "partition": None if partition is None else partition.fingerprint
         }
@@ -119,7 +131,7 @@ class Sharding:
             "local_sizes": None if sizes is None else digest(sizes),
             "balance": None if sizes is None else False,
             "max_repeats": None,
-            **self.order.settings(is_local=sizes is not None),
+            **self.order.settings(),
             **({"exchange": exchanges} if exchanges else {}),
         }
 
@@ -150,15 +162,25 @@ class Sharding:
                 f"{size}; build a new sampler"
             )
 
-    def _make_plan(self, epoch: int) -> EpochPlan:
-        return EpochPlan(self._source(epoch), self.order, self.ranks.world_size)
+    def _plan_from(self, start: ResumePoint) -> EpochPlan | RestPlan:
+        check_unit(start, in_batches=False)
+        epoch, legs = key = start.epoch, start.legs
+        if not legs:
+            return self.plan(epoch)
+        if self._rest is None or self._rest[0] != key:
+            self._rest = key, RestPlan(self.plan(epoch), partial(self.sources_on, epoch), *key)
+        return self._rest[1]
 
-    def _source(self, epoch: int) -> Source:
+    def _make_plan(self, epoch: int) -> EpochPlan:
+        partition = None if self._partition is None else partition_at(self._partition, epoch)
+        return EpochPlan(self._sources(partition, self.ranks.world_size), self.order, self.ranks)
+
+    def _sources(self, partition: Partition | None, world_size: int) -> Sources:
         if self._local_sizes is not None:
-            return local_source(self._local_sizes, self.ranks)
-        if self._partition is None:
-            return shared_source(self.size, self.options.num_padded, self.ranks)
-        return partition_source(partition_at(self._partition, epoch), self.size, self.ranks)
+            return local_sources(self._local_sizes)
+        if partition is None:
+            return shared_source(self.size, self.options.num_padded, world_size)
+        return partition_sources(partition, self.size, world_size)
 
 
 def _length_of(dataset: Any) -> int:

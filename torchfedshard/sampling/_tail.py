@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from torchfedshard.sampling._options import Options
-from torchfedshard.sampling._source import Source
+from torchfedshard._core.arrays import IntArray
 
 
 class Lengths(NamedTuple):
@@ -17,29 +16,31 @@ class Lengths(NamedTuple):
     def capped(self, cap: int | None) -> "Lengths":
         return self if cap is None else Lengths(*(min(length, cap) for length in self))
 
+    def after(self, steps: int) -> "Lengths":
+        return Lengths(*(max(0, length - steps) for length in self))
 
-def lengths_of(source: Source, options: Options, length: int, start: int) -> Lengths:
-    """Apply the tail rule to a rank's slice of the order from position ``start`` on."""
-    shortest = (source.smallest - start) // source.readers
-    longest = -((start - source.largest) // source.readers)
+
+def lengths_of(length: int, draws: IntArray, readers: IntArray, tail: str) -> Lengths:
+    """Apply the tail rule to a slice of ``length``, given every source's draws and readers."""
+    shortest, longest = int((draws // readers).min()), -int((-draws // readers).min())
     return {
         "repeat": Lengths(longest, longest, longest),
         "drop": Lengths(shortest, shortest, shortest),
         "pad": Lengths(length, longest, longest),
         "uneven": Lengths(length, length, longest),
-    }[options.tail]
+    }[tail]
 
 
-def refuse_empty(source: Source, tail: str) -> None:
+def refuse_empty(draws: IntArray, readers: IntArray, tail: str) -> None:
     """Raise, on every rank alike, if the tail rule has nothing to work with."""
-    if source.largest == 0:
+    if not draws.any():
         raise ValueError("there are no samples: the dataset or the partition is empty")
-    if tail == "repeat" and source.smallest == 0:
+    if tail == "repeat" and not draws.all():
         raise ValueError(
             "a rank has no samples, so tail='repeat' has nothing to repeat; give every rank a "
             "sample, or use tail='pad' or tail='uneven'"
         )
-    if tail == "drop" and source.smallest < source.readers:
+    if tail == "drop" and (draws < readers).any():
         raise ValueError(
             "a rank has no samples, so tail='drop' (or drop_last=True) would leave every rank an "
             "empty epoch; use fewer ranks or another tail"

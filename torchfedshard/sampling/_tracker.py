@@ -3,24 +3,16 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
+from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.warn import warn
+from torchfedshard.sampling._point import PointAfter, ResumePoint
 
 _LATE_LOAD = (
     "the state was loaded after the loader's iterator had begun, which did not go on from the "
     "loaded position; load it before iter(loader), or use ShardLoader"
 )
-
-
-class ResumePoint(NamedTuple):
-    """A point in training, the same on all ranks."""
-
-    epoch: int
-    position: int = 0
-    """How many indices all ranks together have taken in the epoch."""
-    finished: bool = False
 
 
 @dataclass
@@ -29,7 +21,8 @@ class Pass:
 
     start: ResumePoint
     counter: IntArray
-    """Its one element is how many indices the iterator has yielded."""
+    """Its one element is how many indices, or batches, the iterator has yielded."""
+    point_after: PointAfter
     may_be_discarded: bool
     ended: bool = False
 
@@ -39,7 +32,7 @@ class LoaderPass:
     """One iterator of a ``ShardLoader``. It counts what the loop has received, not what is read."""
 
     start: ResumePoint
-    point_after: Callable[[ResumePoint, int], ResumePoint]
+    point_after: PointAfter
     num_loads: int
     """How many states had been loaded when it began."""
     steps: int = 0
@@ -89,7 +82,7 @@ class EpochTracker:
     def load(self, point: ResumePoint) -> None:
         self.loaded = point
         self.num_loads += 1
-        self._is_load_late = self.current_pass is not None and point.position > 0
+        self._is_load_late = self.current_pass is not None and point.is_midway
         self.current_pass = self.loader_pass = self._last_read_to_end = self._resumed_epoch = None
 
     def copy(self) -> "EpochTracker":
@@ -124,9 +117,38 @@ class EpochTracker:
             return ResumePoint(point.epoch + 1)
         return point
 
-    def begin(self, counter: IntArray) -> Pass:
+    def point_after(
+        self, consumed: int | None, point_after: PointAfter, length: Callable[[ResumePoint], int]
+    ) -> ResumePoint:
+        """Return the point that training has reached after ``consumed`` steps of this pass.
+
+        ``point_after`` and ``length``, the steps left from a point, serve if no pass has begun.
+        """
+        current, loader_pass = self.current_pass, self.loader_pass
+        if consumed is not None:
+            consumed = as_int(consumed, "consumed")
+        elif loader_pass is not None:
+            return loader_pass.point()
+        if current is None and not consumed:
+            return self.current_point()
+        start = self.next_point() if current is None else current.start
+        if start.finished or (consumed is None and current is not None and current.ended):
+            return ResumePoint(start.epoch, finished=True)
+        if current is None:
+            available = length(start)
+        else:
+            available, point_after = int(current.counter[0]), current.point_after
+        if consumed is not None and consumed > available:
+            raise ValueError(
+                f"consumed={consumed} exceeds the {available} that this pass has given; count the "
+                "samples (for a TokenBatchSampler, the batches) that were finished since the "
+                "current iterator began"
+            )
+        return point_after(start, available if consumed is None else consumed)
+
+    def begin(self, counter: IntArray, point_after: PointAfter) -> Pass:
         start = self.next_point()
-        resumes = start.finished or start.position > 0
+        resumes = start.finished or start.is_midway
         if not resumes and start.epoch == self._resumed_epoch:
             self._warn_once(
                 f"epoch {start.epoch} starts from its beginning, since an earlier iterator, such "
@@ -136,9 +158,11 @@ class EpochTracker:
         if self._is_load_late and not resumes:
             self._warn_once(_LATE_LOAD)
         self._is_load_late = False
-        self._resumed_epoch = start.epoch if start.position else None
+        self._resumed_epoch = start.epoch if start.is_midway else None
         self.loader_pass = None
-        self.current_pass = Pass(start, counter, self._restored_by_torchdata and resumes)
+        self.current_pass = Pass(
+            start, counter, point_after, self._restored_by_torchdata and resumes
+        )
         self._epoch_was_set &= self.current_pass.may_be_discarded and self._epoch == start.epoch
         self._epoch, self.loaded, self._restored_by_torchdata = start.epoch, None, False
         return self.current_pass
@@ -153,9 +177,7 @@ class EpochTracker:
         elif finished_pass.counter[0]:
             self._note_read_to_end(finished_pass.start.epoch)
 
-    def begin_loader_pass(
-        self, point_after: Callable[[ResumePoint, int], ResumePoint]
-    ) -> LoaderPass:
+    def begin_loader_pass(self, point_after: PointAfter) -> LoaderPass:
         """Unlike :meth:`begin`, keep a loaded point, so that a peek does not use it up."""
         start = self.next_point()
         resumes = self.loaded is not None and not self.overrides(self.loaded)

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from torchfedshard import _native
-from torchfedshard.sampling._orders.base import Order, SourceOrder, Step
-from torchfedshard.sampling._source import Source
+from torchfedshard.sampling._orders.base import Order, Step
+from torchfedshard.sampling._source import Source, Sources
 
 _MINDSPORE_MAX_SIZE = 2**31 - 3
 
 
 class TorchOrder(Order):
-    @staticmethod
-    def is_asked_for(keywords: Mapping[str, Any]) -> bool:
+    @classmethod
+    def is_asked_for(cls, keywords: Mapping[str, Any]) -> bool:
         return bool(keywords["order"] == "torch")
 
     def shuffle(self, source: Source, epoch: int) -> Step:
@@ -25,17 +25,16 @@ class TorchOrder(Order):
 
 
 class MindSporeOrder(Order):
-    @staticmethod
-    def is_asked_for(keywords: Mapping[str, Any]) -> bool:
+    @classmethod
+    def is_asked_for(cls, keywords: Mapping[str, Any]) -> bool:
         return bool(keywords["order"] == "mindspore")
 
-    def over(self, source: Source) -> SourceOrder:
-        if self.options.shuffle and source.largest > _MINDSPORE_MAX_SIZE:
+    def check(self, sources: Sources) -> None:
+        if self.options.shuffle and sources.sizes.max() > _MINDSPORE_MAX_SIZE:
             raise ValueError(
                 f"order='mindspore' shuffles at most {_MINDSPORE_MAX_SIZE} samples, not "
-                f"{source.largest}; use order='native'"
+                f"{sources.sizes.max()}; use order='native'"
             )
-        return super().over(source)
 
     def shuffle(self, source: Source, epoch: int) -> Step:
         table = _native.mindspore_order(source.size, (self.options.seed + epoch + 1) % 2**32)

@@ -1,0 +1,175 @@
+"""The batch sampler that fills each batch up to a budget of tokens."""
+
+import copy
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Sampler
+
+from torchfedshard._core.arguments import as_flag, as_int
+from torchfedshard._core.grouping import Encoding, encode
+from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._distributed.ranks import Group
+from torchfedshard.sampling._agreement import check_agreement
+from torchfedshard.sampling._iterator import BatchIterator
+from torchfedshard.sampling._packing import LIMIT
+from torchfedshard.sampling._point import ResumePoint
+from torchfedshard.sampling._sampler import (
+    DistributedShardSampler,
+    group_of,
+    is_ours,
+    sharding_of,
+    tracker_of,
+)
+from torchfedshard.sampling._sharding import Sharding
+from torchfedshard.sampling._state import read_state, write_state
+from torchfedshard.sampling._token_batching import TokenBatches
+
+
+class TokenBatchSampler(Sampler[list[int]]):
+    """Packs a sampler's epoch by length into batches of at most ``max_tokens``.
+
+    Pass it as ``batch_sampler=``. It packs over all ranks that share a source, into nearly the
+    fewest steps, and all ranks take equally many. Long and short batches come in random order.
+    Construction never communicates with other ranks.
+
+    Args:
+        sampler: Says which samples an epoch has. The two share their epoch.
+        lengths: The length of each sample of the dataset. A length of 0 counts as 1.
+        max_tokens: The most that a batch may cost on one rank, up to 2**31.
+        padded: A batch costs its longest sample times its count. If false, it costs the sum of its
+            lengths.
+
+    Raises:
+        ValueError: A sample is longer than ``max_tokens``; or the sampler has ``tail="pad"``,
+            ``num_padded`` or ``blocks``, or ``local_sizes`` without ``tail="uneven"``.
+
+    Example:
+        >>> sampler = DistributedShardSampler(5, num_replicas=1)
+        >>> tokens = TokenBatchSampler(sampler, [2, 8, 3, 7, 2], max_tokens=16)
+        >>> sorted(sorted(batch) for batch in tokens)
+        [[0, 2, 4], [1, 3]]
+    """
+
+    def __init__(
+        self,
+        sampler: DistributedShardSampler,
+        lengths: Labels,
+        max_tokens: int,
+        *,
+        padded: bool = True,
+    ) -> None:
+        if not is_ours(sampler):
+            raise TypeError(
+                "sampler must be a DistributedShardSampler that keeps its own __iter__, since the "
+                f"epoch of all ranks is packed, not {type(sampler).__name__}"
+            )
+        self._sampler, sharding = sampler, sharding_of(sampler)
+        _refuse_conflicts(sharding)
+        max_tokens = as_int(max_tokens, "max_tokens", minimum=1, maximum=LIMIT)
+        encoded = _encoded_lengths(lengths, sharding.size, max_tokens)
+        self._batches = TokenBatches(sharding, encoded, max_tokens, as_flag(padded, "padded"))
+
+    @property
+    def sampler(self) -> DistributedShardSampler:
+        """The sampler that is packed. Its ``epoch`` is the one that the next pass reads."""
+        return self._sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pick the epoch of the next pass. Iterating never advances it."""
+        self._sampler.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self._batches.steps(ResumePoint(self._sampler.epoch)).own
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return BatchIterator(self._read(), tracker_of(self._sampler))
+
+    def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
+        """Return a small dict of plain values, equal on all ranks that have taken equal steps.
+
+        Args:
+            consumed: How many batches of the current iterator the training loop has finished.
+                Pass it when workers read ahead. By default, as many as were yielded.
+        """
+        batches, tracker = self._batches, tracker_of(self._sampler)
+        point = tracker.point_after(consumed, batches.point_after, lambda at: batches.steps(at).own)
+        return write_state(point, self._sampler.num_replicas, batches.settings(point.epoch))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass give the rest of the saved epoch, packed anew if the ranks are others.
+
+        Raises:
+            ValueError: The state is from other settings, or cannot be split among these ranks.
+        """
+        batches, tracker = self._batches, tracker_of(self._sampler)
+        world_size = self._sampler.num_replicas
+        point = read_state(
+            state, batches.settings, world_size, tracker.overrides, batches.lies_beyond
+        )
+        tracker.load(point)
+
+    def check_ranks(self, group: Group = None, *, ids: Labels | None = None) -> None:
+        """Do what the sampler's ``check_ranks`` does, and compare the lengths and the budget too.
+
+        It is a collective: every rank of ``group`` must call it.
+        """
+        sampler = self._sampler
+        group = group_of(sampler) if group is None else group
+        check_agreement(sharding_of(sampler), self._batches.settings, sampler.epoch, group, ids)
+
+    def __copy__(self) -> "TokenBatchSampler":
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self) | {"_sampler": copy.copy(self._sampler)})
+        return duplicate
+
+    def _read(self) -> Iterator[list[int]]:
+        tracker, counter = tracker_of(self._sampler), np.zeros(1, dtype=np.int64)
+        sharding_of(self._sampler).prepare(self._sampler.epoch)
+        this_pass = tracker.begin(counter, self._batches.point_after)
+        for count, batch in enumerate(self._batches.read(this_pass.start), start=1):
+            counter[0] = count
+            yield batch.tolist()
+        tracker.end(this_pass)
+
+
+def batches_of(tokens: TokenBatchSampler) -> TokenBatches:
+    return tokens._batches
+
+
+def _refuse_conflicts(sharding: Sharding) -> None:
+    tail = sharding.options.tail
+    if tail == "pad" or sharding.options.num_padded:
+        problem = "tail='pad' or num_padded: placeholders have no length; leave that out"
+    elif sharding.order.keyword == "blocks":
+        problem = "blocks: a batch is picked by length from all over the dataset; leave that out"
+    elif sharding.is_local and tail != "uneven":
+        problem = (
+            f"local_sizes (or a silo's dataset) and tail={tail!r}: equal steps would need the "
+            "other ranks' lengths; pass tail='uneven'"
+        )
+    else:
+        return
+    raise ValueError(f"TokenBatchSampler cannot take a sampler with {problem}")
+
+
+def _encoded_lengths(lengths: Any, dataset_size: int, max_tokens: int) -> Encoding:
+    array = as_labels(lengths, "lengths")
+    if len(array) != dataset_size:
+        raise ValueError(
+            f"lengths has {len(array)} entries, but the dataset has {dataset_size} samples; pass "
+            "one length for each sample of the dataset"
+        )
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"lengths must be integers, not {reprlib.repr(lengths)}")
+    keys, _ = encoding = encode(array)
+    if (keys < 0).any():
+        raise ValueError(f"lengths[{array.argmin()}] is {keys[0]}; it must be at least 0")
+    if (keys > max_tokens).any():
+        raise ValueError(
+            f"lengths[{array.argmax()}] is {keys[-1]}, more than max_tokens={max_tokens}; raise "
+            "that, or truncate the long samples"
+        )
+    return encoding
