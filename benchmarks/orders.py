@@ -74,15 +74,14 @@ def _mixture(size: int) -> Iterator[Row]:
 def _tokens(size: int) -> Iterator[Row]:
     grouped = import_peer("transformers.trainer_pt_utils").DistributedLengthGroupedSampler
     lengths = long_tailed(size)
-    listed = lengths.tolist()  # It is slower on an array.
+    listed, batch_size = lengths.tolist(), int(MAX_TOKENS / lengths.mean())  # As the peer takes.
 
     def ours(padded: bool, given: Iterable[int] = lengths, rank: int = 0) -> tfs.TokenBatchSampler:
         sampler = tfs.DistributedShardSampler(size, RANKS, rank)
         return tfs.TokenBatchSampler(sampler, given, MAX_TOKENS, padded=padded)
 
-    def peer(rank: int = 0) -> Iterable[int]:
-        batch_size = int(MAX_TOKENS / lengths.mean())
-        return grouped(batch_size, num_replicas=RANKS, rank=rank, lengths=listed)
+    def peer() -> Iterable[int]:
+        return grouped(batch_size, num_replicas=RANKS, rank=0, lengths=listed)
 
     for padded in (True, False):
         batches = [batch for rank in range(RANKS) for batch in ours(padded, rank=rank)]
@@ -94,10 +93,10 @@ def _tokens(size: int) -> Iterator[Row]:
         "peer": peer,
     }
     times = measure({name: partial(drain, epoch) for name, epoch in epochs.items()})
-    for name, target in zip(epochs, (10, 10, None), strict=False):
+    for name in list(epochs)[:-1]:
         work = f"`TokenBatchSampler`, {name}, 10^6 lengths, rank 0 of {RANKS}"
         against = "transformers' `DistributedLengthGroupedSampler`"
-        yield Row(work, against, times[name], times["peer"], faster_by=target)
+        yield Row(work, against, times[name], times["peer"], faster_by=10)
 
 
 def _parquet(num_groups: int) -> Row:

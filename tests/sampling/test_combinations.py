@@ -9,6 +9,7 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 import torchfedshard as tfs
+from torchfedshard.sampling._local import LocalData, local_data
 
 SIZE, RANKS = 60, 3
 RNG = np.random.default_rng(0)
@@ -163,3 +164,16 @@ def test_a_rank_without_samples(order):
     options = ORDERS[order] | {"partition": shards, "tail": "uneven"}
     for tokens in {False, order != "blocks"}:
         assert [len(list(each)) > 0 for each in job(options, tokens)] == [True, False, True]
+
+
+def test_samples_that_change_each_epoch_have_no_fixed_weight_or_length():
+    class Reshuffled(list):
+        pass
+
+    local_data.register(Reshuffled, lambda _: LocalData(np.array([SIZE]), 0, None, print))
+    dataset = Reshuffled(range(SIZE))
+    for order in ("balance", "weights", "labels"):
+        with pytest.raises(ValueError, match="combined with a ReshuffledDataset"):
+            tfs.DistributedShardSampler(dataset, **ORDERS[order])
+    with pytest.raises(ValueError, match="with a ReshuffledDataset"):
+        tfs.TokenBatchSampler(tfs.DistributedShardSampler(dataset), LENGTHS, 40)

@@ -159,7 +159,7 @@ def test_set_epoch_and_loaded_state_in_either_order(named_first, steps, named, e
     assert list(early_iterator) == expected
 
 
-@pytest.mark.filterwarnings("ignore:epoch 3 was read twice")
+@pytest.mark.filterwarnings("ignore:epoch 3 (was read twice|starts from)")
 @pytest.mark.parametrize("steps", [5, SIZE])
 def test_a_loaded_position_serves_one_pass(steps):
     sampler = Sampler(SIZE)

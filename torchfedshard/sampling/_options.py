@@ -56,12 +56,16 @@ def checked_options(keywords: Mapping[str, Any], world_size: int) -> Options:
 
 
 def refuse_conflicts(
-    keywords: Mapping[str, Any], options: Options, more: Mapping[str, Mapping[str, str]]
+    keywords: Mapping[str, Any],
+    options: Options,
+    more: Mapping[str, Mapping[str, str]],
+    is_reshuffled: bool,
 ) -> None:
     """Raise if two options in use conflict. ``more`` has an order's, with their reasons."""
     in_use = {name: value is not None for name, value in keywords.items()} | {
         "layout": keywords["layout"] == "block",
         "layout='stride'": keywords["layout"] == "stride",
+        "a ReshuffledDataset": is_reshuffled,
         "a partition function": callable(keywords["partition"]),
         "num_padded": options.num_padded > 0,
         "shuffle=False": not options.shuffle,

@@ -47,7 +47,9 @@ class Sharding:
         self._silos = [data for _, data in found]
         self.options = checked_options(keywords, ranks.world_size)
         order_type = next(each for each in ORDERS if each.is_asked_for(keywords))
-        refuse_conflicts(keywords, self.options, {order_type.keyword: order_type.conflicts})
+        refuse_conflicts(
+            keywords, self.options, {order_type.keyword: order_type.conflicts}, self.is_reshuffled
+        )
         self._local_sizes = self._checked_local_sizes(keywords["local_sizes"])
         self.order = order_type(keywords, self.options, self.size)
         self._latest = 0, self._make_plan(0)
@@ -60,6 +62,11 @@ class Sharding:
     def is_local(self) -> bool:
         """Whether each rank has a dataset of its own."""
         return self._local_sizes is not None
+
+    @property
+    def is_reshuffled(self) -> bool:
+        """Whether an index means another sample in each epoch."""
+        return any(silo.set_epoch is not None for silo in self._silos)
 
     def plan(self, epoch: int) -> EpochPlan:
         if callable(self._partition) and epoch != self._latest[0]:

@@ -15,6 +15,7 @@ from torchfedshard._core.arrays import (
     read_only,
     sums_by,
 )
+from torchfedshard._core.grouping import group
 from torchfedshard.partition._partition import Partition, as_partition, extent_of, members_of
 
 
@@ -74,7 +75,7 @@ class Sources:
             return [items]
         numbers = np.repeat(self.source_of_client, self.partition.sizes)[items]
         ends = np.bincount(numbers, minlength=len(self.sizes)).cumsum()
-        return np.split(items[np.argsort(numbers, kind="stable")], ends[:-1])
+        return np.split(items[group(numbers).order], ends[:-1])
 
 
 def shared_source(num_samples: int, num_padded: int, world_size: int) -> Sources:

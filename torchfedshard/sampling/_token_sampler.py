@@ -2,7 +2,9 @@
 
 import copy
 import reprlib
+from array import array as int_array
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -145,6 +147,8 @@ def _refuse_conflicts(sharding: Sharding) -> None:
         problem = "tail='pad' or num_padded: placeholders have no length; leave that out"
     elif sharding.order.keyword == "blocks":
         problem = "blocks: a batch is picked by length from all over the dataset; leave that out"
+    elif sharding.is_reshuffled:
+        problem = "a ReshuffledDataset: its lengths change each epoch; use batch_size"
     elif sharding.is_local and tail != "uneven":
         problem = (
             f"local_sizes (or a silo's dataset) and tail={tail!r}: equal steps would need the "
@@ -156,6 +160,9 @@ def _refuse_conflicts(sharding: Sharding) -> None:
 
 
 def _encoded_lengths(lengths: Any, dataset_size: int, max_tokens: int) -> Encoding:
+    if isinstance(lengths, list):
+        with suppress(TypeError, OverflowError):  # `as_labels` is slower, but names a bad entry.
+            lengths = np.asarray(int_array("q", lengths))
     array = as_labels(lengths, "lengths")
     if len(array) != dataset_size:
         raise ValueError(

@@ -14,6 +14,7 @@ DRAW_CONFLICTS = {
     "num_padded": "placeholders have no label or weight",
     "shuffle=False": "such an epoch is a random draw",
     "order": "only the native order can draw by label or weight",
+    "a ReshuffledDataset": "an index means another sample in each epoch",
 }
 
 
