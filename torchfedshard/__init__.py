@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torchfedshard import _core, partition  # noqa: F401
 from torchfedshard._core.cluster_index import ClusterIndex
 from torchfedshard.exchange import Exchange, plan_exchange
+from torchfedshard.exchange._reshuffle import Reshuffle
 from torchfedshard.partition import Partition
 from torchfedshard.partition._report import Spread, Summary
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from torchfedshard.data._preprocessing.preprocessed import Preprocessed
     from torchfedshard.sampling import ClientSchedule, ClientTurn, DistributedShardSampler
     from torchfedshard.silo import ExchangedDataset, exchange_samples, open_store
+    from torchfedshard.silo._reshuffling.dataset import ReshuffledDataset
 
 __version__ = "0.1.0"
 
@@ -40,6 +42,8 @@ __all__ = [
     "PaddedDataset",
     "Partition",
     "Preprocessed",
+    "Reshuffle",
+    "ReshuffledDataset",
     "ShardLoader",
     "Spread",
     "Summary",
@@ -65,6 +69,7 @@ _LAZY_MODULES = {
     "MindRecordDataset": "data._mindrecord_dataset",
     "PaddedDataset": "data._padded",
     "Preprocessed": "data._preprocessing.preprocessed",
+    "ReshuffledDataset": "silo._reshuffling.dataset",
     "ShardLoader": "data._loading.shard_loader",
     "exchange_samples": "silo",
     "labels_of": "data._labels_of",

@@ -12,6 +12,7 @@ PYBIND11_MODULE(_native, module) {
   python::bind_ordering(module);
   python::bind_partitioning(module);
   python::bind_records(module);
+  python::bind_reshuffling(module);
   python::bind_rows(module);
 
   module.def("best_simd_level", [] { return static_cast<int>(best_simd_level()); });

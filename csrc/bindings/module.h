@@ -11,6 +11,7 @@ void bind_memory_map(pybind11::module_& module);
 void bind_ordering(pybind11::module_& module);
 void bind_partitioning(pybind11::module_& module);
 void bind_records(pybind11::module_& module);
+void bind_reshuffling(pybind11::module_& module);
 void bind_rows(pybind11::module_& module);
 
 }  // namespace tfs::python

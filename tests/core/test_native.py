@@ -242,6 +242,7 @@ VALID_CALLS = {
     "shuffle_groups": (ints(1, 2, 3), ints(0, 1, 3), 1, 2),
     "draw_from_mixes": (ints(0, 1, 3), ints(0, 2, 3), ints(0, 1, 0), 0.5, 1),
     "swap_classes": (ints(0, 1, 1, 2), 2, 3, 1),
+    "draw_subsets": (ints(0, 2, 5), ints(0, 1, 3), 1),
     "pack_by_size": (ints(3, 1, 2), 2),
     "take_rows": (np.ones((3, 40)), ints(2, -3)),
     "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),
@@ -256,7 +257,26 @@ VALID_CALLS = {
 
 def test_every_kernel_has_a_valid_call():
     public = {name for name in dir(_native) if not name.startswith("_")}
-    assert public - {"BlockIterator", "best_simd_level", "set_simd_level"} == set(VALID_CALLS)
+    # A damaged file descriptor would name one of the test runner's own files.
+    on_files = {"MemoryMap", "write_pieces"}
+    others = {"BlockIterator", "best_simd_level", "set_simd_level"}
+    assert public - on_files - others == set(VALID_CALLS)
+
+
+def test_pieces_are_written_only_within_their_data(tmp_path):
+    data = np.frombuffer(b"abcde", np.uint8)
+    with (tmp_path / "file").open("wb") as file:
+        _native.write_pieces(file.fileno(), data, ints(0, 2, 2, 5), ints(3, 9, 0))
+        for pieces, offsets in (
+            (ints(0, 6), ints(0)),
+            (ints(0, 9, 5), ints(0, 0)),
+            (ints(0, 5), ints()),
+        ):
+            with pytest.raises(ValueError, match="offset"):
+                _native.write_pieces(file.fileno(), data, pieces, offsets)
+        with pytest.raises(OSError, match="Invalid argument"):
+            _native.write_pieces(file.fileno(), data, ints(0, 5), ints(-1))
+    assert (tmp_path / "file").read_bytes() == b"cdeab"
 
 
 def damaged(argument, rng):

@@ -21,6 +21,10 @@ _ERROR_TYPES = (TypeError, ValueError, OSError, MemoryError, RuntimeError)
 _SHORT_TEXT = 504
 
 
+class LostContactError(RuntimeError):
+    """The group is of no further use."""
+
+
 class Communicator:
     """The members of a process group, or this process alone if there is none."""
 
@@ -32,6 +36,8 @@ class Communicator:
         if self._is_grouped:
             self.rank, self.global_rank = dist.get_rank(self._group), dist.get_rank()
             self.size = dist.get_world_size(self._group)
+            # `get_backend` says "undefined" where no backend was named.
+            self._takes_cpu = "cpu:" in dist.get_backend_config(self._group)
         elif discover_ranks().world_size > 1:
             raise ValueError(
                 f"{caller} needs a process group to reach the other ranks; call "
@@ -111,8 +117,7 @@ class Communicator:
 
     def _device(self) -> torch.device:
         """Return where tensors must be for a collective: the CPU if the group can use it."""
-        # `get_backend` says "undefined" where no backend was named.
-        if "cpu:" in dist.get_backend_config(self._group):
+        if self._takes_cpu:
             return torch.device("cpu")
         return torch.device("cuda", torch.cuda.current_device())
 
@@ -121,7 +126,7 @@ class Communicator:
         try:
             yield
         except RuntimeError as error:
-            raise RuntimeError(
+            raise LostContactError(
                 f"{self._caller} lost contact with a rank that has died, has timed out or never "
                 f"made the call; the dataset is as it was: {error}"
             ) from error

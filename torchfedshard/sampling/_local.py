@@ -23,6 +23,8 @@ class LocalData(NamedTuple):
     """Equal on the ranks of one exchange."""
     set_epoch: Callable[[int], None] | None = None
     """For a dataset whose samples change with the epoch. Called before an epoch is read."""
+    epoch: Callable[[], int] | None = None
+    """Returns the epoch whose samples such a dataset holds now."""
 
 
 @singledispatch

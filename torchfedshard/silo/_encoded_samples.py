@@ -1,7 +1,7 @@
 """Samples of any kind, each of which is encoded on its own to be sent and stored."""
 
 from bisect import bisect_right
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,24 +62,12 @@ class EncodedSender:
 
     def __iter__(self) -> Iterator[Piece]:
         for at, position in enumerate(map(int, self._positions)):
-            self.lengths[at] = yield from self._encoded(position)
+            self.lengths[at] = yield from self._counted(position)
             self.num_sent += 1
 
-    def _encoded(self, position: int) -> Generator[Piece, None, int]:
-        try:
-            sample = self._samples.read(position)
-        except Exception as error:
-            raise RuntimeError(f"dataset[{position}] raised {error!r}") from error
-        try:
-            pieces = encode(sample)
-        except UnsupportedError as error:
-            raise TypeError(
-                f"dataset[{position}]{error.path} is {error}, which cannot travel; have the "
-                "dataset return tensors, arrays, PIL images, numbers, strings or bytes, alone or "
-                "in tuples, lists and dicts"
-            ) from None
+    def _counted(self, position: int) -> Generator[Piece, None, int]:
         length = 0
-        for piece in pieces:
+        for piece in encoded_sample(self._samples.read, position):
             length += len(piece)
             yield piece
         return length
@@ -99,6 +87,22 @@ class EncodedSink:
     def write(self, data: Array) -> None:
         self._writer.write(self._name, self.num_bytes, data)
         self.num_bytes += len(data)
+
+
+def encoded_sample(read: Callable[[int], Any], position: int) -> Iterator[Piece]:
+    """Read and encode one sample. An error names its position."""
+    try:
+        sample = read(position)
+    except Exception as error:
+        raise RuntimeError(f"dataset[{position}] raised {error!r}") from error
+    try:
+        return encode(sample)
+    except UnsupportedError as error:
+        raise TypeError(
+            f"dataset[{position}]{error.path} is {error}, which cannot travel; have the dataset "
+            "return tensors, arrays, PIL images, numbers, strings or bytes, alone or in tuples, "
+            "lists and dicts"
+        ) from None
 
 
 def _file_name(part: int) -> str:

@@ -9,6 +9,7 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.wrappers import datasets_within
 from torchfedshard.data._batches import as_rows
 from torchfedshard.exchange._holdings import as_private_mask
+from torchfedshard.sampling._local import local_data_within
 from torchfedshard.silo._dataset import ExchangedDataset
 
 _NO_ORIGIN = -1
@@ -26,6 +27,11 @@ class Lineage(NamedTuple):
 
 def lineage_of(dataset: Any, private: Any, global_rank: int) -> Lineage:
     """Combine the user's mask, ``private``, with what the results within ``dataset`` remember."""
+    if any(silo.set_epoch for _, silo in local_data_within(dataset)):
+        raise TypeError(
+            "dataset is or holds a ReshuffledDataset, whose samples change with the epoch; pass "
+            "the dataset that it was built from"
+        )
     followed: list[ExchangedDataset] = []
     hidden: list[ExchangedDataset] = []
     origin, mask = _trace(dataset, followed, hidden) or _untraced(dataset)

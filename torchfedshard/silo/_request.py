@@ -76,7 +76,7 @@ class Request:
             self.links = as_links(self.links, num_ranks)
         self.lineage = lineage_of(self.dataset, self.private, communicator.global_rank)
         if num_ranks > 1:
-            _check_owner(self.lineage.results, communicator.global_rank)
+            check_owner(self.lineage.results, communicator.global_rank)
         if self.lineage.warning:
             self.warnings.append(self.lineage.warning)
         if self.approve is not None and not callable(self.approve):
@@ -121,10 +121,10 @@ class Request:
             self.keys = union_of_keys([each["keys"] for each in announcements])
         self.chunk_bytes = min(each["chunk"] for each in announcements)
         self.global_ranks = [each["global_rank"] for each in announcements]
-        self.warnings += _class_warnings([each["classes"] for each in announcements])
+        self.warnings += class_warnings([each["classes"] for each in announcements])
 
 
-def _check_owner(results: list[ExchangedDataset], global_rank: int) -> None:
+def check_owner(results: list[ExchangedDataset], global_rank: int) -> None:
     """Refuse another rank's store, whose mask would protect the wrong samples."""
     for result in results:
         if (owner := result._description.get("global_rank", global_rank)) != global_rank:
@@ -145,7 +145,7 @@ def _kept_ids_digest(dataset: Any, given: str | None) -> str | None:
     return given or earlier
 
 
-def _class_warnings(digests_by_rank: list[list[str]]) -> list[str]:
+def class_warnings(digests_by_rank: list[list[str]]) -> list[str]:
     ranks = [rank for rank, digests in enumerate(digests_by_rank) if digests]
     for rank in ranks[1:]:
         if digests_by_rank[rank] != digests_by_rank[ranks[0]]:

@@ -38,7 +38,7 @@ class RowSamples:
         self.source, self.kept = source, kept
         self.layout = layout_of(source)
         self.columns = [
-            _Column(own, kept, files.get(_file_name(number), np.empty(0, np.uint8)), num_arrived)
+            _Column(own, kept, files.get(column_file(number), np.empty(0, np.uint8)), num_arrived)
             for number, (_, own) in enumerate(named_columns(source.data, "data"))
         ]
 
@@ -85,7 +85,7 @@ class RowSink:
         self._writer = writer
         self.num_bytes = 0
         self._unwritten = [
-            (_file_name(number), first * column.width, (first + count) * column.width)
+            (column_file(number), first * column.width, (first + count) * column.width)
             for number, column in enumerate(rows.columns)
             if column.width
         ]
@@ -109,7 +109,7 @@ class RowSink:
 def row_sinks(writer: StoreWriter, rows: RowSamples, part_sizes: list[int]) -> list[RowSink]:
     firsts = offsets_of(np.array(part_sizes, np.int64)).tolist()
     for number, column in enumerate(rows.columns):
-        writer.create(_file_name(number), firsts[-1] * column.width)
+        writer.create(column_file(number), firsts[-1] * column.width)
     return [RowSink(writer, rows, firsts[part], size) for part, size in enumerate(part_sizes)]
 
 
@@ -178,5 +178,5 @@ def _row_form(column: Any) -> Form:
     return Form(dtype, shape[1:])
 
 
-def _file_name(column: int) -> str:
+def column_file(column: int) -> str:
     return f"column-{column}"

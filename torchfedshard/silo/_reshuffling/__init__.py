@@ -1,0 +1,1 @@
+"""A dataset whose samples move between the ranks every epoch, in the background."""

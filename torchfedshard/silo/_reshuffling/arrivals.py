@@ -1,0 +1,184 @@
+"""How arrivals are sent, stored and read: as rows of arrays, or each encoded on its own.
+
+A rank's *table* has a row for each of its places: the sample's number, and the start and the length
+of its data among the arrivals. A length of 0 means that the start is a position in its own dataset.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard.data._batches import read_samples
+from torchfedshard.silo._encoded_samples import encoded_sample
+from torchfedshard.silo._encoding.codec import decode
+from torchfedshard.silo._reshuffling.folder import ArrivalFile
+from torchfedshard.silo._reshuffling.free_space import FreeSpace
+from torchfedshard.silo._row_samples import RowSamples, RowSender, column_file
+
+NUMBER, START, LENGTH = range(3)
+_LENGTH_BYTES = 8
+_ALIGNMENT = 32
+"""So that samples fit each other's gaps when they differ only in the digits of a label."""
+
+
+class RowArrivals:
+    """One file for each column. A start is a row of those files, and a length is 1."""
+
+    def __init__(self, source: Any, folder: Path) -> None:
+        self._source, self._samples = source, _own_rows(source)
+        self._widths = [column.width for column in self._samples.columns]
+        self._files = [
+            ArrivalFile(folder / column_file(n)).create() for n in range(len(self._widths))
+        ]
+        self._num_mapped = 0
+
+    def read_batch(self, rows: IntArray) -> Any:
+        return self._covering(rows).read_batch(self._positions(rows))
+
+    def read_many(self, rows: IntArray) -> list[Any]:
+        return self._covering(rows).read_many(self._positions(rows))
+
+    def stream(self, positions: IntArray) -> Iterable[Any]:
+        return RowSender(self._samples, positions)
+
+    def sinks(self, in_use: IntArray, counts: list[int]) -> list["_RowSink"]:
+        """Return a sink for each sender. None overwrites an arrival of the table ``in_use``."""
+        taken = in_use[in_use[:, LENGTH] > 0, START]
+        is_free = np.ones(len(taken) + sum(counts), np.bool_)
+        is_free[taken[taken < len(is_free)]] = False
+        free = np.split(np.flatnonzero(is_free), np.cumsum(counts))
+        return [_RowSink(self._files, self._widths, rows) for rows in free[:-1]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_samples": None, "_num_mapped": 0}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _samples=_own_rows(state["_source"]))
+
+    def _positions(self, rows: IntArray) -> IntArray:
+        return rows[:, START] + rows[:, LENGTH] * len(self._samples.kept)
+
+    def _covering(self, rows: IntArray) -> RowSamples:
+        """Return the samples, with the files mapped as far as these rows of the table reach."""
+        needed = int(((rows[:, START] + 1) * rows[:, LENGTH]).max())
+        if needed > self._num_mapped:
+            files = {
+                column_file(number): file.mapped(needed * width)[: needed * width]
+                for number, (file, width) in enumerate(zip(self._files, self._widths, strict=True))
+            }
+            self._samples = RowSamples(self._source, self._samples.kept, files, needed)
+            self._num_mapped = needed
+        return self._samples
+
+
+class EncodedArrivals:
+    """One file for all. A start and a length are in bytes."""
+
+    def __init__(self, source: Any, folder: Path) -> None:
+        self._source, self._file = source, ArrivalFile(folder / "samples").create()
+
+    def read_many(self, rows: IntArray) -> list[Any]:
+        positions = rows[rows[:, LENGTH] == 0, START].tolist()
+        own = iter(read_samples(self._source, positions) if positions else ())
+        ends = rows[:, START] + rows[:, LENGTH]
+        data = self._file.mapped(int(ends.max(initial=0, where=rows[:, LENGTH] > 0)))
+        return [
+            decode(data[start : start + length]) if length else next(own)
+            for _, start, length in rows.tolist()
+        ]
+
+    def stream(self, positions: IntArray) -> Iterator[bytes]:
+        """Yield each sample behind its length, reading it only when it is needed."""
+        for position in positions.tolist():
+            data = b"".join(encoded_sample(self._source.__getitem__, position))  # type: ignore[arg-type]
+            yield len(data).to_bytes(_LENGTH_BYTES, "little")
+            yield data
+
+    def sinks(self, in_use: IntArray, counts: list[int]) -> list["_EncodedSink"]:
+        """Like :meth:`RowArrivals.sinks`."""
+        taken = in_use[in_use[:, LENGTH] > 0]
+        space = FreeSpace(taken[:, START], _aligned(taken[:, LENGTH]))
+        return [_EncodedSink(self._file, space) for _ in counts]
+
+    def compact(self, table: IntArray) -> None:
+        """If gaps take more room than the arrivals of ``table``, move those to the front."""
+        places = np.flatnonzero(table[:, LENGTH])
+        places = places[np.argsort(table[places, START])]
+        starts, lengths = table[places, START], table[places, LENGTH]
+        if len(places) == 0 or starts[-1] + lengths[-1] <= 2 * _aligned(lengths).sum():
+            return
+        data = self._file.mapped(starts[-1] + lengths[-1])
+        table[places, START] = targets = np.cumsum(_aligned(lengths)) - _aligned(lengths)
+        for at in np.flatnonzero(targets != starts).tolist():
+            sample = data[starts[at] : starts[at] + lengths[at]].copy()
+            self._file.write(sample, lengths[at : at + 1], targets[at : at + 1])
+
+
+class _RowSink:
+    """Writes one sender's stream, which is one column after another, to the given rows."""
+
+    def __init__(self, files: list[ArrivalFile], widths: list[int], rows: IntArray) -> None:
+        self._columns = [column for column in zip(files, widths, strict=True) if column[1]]
+        self._rows, self._written = rows, 0
+
+    def window(self, size: int) -> Array | None:
+        return None
+
+    def write(self, data: Array) -> None:
+        while len(data):
+            file, width = self._columns[0]
+            first, stop = self._written, min(self._written + len(data), len(self._rows) * width)
+            touched = np.arange(first // width, -(-stop // width))
+            starts = np.maximum(touched * width, first)
+            offsets = self._rows[touched] * width + starts % width
+            file.write(data[: stop - first], np.diff(starts, append=stop), offsets)
+            data, self._written = data[stop - first :], stop % (len(self._rows) * width)
+            if self._written == 0:
+                self._columns.pop(0)
+
+    def extents(self) -> IntArray:
+        """Return the start and the length of each sample that has arrived whole."""
+        rows = self._rows[:0] if self._columns else self._rows
+        return np.column_stack([rows, np.ones_like(rows)])
+
+
+class _EncodedSink:
+    """Finds room for each sample of one sender's stream, as soon as all of it is there."""
+
+    def __init__(self, file: ArrivalFile, space: FreeSpace) -> None:
+        self._file, self._space = file, space
+        self._pending = bytearray()
+        self._extents: list[tuple[int, int]] = []
+
+    def window(self, size: int) -> Array | None:
+        return None
+
+    def write(self, data: Array) -> None:
+        self._pending += data.data
+        samples, done = [], 0
+        while (start := done + _LENGTH_BYTES) <= len(self._pending):
+            stop = start + int.from_bytes(self._pending[done:start], "little")
+            if stop > len(self._pending):
+                break
+            samples.append(self._pending[start:stop])
+            done = stop
+        del self._pending[:done]
+        extents = [(self._space.take(_aligned(len(each))), len(each)) for each in samples]
+        offsets, lengths = np.array(extents, np.int64).reshape(-1, 2).T.copy()
+        self._file.write(np.frombuffer(b"".join(samples), np.uint8), lengths, offsets)
+        self._extents += extents
+
+    def extents(self) -> IntArray:
+        """Like :meth:`_RowSink.extents`."""
+        return np.array(self._extents, np.int64).reshape(-1, 2)
+
+
+def _own_rows(source: Any) -> RowSamples:
+    return RowSamples(source, np.arange(len(source)), {}, 0)
+
+
+def _aligned(length: Any) -> Any:
+    return length + -length % _ALIGNMENT

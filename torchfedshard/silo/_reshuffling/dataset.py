@@ -1,0 +1,240 @@
+"""The dataset itself, and what it holds while its job runs."""
+
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils.data import Dataset
+
+from torchfedshard._core.arguments import as_int, as_positive
+from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
+from torchfedshard._core.files import PathLike, as_path
+from torchfedshard._distributed.communicator import Communicator
+from torchfedshard._distributed.ranks import Group, as_process_group, has_process_group
+from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error, reads_as
+from torchfedshard.data._structure import named_columns
+from torchfedshard.sampling._local import LocalData, local_data
+from torchfedshard.silo._reshuffling.arrivals import NUMBER, EncodedArrivals, RowArrivals
+from torchfedshard.silo._reshuffling.epochs import Epochs
+from torchfedshard.silo._reshuffling.folder import Folder
+from torchfedshard.silo._reshuffling.setup import agree_on_setup
+
+
+class ReshuffledDataset(Dataset[Any]):
+    """This rank's samples, of which a fraction changes ranks every epoch, with no shared storage.
+
+    Number the samples rank after rank: in each epoch, a rank holds those that :class:`Reshuffle`
+    lists for it, in that order. The next epoch's arrivals travel in the background. Building it is
+    a collective, and so is changing its epoch, which our sampler and loaders do by themselves.
+
+    Raw samples leave their rank, unencrypted. ``dataset`` is never changed.
+
+    Args:
+        dataset: This rank's own map-style dataset. Its samples may be anything that
+            :func:`exchange_samples` can send. Wrap the result in random transforms, not this.
+        fraction: The share of its samples that a rank gives up before each epoch, from 0 to 1.
+        silo: Ranks with the same number pass the same dataset, which they split in consecutive
+            blocks and read in place. By default, each rank is a silo.
+        private: A boolean mask over ``dataset``, of the samples that never leave their rank. All
+            ranks learn it. Samples that an earlier exchange kept private stay so.
+        store: The folder for arrivals, which ranks may share; by default a temporary one.
+        seed: The same on all ranks.
+        group: The ranks that take part; by default all. Samples travel on a new gloo group.
+        timeout: The seconds to wait for a rank that neither answers nor dies.
+
+    Raises:
+        ValueError: An argument is wrong on any rank, or the ranks disagree.
+
+    Example:
+        >>> # Under torchrun, each rank passes its own data.
+        >>> data = ReshuffledDataset(["ant", "bee", "cat"], 1.0)
+        >>> data.set_epoch(1)
+        >>> sorted(data), data.origin[:, 0].tolist()
+        (['ant', 'bee', 'cat'], [0, 0, 0])
+        >>> data.close()
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        fraction: float,
+        *,
+        silo: int | None = None,
+        private: Any = None,
+        store: PathLike | None = None,
+        seed: int = 0,
+        group: Group = None,
+        timeout: float = 1800,
+    ) -> None:
+        caller = Communicator(group, "ReshuffledDataset")
+        with caller.together():
+            seconds = as_positive(timeout, "timeout")
+            path = None if store is None else as_path(store, "store").absolute()
+        setup = agree_on_setup(caller, dataset, fraction, silo, private, seed)
+        self._homes, self._private, self._digest = setup.homes, setup.private, setup.digest
+        self._rank, self._process = caller.rank, os.getpid()
+        self._global_ranks = np.array(caller.gather(caller.global_rank))
+        columns = [each for _, each in named_columns(dataset.data, "")] if setup.has_rows else []
+        self._tensors = [column for column in columns if isinstance(column, torch.Tensor)]
+
+        with ExitStack() as resources:
+            with caller.together():
+                folder = Folder(path)
+                resources.callback(folder.remove)
+                kind = RowArrivals if setup.has_rows else EncodedArrivals
+                self._arrivals = kind(dataset, folder.path)
+                # Its last row holds the epoch, or -1 once the dataset is closed.
+                self._shared = torch.zeros(len(self) + 1, 3, dtype=torch.int64, device="cpu")
+                self._table: IntArray = self._shared.share_memory_().numpy()
+            resources.callback(self._table[-1].fill, -1)
+            communicator = Communicator(_new_group(group, seconds, resources), "ReshuffledDataset")
+            is_plain = setup.has_rows and all(tensor.is_cpu for tensor in self._tensors)
+            self._epochs: Epochs | None = Epochs(communicator, setup, self._arrivals, is_plain)
+            resources.callback(self._epochs.stop)
+            self._publish(self._epochs)
+            self._close = weakref.finalize(self, _close_in, self._process, resources.pop_all())
+
+    @property
+    def epoch(self) -> int:
+        """The epoch whose samples the dataset holds now."""
+        self._check_open()
+        return int(self._table[-1, 0])
+
+    @property
+    def origin(self) -> IntArray:
+        """For each sample, its home's global rank and its position in that rank's dataset."""
+        numbers = self._table[:-1, NUMBER]
+        homes = self._global_ranks[self._homes.rank_at(numbers)]
+        return read_only(np.column_stack([homes, self._homes.position_of(numbers)]))
+
+    @property
+    def private(self) -> Array:
+        """The mask of this dataset's samples that never leave this rank."""
+        return read_only(self._private[self._table[:-1, NUMBER]])
+
+    @property
+    def sizes(self) -> IntArray:
+        """The length of the dataset on each rank of the group. It never changes."""
+        return read_only(self._homes.sizes.copy())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Hold the samples of ``epoch``, and start to fetch those of the next. A collective.
+
+        Open iterators of another epoch end with an error.
+
+        Raises:
+            ValueError: The ranks ask for different epochs.
+            TypeError: A sample cannot travel.
+            RuntimeError: Reading a sample failed on any rank, or a rank is lost.
+            OSError: A store cannot be written.
+        """
+        epoch, current = as_int(epoch, "epoch"), self.epoch
+        if self._epochs is None or os.getpid() != self._process:
+            raise ValueError("only the process that built a ReshuffledDataset can set its epoch")
+        if epoch != current:
+            self._epochs.move_to(epoch)
+            try:
+                self._epochs.compact()
+            except BaseException:
+                self.close()
+                raise
+            self._publish(self._epochs)
+        self._epochs.prefetch()
+
+    def close(self) -> None:
+        """End the background work, and free the store. It also happens when the process ends."""
+        if self._epochs is not None:
+            self._close()
+            self._epochs = None
+
+    def __len__(self) -> int:
+        return int(self._homes.sizes[self._rank])
+
+    def __getitem__(self, index: int) -> Any:
+        return self._arrivals.read_many(self._rows([as_int(index, "index", minimum=-MAX_INDEX)]))[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if type(self).__getitem__ is not ReshuffledDataset.__getitem__ or len(indices) == 0:
+            return [self[index] for index in indices]
+        return self._arrivals.read_many(self._rows(indices))
+
+    def __iter__(self) -> Iterator[Any]:
+        # Python's default would take an IndexError inside the source for the end.
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        state = "closed" if self._table[-1, 0] < 0 else f"epoch {self.epoch}"
+        return f"ReshuffledDataset({len(self):,} samples, {state})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Spawning a worker moves tensors to shared memory, from under the background thread.
+        if self._epochs is not None and not all(tensor.is_shared() for tensor in self._tensors):
+            self._epochs.wait()
+        return vars(self) | {"_epochs": None, "_close": None, "_table": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _table=state["_shared"].numpy())
+        if not self._shared.is_shared():  # Only a worker's copy sees the epoch change.
+            self._table[-1] = -1
+
+    def _check_open(self) -> None:
+        if self._table[-1, 0] < 0:
+            raise ValueError(
+                "this ReshuffledDataset is closed, or is a copy that cannot follow the original; "
+                "build a new one"
+            )
+
+    def _publish(self, epochs: Epochs) -> None:
+        self._table[:-1], self._table[-1] = epochs.current.table, epochs.current.number
+
+    def _rows(self, indices: Any) -> IntArray:
+        """Return these places' rows of the table."""
+        self._check_open()
+        places, size = as_rows(indices), len(self)
+        if not -size <= places.min() <= places.max() < size:
+            raise outside_error(places, size)
+        return self._table[:-1].take(places, axis=0)
+
+
+@batch_reader.register(ReshuffledDataset)
+def _reshuffled_reader(dataset: ReshuffledDataset) -> BatchReader | None:
+    arrivals = dataset._arrivals
+    if not (isinstance(arrivals, RowArrivals) and reads_as(dataset, ReshuffledDataset)):
+        return None
+    return lambda rows: arrivals.read_batch(dataset._rows(rows)) if len(rows) else None
+
+
+@local_data.register(ReshuffledDataset)
+def _local_data(dataset: ReshuffledDataset) -> LocalData:
+    epoch = partial(getattr, dataset, "epoch")
+    return LocalData(dataset.sizes, dataset._rank, dataset._digest, dataset.set_epoch, epoch)
+
+
+def _new_group(group: Group, seconds: float, resources: ExitStack) -> Any:
+    """Return a gloo group of the same ranks, on which nothing meets the job's own collectives."""
+    if not has_process_group():
+        return None
+    members = dist.get_process_group_ranks(as_process_group(group) or dist.group.WORLD)
+    is_part = len(members) < dist.get_world_size()  # Then the other ranks make no call.
+    own: Any = dist.new_group(
+        members, timedelta(seconds=seconds), "gloo", use_local_synchronization=is_part
+    )
+    resources.callback(_destroy, own)
+    return own
+
+
+def _destroy(group: "dist.ProcessGroup") -> None:
+    with suppress(ValueError):  # The job has already destroyed all its groups.
+        dist.destroy_process_group(group)
+
+
+def _close_in(process: int, resources: ExitStack) -> None:
+    if os.getpid() == process:  # A forked worker has the finalizer too.
+        resources.close()

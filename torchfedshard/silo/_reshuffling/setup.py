@@ -1,0 +1,104 @@
+"""Checks the arguments of ``ReshuffledDataset`` on each rank, and against those of the others."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchfedshard._core.arguments import as_int, as_number, check_map_style
+from torchfedshard._core.arrays import Array
+from torchfedshard._core.seeds import as_seed
+from torchfedshard._core.warn import warn
+from torchfedshard._distributed.communicator import Communicator, describe_disagreement
+from torchfedshard.exchange._reshuffle import Reshuffle
+from torchfedshard.sampling._local import local_data_within
+from torchfedshard.silo._digests import digest_of, digests_of_classes
+from torchfedshard.silo._lineage import lineage_of
+from torchfedshard.silo._request import check_owner, class_warnings
+from torchfedshard.silo._reshuffling.homes import Homes
+from torchfedshard.silo._row_samples import layout_of
+
+_PROTOCOL = 1
+"""Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
+
+
+class Setup(NamedTuple):
+    """What all ranks agree on."""
+
+    homes: Homes
+    reshuffle: Reshuffle
+    private: Array
+    """A mask over the samples of all ranks."""
+    has_rows: bool
+    """Whether all ranks have arrays of one layout."""
+    digest: str
+    """Names the epochs that follow from all this."""
+
+
+def agree_on_setup(
+    communicator: Communicator, dataset: Any, fraction: Any, silo: Any, private: Any, seed: Any
+) -> Setup:
+    """A collective."""
+    with communicator.together():
+        check_map_style(dataset)
+        lineage = lineage_of(dataset, private, communicator.global_rank)
+        if silo is None and communicator.size > 1:
+            check_owner(lineage.results, communicator.global_rank)
+        common = {
+            "the protocol of torchfedshard": _PROTOCOL,
+            "fraction": as_number(fraction, "fraction", minimum=0, maximum=1),
+            "seed": as_seed(seed),
+            "silo": None if silo is None else "given",
+        }
+        own = {
+            "common": common,
+            "silo": communicator.rank if silo is None else as_int(silo, "silo"),
+            "length": len(dataset),
+            "private": np.packbits(lineage.private).tobytes().hex()
+            if lineage.private.any()
+            else "",
+            "exchanges": [data.exchange for _, data in local_data_within(dataset)],
+            "layout": layout_of(dataset),
+            "classes": digests_of_classes(dataset),
+        }
+    ranks = communicator.gather(own)
+    with communicator.together():
+        if difference := describe_disagreement([each["common"] for each in ranks]):
+            raise ValueError(f"all ranks must pass the same options, but {difference}")
+        _check_silos(ranks)
+        for message in (lineage.warning, *class_warnings([each["classes"] for each in ranks])):
+            if message:
+                warn(message)
+        homes = Homes([each["silo"] for each in ranks], [each["length"] for each in ranks])
+        blocks = zip(ranks, homes.firsts.tolist(), homes.sizes.tolist(), strict=True)
+        mask = np.concatenate(
+            [_mask_of(each)[first : first + size] for each, first, size in blocks]
+        )
+        reshuffle = Reshuffle(
+            homes.partition(), fraction, private=mask if mask.any() else None, seed=seed
+        )
+    named = [common["fraction"], common["seed"], [each["exchanges"] for each in ranks]]
+    digest = digest_of(named, homes.sizes, np.flatnonzero(mask))
+    has_rows = all(each["layout"] and each["layout"] == ranks[0]["layout"] for each in ranks)
+    return Setup(homes, reshuffle, mask, has_rows, digest)
+
+
+def _check_silos(ranks: list[dict[str, Any]]) -> None:
+    first_of_silo: dict[int, int] = {}
+    for rank, each in enumerate(ranks):
+        first = first_of_silo.setdefault(each["silo"], rank)
+        for name, what in (
+            ("length", "datasets of different lengths"),
+            ("private", "different masks as private"),
+        ):
+            if each[name] != ranks[first][name]:
+                raise ValueError(
+                    f"ranks {first} and {rank} are both silo {each['silo']}, but have {what}; "
+                    "give the ranks of a silo the same dataset and mask"
+                )
+
+
+def _mask_of(announcement: dict[str, Any]) -> Array:
+    bits = np.frombuffer(bytes.fromhex(announcement["private"]), np.uint8)
+    if len(bits) == 0:
+        return np.zeros(announcement["length"], np.bool_)
+    return np.unpackbits(bits).view(np.bool_)
