@@ -7,7 +7,15 @@ import sys
 from benchmarks.harness import Row, UnavailableError
 from benchmarks.report import comparison_table, growth_table, machine, meets_target
 
-SUITES = ("sampling", "grouping", "partitioning", "loading", "transport", "mindrecord")
+SUITES = (
+    "sampling",
+    "grouping",
+    "partitioning",
+    "loading",
+    "transport",
+    "reshuffling",
+    "mindrecord",
+)
 
 
 def main() -> int:

@@ -7,14 +7,18 @@ checks with :func:`agree` that the contenders give the same result, and yields i
 import ctypes
 import gc
 import importlib
+import json
+import os
 import re
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,23 @@ def import_peer(module: str) -> ModuleType:
 def agree(condition: object, what: str) -> None:
     if not condition:
         raise AssertionError(f"the contenders disagree on {what}")
+
+
+def run_on_two_ranks(module: str, scale: float) -> dict[str, Any]:
+    """Run a module under torchrun on loopback, and return the JSON that it prints last."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", module, str(scale)]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    job = subprocess.run(
+        command,
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    if job.returncode != 0:
+        raise RuntimeError(f"the job failed:\n{job.stderr}")
+    return json.loads(job.stdout.splitlines()[-1])
 
 
 def measure(

@@ -63,7 +63,10 @@ class Cursor:
         self._runs_ahead |= self._is_short(this_pass)
 
     def batches(self, this_pass: LoaderPass, skipped: int) -> Iterator[IntArray]:
-        return islice(self._batches.read(this_pass.start), skipped, None)
+        batches = islice(self._batches.read(this_pass.start), skipped, None)
+        if self._sharding.is_reshuffled:
+            return self._sharding.while_in_epoch(batches, this_pass.start.epoch)
+        return batches
 
     def state_dict(self) -> dict[str, Any]:
         # One value, because torch.distributed.checkpoint may take each from another rank.

@@ -17,6 +17,7 @@ from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._agreement import check_agreement
 from torchfedshard.sampling._epoch import Block
 from torchfedshard.sampling._iterator import IndexIterator
+from torchfedshard.sampling._second_split import refuse_second_split
 from torchfedshard.sampling._sharding import Sharding
 from torchfedshard.sampling._state import read_state, write_state
 from torchfedshard.sampling._tracker import EpochTracker
@@ -135,6 +136,7 @@ class DistributedShardSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. Iterating never advances it."""
+        refuse_second_split(self._sharding.ranks)
         self._tracker.set_epoch(as_int(epoch, "epoch"))
 
     def __len__(self) -> int:
@@ -219,7 +221,11 @@ class DistributedShardSampler(DistributedSampler[int]):
     def _blocks(self, counter: IntArray) -> Iterator[Block]:
         self._sharding.prepare(self.epoch)
         this_pass = self._tracker.begin(counter, self._sharding.point_after)
-        yield from self._sharding.blocks(this_pass.start)
+        blocks = self._sharding.blocks(this_pass.start)
+        if self._sharding.is_reshuffled:
+            singly = ((place, table) for places, table in blocks for place in places[:, None])
+            blocks = self._sharding.while_in_epoch(singly, this_pass.start.epoch)
+        yield from blocks
         self._tracker.end(this_pass)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sized
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
@@ -32,6 +32,8 @@ from torchfedshard.sampling._source import (
 )
 from torchfedshard.sampling._state import Settings, check_unit, digest
 from torchfedshard.sampling._tail import Lengths
+
+_T = TypeVar("_T")
 
 
 class Sharding:
@@ -102,6 +104,18 @@ class Sharding:
             for block in self._plan_from(start).blocks(start.epoch, start.position, self.size):
                 self._check_length()
                 yield block
+
+    def while_in_epoch(self, parts: Iterator[_T], epoch: int) -> Iterator[_T]:
+        """Yield ``parts``, and raise once a reshuffled dataset holds another epoch's samples."""
+        epochs = [silo.epoch for silo in self._silos if silo.epoch is not None]
+        for part in parts:
+            for held in epochs:
+                if held() != epoch:
+                    raise RuntimeError(
+                        f"this iterator reads epoch {epoch}, but its dataset has moved to epoch "
+                        f"{held()}; finish one epoch's iterator before another epoch is set"
+                    )
+            yield part
 
     def lengths(self, start: ResumePoint) -> Lengths:
         """Return the lengths of the rest of an epoch."""
