@@ -21,10 +21,10 @@ from torchfedshard._distributed.ranks import Group, as_process_group, has_proces
 from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error, reads_as
 from torchfedshard.data._structure import named_columns
 from torchfedshard.sampling._local import LocalData, local_data
+from torchfedshard.silo._reshuffling.agreement import agree_on_setup
 from torchfedshard.silo._reshuffling.arrivals import NUMBER, EncodedArrivals, RowArrivals
 from torchfedshard.silo._reshuffling.epochs import Epochs
 from torchfedshard.silo._reshuffling.folder import Folder
-from torchfedshard.silo._reshuffling.setup import agree_on_setup
 
 
 class ReshuffledDataset(Dataset[Any]):

@@ -11,9 +11,9 @@ import numpy as np
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._distributed.communicator import Communicator, LostContactError
 from torchfedshard.partition._partition import Partition
+from torchfedshard.silo._reshuffling.agreement import Setup
 from torchfedshard.silo._reshuffling.arrivals import START, EncodedArrivals, RowArrivals
 from torchfedshard.silo._reshuffling.homes import Moves
-from torchfedshard.silo._reshuffling.setup import Setup
 from torchfedshard.silo._transport.channel import Channel
 
 _CHUNK_BYTES = 2**22
