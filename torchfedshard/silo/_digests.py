@@ -33,7 +33,7 @@ def digest_of_own_ids(ids: Any, num_samples: int) -> str | None:
 def digests_of_classes(dataset: Any) -> list[str]:
     """Return a digest for each way in which the datasets within ``dataset`` number classes."""
     numberings = []
-    for each in datasets_within(dataset):
+    for each in list(datasets_within(dataset)):  # A lookup on a proxy can create new attributes.
         if isinstance(class_to_idx := getattr(each, "class_to_idx", None), Mapping):
             numberings.append([(str(name), str(number)) for name, number in class_to_idx.items()])
         elif isinstance(features := getattr(each, "features", None), Mapping):  # Hugging Face

@@ -9,7 +9,6 @@ import torch
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.data._array_dataset import ArrayDataset
 from torchfedshard.data._structure import map_columns, named_columns, samples_of
-from torchfedshard.silo._encoding.padding import has_padding
 from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, bytes_of, pieces_of
 from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import RowSelection
@@ -169,7 +168,7 @@ class _Column:
         if isinstance(own, torch.Tensor):
             is_plain = own.is_cpu and own.is_contiguous() and not (own.is_conj() or own.is_neg())
         else:
-            is_plain = own.flags.c_contiguous and not has_padding(own.dtype)
+            is_plain = own.flags.c_contiguous
         return bytes_of(own).reshape(len(own), self.width) if is_plain else None
 
 

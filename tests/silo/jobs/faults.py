@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from silo_job import pass_on
+from silo_job import Wrapper, pass_on
 
 import torchfedshard as tfs
 
@@ -49,7 +49,7 @@ def assert_fails_cleanly(folder, kind, match, dataset=SAMPLES, **options):
 
 def check_bad_arguments_on_one_rank(rank, world_size, folder):
     reads = []
-    dataset = mock.MagicMock(__len__=lambda _: 30, __getitem__=lambda _, at: reads.append(at))
+    dataset = Wrapper(SAMPLES, reads.append)
     planned, given = {}, {"transition": THIRDS}
     for good, bad, kind, message in [
         (planned, {"dataset": iter(SAMPLES)}, TypeError, "on rank 1: dataset must be a map-style"),

@@ -91,8 +91,9 @@ def check_the_id_of_an_exchange_is_frozen(rank, world_size, folder):
         result = exchange_of_version_2(group=pair)
     if rank == 0:
         stored = tfs.open_store(STORED / "silo-store-v2", source_of("rows", 0), ids=list("abcd"))
-        samplers = [tfs.DistributedShardSampler(each, 2, 0) for each in (result, stored)]
-        assert samplers[0].state_dict() == samplers[1].state_dict()
+        options = {"num_replicas": 2, "rank": 0, "tail": "repeat"}
+        now, then = (tfs.DistributedShardSampler(each, **options) for each in (result, stored))
+        assert now.state_dict() == then.state_dict()
 
 
 def check_a_wrapped_result_is_read_whole(rank, world_size, folder):

@@ -166,7 +166,7 @@ def recording_traffic():
     def used_memory(*arguments, **options):
         array = empty(*arguments, **options)
         if array.dtype == np.uint8:
-            array.flat = list(MARKER)
+            array.reshape(-1).data[:] = (MARKER * (array.size // len(MARKER) + 1))[: array.size]
         return array
 
     with (
@@ -201,7 +201,7 @@ def values_beside_the_marker():
 
 def assert_marker_stays(dataset, store, **options):
     with recording_traffic() as traffic:
-        result = pass_on(dataset, store=store, **options)
+        result = pass_on(dataset, store=store, chunk_bytes=2**16, **options)
     stored = [path.read_bytes() for path in store.rglob("*.*")]
     assert len(traffic) > 1000
     assert len(stored) > 6
@@ -235,7 +235,15 @@ def check_the_padding_of_long_doubles(rank, world_size, folder):
         values.view(np.uint8).reshape(-1, 16)[:, padding] = list(MARKER)
         result = assert_marker_stays([values, values[0, 0]], folder / f"encoded{dtype.str}")
         assert (result[0] == 1.5).all()
-        assert_marker_stays(tfs.ArrayDataset(values), folder / f"rows{dtype.str}")
+
+
+def check_raw_rows_never_have_padding(rank, world_size, folder):
+    arrays, _, _ = values_beside_the_marker()
+    if np.finfo(np.longdouble).nmant == 63:
+        arrays += [np.ones(4, np.longdouble), np.ones(4, np.clongdouble)]
+    for array in arrays:
+        with pytest.raises(TypeError, match="astype"):
+            tfs.ArrayDataset(array)
 
 
 def check_chunks_hold_nothing_of_earlier_ones(rank, world_size, folder):

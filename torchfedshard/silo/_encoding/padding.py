@@ -10,13 +10,9 @@ from torchfedshard._core.arrays import Array
 _X87_MANTISSA_BITS, _X87_BYTES = 63, 10
 
 
-def has_padding(dtype: np.dtype[Any]) -> bool:
-    return (dtype.names is not None or dtype.char in "gG") and not _mask(dtype).all()
-
-
 def without_padding(data: Array, dtype: np.dtype[Any]) -> Array:
     """Return the flat bytes of elements of ``dtype``, with zeros in place of any padding."""
-    if not has_padding(dtype):
+    if (dtype.names is None and dtype.char not in "gG") or _mask(dtype).all():
         return data
     cleared: Array = data.reshape(-1, dtype.itemsize) & _mask(dtype)
     return cleared.reshape(-1)
