@@ -1,6 +1,7 @@
 """Resume through torchdata's StatefulDataLoader. One process plays every rank in turn."""
 
 import io
+import re
 
 import pytest
 import torch
@@ -177,3 +178,41 @@ def test_an_epoch_that_the_loader_ends_early_is_not_replayed(name, options, samp
     loader.load_state_dict(state)
     assert read(loader, 1) == []
     assert read(loader, 2) == order(2, **sampler_options)[: len(seen)]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+@pytest.mark.parametrize(
+    ("batch_sampler", "num_replicas", "is_exact"),
+    [
+        (stateful.sampler.BatchSampler, 2, True),
+        (stateful.sampler.BatchSampler, 4, True),
+        (torch.utils.data.BatchSampler, 2, True),
+        (torch.utils.data.BatchSampler, 4, False),  # The trap that the manual names.
+    ],
+)
+def test_resume_through_a_batch_sampler(batch_sampler, num_replicas, is_exact, num_workers):
+    def loader_for(num_replicas, rank):
+        sampler = tfs.DistributedShardSampler(SIZE, num_replicas, rank)
+        sampler.set_epoch(1)
+        batches = batch_sampler(sampler, BATCH, False)
+        return stateful.StatefulDataLoader(
+            range(SIZE), batch_sampler=batches, num_workers=num_workers
+        )
+
+    first = loader_for(2, 0)
+    seen = samples([next(iter(first))]) + order(1, rank=1)[:BATCH]
+    state = through_file(first.state_dict())
+    for rank in range(num_replicas):
+        loader = loader_for(num_replicas, rank)
+        loader.load_state_dict(state)
+        seen += samples(loader)
+    tail = (2 * BATCH - SIZE) % num_replicas
+    assert (len(set(seen)), len(seen)) == (SIZE, SIZE + tail) if is_exact else len(set(seen)) < SIZE
+
+
+def test_the_released_recipe_still_runs(repository, tmp_path, monkeypatch):
+    page = (repository / "tests/integrations/released-recipes.md").read_text()
+    imports, recipe, *_ = re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)
+    assert "StatefulDataLoader" in recipe
+    monkeypatch.chdir(tmp_path)
+    exec(imports + recipe, {})

@@ -1,10 +1,10 @@
 """Notices a framework that splits a rank's samples among the ranks once more."""
 
 import inspect
+import traceback
+from typing import Any
 
 from torchfedshard._distributed.ranks import Ranks
-
-_CALLERS_TO_CHECK = 24
 
 
 def refuse_second_split(ranks: Ranks) -> None:
@@ -12,16 +12,20 @@ def refuse_second_split(ranks: Ranks) -> None:
 
     Accelerate tells a sampler nothing, so it shows only among the callers.
     """
-    frame = inspect.currentframe()
-    for _ in range(_CALLERS_TO_CHECK if ranks.world_size > 1 else 0):
-        if frame is None:
-            return
-        if frame.f_globals.get("__name__") == "accelerate.data_loader":
-            caller = frame.f_locals.get("self")
-            if getattr(caller, "num_processes", None) == ranks.world_size:
-                raise ValueError(
-                    "Accelerate is splitting this rank's samples among the ranks once more, so "
-                    "most would never be read; use torchfedshard.integrations.accelerate.prepare "
-                    "for the loader, or torchfedshard.integrations.transformers.ShardTrainer"
-                )
-        frame = frame.f_back
+    if ranks.world_size == 1:
+        return
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        is_accelerate = frame.f_globals.get("__name__") == "accelerate.data_loader"
+        if is_accelerate and (num_shares := _num_shares(frame.f_locals.get("self"))) > 1:
+            raise ValueError(
+                f"the sampler gives this rank one of {ranks.world_size} shares, and Accelerate is "
+                f"splitting that among {num_shares} processes again, so samples would never be "
+                "read; use torchfedshard.integrations.accelerate.prepare in place of "
+                "accelerator.prepare(loader), or torchfedshard.integrations.transformers"
+                ".ShardTrainer in place of _get_train_sampler"
+            )
+
+
+def _num_shares(caller: Any) -> int:
+    """Accelerate's shards know their number. Its dispatcher deals rank 0's batches to all."""
+    return int(getattr(getattr(caller, "state", caller), "num_processes", 1))

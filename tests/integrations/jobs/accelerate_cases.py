@@ -1,0 +1,131 @@
+"""The Accelerate adapter beyond its recipe, and the calls that would shard twice."""
+
+from itertools import islice
+
+import torch.distributed as dist
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from framework_job import BATCH, FOLDER, SIZE, SOURCES, audit, error_of
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+import torchfedshard as tfs
+from torchfedshard.integrations.accelerate import prepare
+
+DATASET = range(SIZE)
+
+
+def accelerator_with(**options):
+    return Accelerator(dataloader_config=DataLoaderConfiguration(**options))
+
+
+def stock_loader(**options):
+    return DataLoader(DATASET, BATCH, sampler=tfs.DistributedShardSampler(DATASET), **options)
+
+
+def lists(batches):
+    return [batch.tolist() for batch in batches]
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(tfs.DistributedShardSampler(DATASET))
+
+
+def naive_calls():
+    batches = BatchSampler(tfs.DistributedShardSampler(DATASET), BATCH, drop_last=False)
+    calls = {
+        "ShardLoader": (tfs.ShardLoader(DATASET, BATCH), {}),
+        "make_loader": (tfs.make_loader(DATASET, BATCH, train=False), {}),
+        "workers": (stock_loader(num_workers=1), {}),
+        "split_batches": (stock_loader(), {"split_batches": True}),
+        "dispatch_batches": (stock_loader(num_workers=1), {"dispatch_batches": True}),
+        "stateful": (stock_loader(), {"use_stateful_dataloader": True}),
+        "batch_sampler": (DataLoader(DATASET, batch_sampler=batches), {}),
+        "batch_size=None": (DataLoader(DATASET, None, sampler=batches), {}),
+        "stream": (DataLoader(Stream(), BATCH), {"dispatch_batches": False}),
+    }
+    if dist.get_rank() == 0:  # Without workers, the others would only wait for its batches.
+        calls["dispatch_batches alone"] = stock_loader(), {"dispatch_batches": True}
+
+    def read(loader, options):
+        list(accelerator_with(**options).prepare(loader))
+
+    return {name: error_of(read, *call) for name, call in calls.items()}
+
+
+def sharded_by_accelerate():
+    """A sampler for one rank leaves the splitting to Accelerate, which is no fault."""
+    dataset = tfs.AuditedDataset(DATASET)
+    sampler = tfs.DistributedShardSampler(dataset, num_replicas=1)
+    list(Accelerator().prepare(DataLoader(dataset, 3, sampler=sampler)))
+    return audit(dataset)
+
+
+def accumulating(checkpoint):
+    """Return the batches, and whether the gradients sync, of a run that is resumed at step 2."""
+    found = []
+    for steps in (2, None):
+        accelerator = Accelerator(gradient_accumulation_steps=3)
+        loader = accelerator.prepare(prepare(accelerator, stock_loader(num_workers=1)))
+        list(prepare(accelerator, tfs.ShardLoader(DATASET, BATCH, train=False)))
+        if steps is None:
+            accelerator.load_state(checkpoint)
+            next(iter(loader))
+        for batch in islice(loader, steps):
+            with accelerator.accumulate():
+                found.append([batch.tolist(), accelerator.sync_gradients])
+        if steps:
+            accelerator.save_state(checkpoint)
+            dist.barrier()
+    return found
+
+
+def epochs():
+    accelerator = Accelerator()
+    loader = prepare(accelerator, tfs.make_loader(DATASET, BATCH, drop_last=False))
+    found = {"passes": lists(loader) + lists(loader)}
+    loader.set_epoch(1)
+    found["named"] = lists(loader)
+    loader.set_epoch(0)
+    return found | {"forever": lists(islice(loader.forever(), 2 * len(loader)))}
+
+
+def gathered(size, **options):
+    accelerator = Accelerator()
+    loader = prepare(accelerator, tfs.ShardLoader(range(size), 2, train=False, **options))
+    return [index for batch in loader for index in accelerator.gather_for_metrics(batch).tolist()]
+
+
+def evaluations():
+    dataset, found = tfs.AuditedDataset(range(SIZE + 1)), {}
+    list(prepare(accelerator_with(even_batches=False), tfs.ShardLoader(dataset, 4, train=False)))
+    found["uneven"] = audit(dataset)
+
+    dataset = tfs.AuditedDataset(DATASET)
+    options = {"partition": SOURCES["partition"], "shuffle": False, "tail": "uneven"}
+    sampler = tfs.DistributedShardSampler(dataset, **options)
+    list(prepare(Accelerator(), tfs.ShardLoader(dataset, 4, train=False, sampler=sampler)))
+    found["partition"] = audit(dataset, list(sampler))
+    return found | {"gathered": [gathered(size) for size in range(1, 14)]}
+
+
+def refusals():
+    accelerator = Accelerator()
+    return {
+        "foreign": error_of(prepare, accelerator, DataLoader(DATASET, BATCH)),
+        "split": error_of(prepare, accelerator_with(split_batches=True), stock_loader()),
+        "skip": error_of(skip_first_batches, prepare(accelerator, stock_loader()), 1),
+        "train": error_of(prepare, accelerator, stock_loader(), train="yes"),
+    }
+
+
+def first_launch():
+    yield "accelerate naive", naive_calls()
+    yield "accelerate alone", sharded_by_accelerate()
+    yield "accelerate accumulating", accumulating(FOLDER / "accumulating")
+    yield "accelerate epochs", epochs()
+    yield "accelerate evaluations", evaluations()
+    yield "accelerate refusals", refusals()
+
+
+def second_launch():
+    yield "accelerate evaluations", evaluations()

@@ -1,0 +1,139 @@
+"""ShardTrainer beyond its recipe, and the Trainers that users would write without it."""
+
+import warnings
+from functools import partial
+
+import datasets
+import torch
+import torch.distributed as dist
+from framework_job import (
+    BATCH,
+    FOLDER,
+    SETUP,
+    TRAIN_SET,
+    Model,
+    by_name,
+    error_of,
+    numbered,
+    run,
+    run_with_stops,
+)
+from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
+
+import torchfedshard as tfs
+from torchfedshard.integrations.transformers import ShardTrainer
+
+SAMPLES = by_name(TRAIN_SET)
+
+
+def arguments_for(folder, **options):
+    defaults = {
+        "num_train_epochs": SETUP["short epochs"],
+        "per_device_train_batch_size": BATCH,
+        "save_strategy": "no",
+        "seed": 0,
+    }
+    fixed = {"use_cpu": True, "ddp_backend": "gloo", "disable_tqdm": True}
+    return TrainingArguments(folder, **defaults | fixed | options)
+
+
+def train(model, checkpoint, kind=ShardTrainer, dataset=SAMPLES, sampler=None, **options):
+    resume = any(checkpoint.glob("checkpoint-*"))
+    extra = {} if sampler is None else {"sampler_options": sampler}
+    trainer = kind(model, arguments_for(checkpoint, **options), train_dataset=dataset, **extra)
+    trainer.train(resume_from_checkpoint=resume)
+
+
+def refusal(checkpoint="unused", **options):
+    return error_of(train, Model(), FOLDER / checkpoint, **options)
+
+
+ACCUMULATING = {
+    "dataset": datasets.Dataset.from_list([{**sample, "note": "unused"} for sample in SAMPLES]),
+    "gradient_accumulation_steps": 3,
+    "restore_callback_states_from_checkpoint": True,
+    "save_strategy": "steps",
+    "save_steps": 1,
+    "seed": 5,
+    "data_seed": 0,
+}
+
+
+class WithSampler(Trainer):
+    def _get_train_sampler(self, dataset):
+        return tfs.DistributedShardSampler(dataset)
+
+
+class WithBoth(WithSampler, ShardTrainer):
+    pass
+
+
+def with_loader(make, batch_size):
+    class WithLoader(Trainer):
+        def get_train_dataloader(self):
+            return make(SAMPLES, batch_size, sampler=tfs.DistributedShardSampler(SAMPLES))
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = run(partial(train, kind=WithLoader), "unused")
+    return found | {"warnings": [str(warning.message) for warning in caught]}
+
+
+def refusals():
+    growing = [tfs.Partition.from_indices(clients) for clients in SETUP["growing"]]
+    saved = "transformers accumulating at 3"
+    return {
+        "naive": refusal(kind=WithSampler),
+        "naive with workers": refusal(kind=WithSampler, dataloader_num_workers=1),
+        "both": refusal(kind=WithBoth),
+        "options": refusal(sampler=[1]),
+        "uneven": refusal(sampler={"tail": "uneven"}),
+        "growing": refusal(sampler={"partition": growing.__getitem__}),
+        "strategy": refusal(train_sampling_strategy="group_by_length"),
+        "split": refusal(accelerator_config={"split_batches": True}),
+        "seed": refusal(saved, **ACCUMULATING | {"data_seed": 1}),
+        "batch": refusal(saved, **ACCUMULATING, per_device_train_batch_size=2),
+    }
+
+
+class TokenModel(Model):
+    """Takes the mean over tokens, as language models do, and so is told their number."""
+
+    def forward(self, inputs, labels, **kwargs):
+        logits = self.bias + torch.cat([inputs, 0 * inputs], dim=1)
+        loss = cross_entropy(logits, labels, reduction="sum") / kwargs["num_items_in_batch"]
+        return {"loss": loss}
+
+
+def losses():
+    arguments, found = arguments_for(FOLDER / "unused", per_device_eval_batch_size=4), {}
+    trainer = ShardTrainer(Model(), arguments)
+    for size in (1, 5, 8, 10):
+        found[size] = trainer.evaluate(by_name(numbered(size)))["eval_loss"]
+    tokens = [{"inputs": torch.tensor([x]), "labels": y} for x, y in SETUP["tokens"]]
+    return found | {"tokens": ShardTrainer(TokenModel(), arguments).evaluate(tokens)["eval_loss"]}
+
+
+class InPairs(ShardTrainer):
+    def get_tp_size(self):
+        return dist.get_world_size()
+
+
+def first_launch():
+    yield run_with_stops("transformers accumulating", partial(train, **ACCUMULATING), [3, 4, 7])
+    yield "transformers one replica", run(partial(train, kind=InPairs, max_steps=7), "unused")
+    yield "transformers ShardLoader", with_loader(partial(tfs.ShardLoader, drop_last=False), BATCH)
+    for batch_size in (BATCH, 7):
+        yield f"transformers DataLoader {batch_size}", with_loader(DataLoader, batch_size)
+    yield "transformers make_loader", with_loader(tfs.make_loader, BATCH)
+    yield "transformers refusals", refusals()
+    yield "transformers losses", losses()
+
+
+def second_launch():
+    saved = "transformers accumulating at 3"
+    yield "transformers resized", refusal(saved, **ACCUMULATING)
+    yield "transformers anyway", refusal(saved, **ACCUMULATING, ignore_data_skip=True)
+    yield "transformers losses", losses()

@@ -1,0 +1,356 @@
+"""The adapters and recipes against the real frameworks, on two ranks and then on three.
+
+They share one file because they share the two launches of ``jobs/frameworks.py``.
+"""
+
+import importlib.util
+import json
+import math
+from itertools import product
+from pathlib import Path
+
+import pytest
+from torch.utils.data import BatchSampler
+
+import torchfedshard as tfs
+
+# Only the jobs import them, which takes seconds.
+for package in ("accelerate", "datasets", "lightning", "torchdata", "transformers"):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"needs {package}", allow_module_level=True)
+
+SIZE, BATCH, EPOCHS, SHORT_EPOCHS = 42, 6, 4, 3
+STEPS = 4  # An epoch on two ranks; its last batch is short.
+CLIENTS = [list(range(start, start + 7)) for start in range(0, SIZE, 7)]
+GROWING = [[list(range(n)), list(range(21, 21 + n))] for n in (9, 21, 15)]
+SOURCES = {
+    "shared": None,
+    "partition": tfs.Partition.from_indices(CLIENTS),
+    "growing": lambda epoch: tfs.Partition.from_indices(GROWING[epoch]),
+}
+# None in epoch 0, where a forgotten epoch would not show, and two in one epoch.
+STOPS = {"mid-epoch": STEPS + 1, "again": STEPS + 3, "edge": 2 * STEPS}
+FRAMEWORKS = ["lightning", "fabric", "accelerate", "transformers"]
+RECIPES = [
+    *product(["released"], FRAMEWORKS, ["shared", "partition"], [0, 1]),
+    *(("manual", name, "shared", 1) for name in FRAMEWORKS),
+    *(("manual", name, "partition", 0) for name in FRAMEWORKS),
+]
+LIGHTNING_VARIANTS = {
+    "saving_after_validation": list(STOPS.values()),
+    "saving_after_epochs": [STOPS["edge"]],
+    "counting_steps": [STOPS["edge"]],
+    "estimating_steps": [STOPS["mid-epoch"]],
+}
+RESIZED = [
+    ("released", "saving_after_epochs", "shared", "edge"),
+    *product(["released"], ["fabric", "accelerate"], ["shared"], ["mid-epoch"]),
+    *product(["released"], ["fabric", "accelerate"], ["partition"], ["edge"]),
+    *product(["manual"], FRAMEWORKS[:3], ["shared"], ["mid-epoch", "edge"]),
+]
+# The steps after which each of the job's fits stops, and its limit_train_batches.
+FITS = {
+    "each step": ([1, 4, 5, 8, 10], None),
+    "limit and workers": ([3, 4], 3),
+    "max_steps": ([4, 6], None),
+    "ended by max_steps": ([1, 4, 6], None),
+    "exception": ([0, 3, 4, 6], None),
+    "validation": ([2, 4, 5], None),
+    "limit and validation": ([3, 6], 3),
+    "epoch start": ([4, 8], None),
+    "epoch end": ([4, 8], None),
+    "estimate and reload": ([5], None),
+    "pytorch_lightning": ([4, 5], None),
+    "batch_sampler": ([5], None),
+    "growing": ([2, 5], None),
+}
+FABRIC = [
+    {"sets_epoch": sets, "peeks": peeks, "saves_after_loop": after}
+    for sets, peeks, after in product([False, True], repeat=3)
+]
+TOKENS = [(0.5, 0), (1.0, -100), (2.0, -100), (1.5, 1), (3.0, 1), (0.0, 0), (1.0, 1), (2.5, 1)]
+SETUP = {
+    **{"size": SIZE, "batch": BATCH, "epochs": EPOCHS, "short epochs": SHORT_EPOCHS},
+    **{"clients": CLIENTS, "growing": GROWING, "tokens": TOKENS, "stops": STOPS},
+    **{"recipes": RECIPES, "lightning variants": LIGHTNING_VARIANTS, "resized": RESIZED},
+    **{"fits": FITS, "fabric": FABRIC, "fabric stops": [0, 1, 3, 4, 5, 6, 8]},
+}
+ALL_ONCE = [SIZE, 0, 0, 0]
+
+every_recipe = pytest.mark.parametrize(("page", "framework", "source", "workers"), RECIPES)
+
+
+@pytest.fixture(scope="module")
+def launch(torchrun, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frameworks")
+    (folder / "setup.json").write_text(json.dumps(SETUP))
+    job = Path(__file__).parent / "jobs" / "frameworks.py"
+    on_cpu = {"ACCELERATE_USE_CPU": "true", "LT_ACCELERATOR": "cpu"}
+
+    def reports(num_ranks):
+        torchrun(num_ranks, job, folder, env=on_cpu)
+        paths = (folder / f"rank {rank} of {num_ranks}.json" for rank in range(num_ranks))
+        return [json.loads(path.read_text()) for path in paths]
+
+    return reports
+
+
+@pytest.fixture(scope="module")
+def two_ranks(launch):
+    return launch(2)
+
+
+@pytest.fixture(scope="module")
+def three_ranks(launch, two_ranks):
+    return launch(3)
+
+
+def joined(lists):
+    return [item for part in lists for item in part]
+
+
+def trained(runs):
+    return joined(run["batches"] for run in runs)
+
+
+def epoch_of(epoch, rank, source="shared", num_ranks=2):
+    sampler = tfs.DistributedShardSampler(SIZE, num_ranks, rank, partition=SOURCES[source])
+    sampler.set_epoch(epoch)
+    return list(BatchSampler(sampler, BATCH, drop_last=False))
+
+
+def unbroken(rank, source="shared", num_ranks=2, epochs=range(EPOCHS)):
+    """Return the batches of a plain loop that never stops."""
+    return joined(epoch_of(epoch, rank, source, num_ranks) for epoch in epochs)
+
+
+def assert_messages(found, expected):
+    assert {
+        name: found[name] for name, text in expected.items() if text not in str(found[name])
+    } == {}
+
+
+# The recipes
+
+
+@every_recipe
+def test_each_epoch_has_every_sample_once_in_a_new_order(
+    two_ranks, page, framework, source, workers
+):
+    ranks = [trained(report[f"{page} {framework} {source} {workers}"]) for report in two_ranks]
+    epochs = [
+        [joined(batches[epoch * STEPS :][:STEPS]) for batches in ranks] for epoch in range(EPOCHS)
+    ]
+    for first, second in epochs:
+        assert sorted(first + second) == list(range(SIZE))
+        if source == "partition":
+            assert all(
+                set(client) <= set(first) or set(client) <= set(second) for client in CLIENTS
+            )
+    assert len({tuple(first) for first, _ in epochs}) == EPOCHS
+
+
+@every_recipe
+def test_resumed_runs_equal_an_unbroken_one(two_ranks, page, framework, source, workers):
+    for rank, report in enumerate(two_ranks):
+        runs = report[f"{page} {framework} {source} {workers}"]
+        assert [len(run["batches"]) for run in runs] == [STEPS + 1, 2, 1, 2 * STEPS]
+        assert trained(runs) == unbroken(rank, source)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_an_audit_finds_each_sample_read_once_by_its_own_rank(two_ranks, framework):
+    assert two_ranks[0][f"audited {framework}"] == ALL_ONCE
+
+
+@pytest.mark.parametrize("page", ["manual", "released"])
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_five_samples_are_scored_once_each(two_ranks, three_ranks, page, framework):
+    runs = [report[f"{page} {framework} shared 1"][-1] for report in two_ranks]
+    is_variant = (page, framework) == ("released", "lightning")
+    start = f"{page} {'saving_after_epochs' if is_variant else framework}"
+    runs += [run for found in three_ranks for name, run in found.items() if name.startswith(start)]
+    assert len(runs) >= 5
+    assert [run["result"] for run in runs] == pytest.approx([1 / 5] * len(runs))
+
+
+@pytest.mark.parametrize(("page", "framework", "source", "stop"), RESIZED)
+def test_resume_on_three_ranks(two_ranks, three_ranks, page, framework, source, stop):
+    name, done = f"{page} {framework} {source} 1", STOPS[stop]
+    epoch_one = joined(joined(trained(report[name])[STEPS:done]) for report in two_ranks)
+    for rank, report in enumerate(three_ranks):
+        batches = report[f"{name} at {done}"]["batches"]
+        later = unbroken(rank, source, 3, range(2, EPOCHS))
+        assert batches[-len(later) :] == later
+        epoch_one += joined(batches[: -len(later)])
+    assert sorted(epoch_one) == list(range(SIZE))
+
+
+# Lightning
+
+
+@pytest.mark.parametrize("how", list(LIGHTNING_VARIANTS)[:3])
+def test_the_released_lightning_recipe_resumes_from_other_checkpoints(two_ranks, how):
+    for rank, report in enumerate(two_ranks):
+        assert trained(report[f"released {how} shared 1"]) == unbroken(rank)
+
+
+def test_only_the_callback_keeps_the_position_when_the_steps_are_estimated(two_ranks):
+    for rank, report in enumerate(two_ranks):
+        assert trained(report["manual estimating_steps shared 0"]) == unbroken(rank)
+        assert trained(report["released estimating_steps shared 1"]) != unbroken(rank)
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_the_callback_resumes_batches_and_counters_from_any_checkpoint(two_ranks, name):
+    source, (stops, limit) = "growing" if name == "growing" else "shared", FITS[name]
+    for rank, report in enumerate(two_ranks):
+        epochs = [epoch_of(epoch, rank, source)[:limit] for epoch in range(SHORT_EPOCHS)]
+        steps = [
+            [e, i, batch] for e, batches in enumerate(epochs) for i, batch in enumerate(batches)
+        ]
+        runs = report[f"lightning {name}"]
+        assert trained(runs) == steps
+        assert len(runs[-1]["batches"]) == len(steps) - stops[-1]
+        ends = [number for number, (e, i, _) in enumerate(steps, 1) if i + 1 == len(epochs[e])]
+        validated = range(1, len(steps) + 1) if name == "validation" else ends
+        assert runs[-1]["result"] == [step for step in validated if step > stops[-1]]
+
+
+def test_lightning_validates_at_the_true_end_of_an_epoch_that_more_ranks_resume(three_ranks):
+    run = three_ranks[0]["lightning resized"]
+    assert [step[:2] for step in run["batches"]] == [[1, 1], [1, 2], [2, 0], [2, 1], [2, 2]]
+    assert run["result"] == [7, 10]
+
+
+def test_lightning_validates_tests_and_predicts_each_sample_once(two_ranks, three_ranks):
+    for reports in (two_ranks, three_ranks):
+        for name, found in reports[0]["lightning evaluations"].items():
+            for stage in ("validate", "test"):
+                assert found[stage] == pytest.approx({"mean": 1 / 5, "metric": 1 / 5}), name
+            predicted = joined(each["lightning evaluations"][name]["predict"] for each in reports)
+            assert sorted(joined(predicted)) == list(range(5)), name
+
+
+def test_an_audit_shows_that_overfitting_reads_another_client_unless_it_gets_a_subset(two_ranks):
+    found = two_ranks[0]["lightning overfitting"]
+    assert found["sampler"] == [0, SIZE - 2 * BATCH, 2 * BATCH, 2 * BATCH]
+    assert found["subset"] == [4 * BATCH, SIZE - 4 * BATCH, 0, 0]
+    assert "overfit_batches" in found["callback"]
+
+
+def test_the_callback_says_what_it_cannot_resume(two_ranks):
+    expected = {
+        "make_loader": "return a ShardLoader",
+        "newer": "upgrade torchfedshard",
+        "two loaders": "positions of 2 ShardLoaders",
+        "no record": "mid-epoch without ShardCallback",
+    }
+    assert_messages(two_ranks[1]["lightning refusals"], expected)
+
+
+@pytest.mark.parametrize("options", FABRIC, ids=lambda o: " ".join(filter(o.get, o)) or "plain")
+def test_fabric_gives_the_batches_of_an_unbroken_run(two_ranks, options):
+    for rank, report in enumerate(two_ranks):
+        runs = report[f"fabric {list(options.values())}"]
+        assert trained(runs) == unbroken(rank, epochs=range(SHORT_EPOCHS))
+
+
+# Accelerate
+
+
+def test_every_naive_way_into_accelerate_is_refused(two_ranks):
+    for report in two_ranks:
+        found = report["accelerate naive"]
+        assert len(found) >= 9
+        assert_messages(found, dict.fromkeys(found, "integrations.accelerate.prepare"))
+    assert two_ranks[0]["accelerate alone"] == ALL_ONCE
+
+
+def test_gradients_sync_at_the_last_batch_of_a_resumed_epoch(two_ranks):
+    for rank, report in enumerate(two_ranks):
+        batches, syncs = zip(*report["accelerate accumulating"], strict=True)
+        assert list(batches) == epoch_of(0, rank)
+        assert syncs == (False, False, True, True)
+
+
+def test_a_prepared_loader_advances_its_epoch_unless_one_is_named(two_ranks):
+    for rank, report in enumerate(two_ranks):
+        found = report["accelerate epochs"]
+        assert found["passes"] == found["forever"] == unbroken(rank, epochs=range(2))
+        assert found["named"] == epoch_of(1, rank)
+
+
+def test_accelerate_evaluates_each_sample_once(two_ranks, three_ranks):
+    for report in two_ranks + three_ranks:
+        found = report["accelerate evaluations"]
+        assert found["gathered"] == [list(range(size)) for size in range(1, 14)]
+        assert (found["uneven"], found["partition"]) == ([SIZE + 1, 0, 0, 0], ALL_ONCE)
+
+
+def test_prepare_refuses_what_would_be_wrong(two_ranks):
+    expected = {
+        "foreign": "leave this loader to accelerator.prepare",
+        "split": "split_batches=True",
+        "skip": "leave skip_first_batches out",
+        "train": "train must be True or False",
+    }
+    assert_messages(two_ranks[1]["accelerate refusals"], expected)
+
+
+# transformers
+
+
+def test_the_trainer_resumes_with_accumulation_and_a_hugging_face_dataset(two_ranks):
+    for rank, report in enumerate(two_ranks):
+        runs = report["transformers accumulating"]
+        assert trained(runs) == unbroken(rank, epochs=range(SHORT_EPOCHS))
+
+
+def test_ranks_that_run_one_model_get_the_same_batches(two_ranks):
+    for report in two_ranks:
+        assert report["transformers one replica"]["batches"] == epoch_of(0, 0, num_ranks=1)
+
+
+def test_a_trainer_gives_a_shard_loader_a_new_order_each_epoch(two_ranks):
+    for rank, report in enumerate(two_ranks):
+        found = report["transformers ShardLoader"]
+        assert found["batches"] == unbroken(rank, epochs=range(SHORT_EPOCHS))
+        assert not any("read twice" in message for message in found["warnings"])
+
+
+@pytest.mark.parametrize("loader", [f"DataLoader {BATCH}", "DataLoader 7", "make_loader"])
+def test_a_trainer_with_a_plain_loader_is_warned_of_its_one_order(two_ranks, loader):
+    messages = two_ranks[0][f"transformers {loader}"]["warnings"]
+    assert sum("read twice" in message for message in messages) == 1
+
+
+def test_the_trainer_refuses_what_would_be_wrong(two_ranks, three_ranks):
+    expected = {
+        "naive": "ShardTrainer",
+        "naive with workers": "ShardTrainer",
+        "both": "WithBoth overrides _get_train_sampler",
+        "options": "sampler_options must be a dict",
+        "uneven": "tail='uneven'",
+        "growing": "epoch 1 has 21 samples",
+        "strategy": "train_sampling_strategy must be one of",
+        "split": "split_batches=True",
+        "seed": "seed was 0 and is now 1",
+        "batch": "batch_size was 6 and is now 2",
+    }
+    for report in two_ranks:
+        assert_messages(report["transformers refusals"], expected)
+    for report in three_ranks:
+        assert "num_replicas was 2 and is now 3" in report["transformers resized"]
+        assert report["transformers anyway"] is None
+
+
+def test_the_trainers_eval_loss_is_that_of_one_process(two_ranks, three_ranks):
+    def loss(logit, label):
+        return math.log(1 + math.exp(logit)) - logit * (label == 0)
+
+    expected = {str(n): (loss(1, 0) + (n - 1) * loss(1, 1)) / n for n in (1, 5, 8, 10)}
+    batches = [[loss(x, y) for x, y in part if y != -100] for part in (TOKENS[:4], TOKENS[4:])]
+    expected["tokens"] = sum(sum(batch) / len(batch) for batch in batches) / 2
+    for report in two_ranks + three_ranks:
+        assert report["transformers losses"] == pytest.approx(expected, rel=1e-5)

@@ -1,0 +1,23 @@
+"""What the adapters need to know of a loader."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torchfedshard.sampling._sampler import DistributedShardSampler
+
+_WORKER_OPTIONS = (
+    *("generator", "in_order", "multiprocessing_context", "num_workers", "persistent_workers"),
+    *("pin_memory", "prefetch_factor", "timeout", "worker_init_fn"),
+)
+
+
+def sampler_of(loader: Any) -> DistributedShardSampler | None:
+    """Return the sampler behind a loader's batches, if it is ours."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    return sampler if isinstance(sampler, DistributedShardSampler) else None
+
+
+def loading_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Return the arguments with which another loader loads and collates as this one does."""
+    return {name: getattr(loader, name) for name in ("collate_fn", *_WORKER_OPTIONS)}

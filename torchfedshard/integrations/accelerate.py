@@ -1,0 +1,192 @@
+"""The adapter for Hugging Face Accelerate."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.data_loader import BatchSamplerShard, DataLoaderStateMixin
+from accelerate.utils import send_to_device
+from torch.utils.data import BatchSampler, DataLoader
+
+from torchfedshard._core.arguments import as_flag
+from torchfedshard.data._loading.batch_loader import BatchLoader
+from torchfedshard.data._loading.shard_loader import ShardLoader
+from torchfedshard.integrations._loaders import loading_options, sampler_of
+from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of, tracker_of
+
+__all__ = ["PreparedLoader", "prepare"]
+
+
+def prepare(
+    accelerator: Accelerator, loader: DataLoader[Any], *, train: bool | None = None
+) -> "PreparedLoader":
+    """Use this in place of ``accelerator.prepare(loader)``, which would shard the loader again.
+
+    The batches arrive on the accelerator's device, and ``accumulate`` knows an epoch's last one.
+    Each pass of a training loader reads the next epoch, and ``save_state`` and ``load_state`` keep
+    its position. With ``ShardLoader(dataset, batch_size, train=False)``, ``gather_for_metrics``
+    returns every sample once, in order.
+
+    Args:
+        accelerator: The job's ``Accelerator``.
+        loader: A ``ShardLoader``, or any ``DataLoader`` that batches a ``DistributedShardSampler``.
+        train: Whether the loader is for training. By default it is, unless its sampler does not
+            shuffle and has the tail ``"uneven"`` or ``"pad"``, as in evaluation.
+
+    Raises:
+        TypeError: The loader's sampler is not a ``DistributedShardSampler``.
+        ValueError: The accelerator has ``split_batches=True``, or the sampler gives different
+            samples to ranks that run one model together.
+
+    Example:
+        >>> from torchfedshard import ShardLoader
+        >>> loader = prepare(Accelerator(cpu=True), ShardLoader(range(4), 2, shuffle=False))
+        >>> list(loader)
+        [tensor([0, 1]), tensor([2, 3])]
+    """
+    if isinstance(loader, PreparedLoader):
+        return loader
+    if not isinstance(loader, DataLoader) or (sampler := sampler_of(loader)) is None:
+        raise TypeError(
+            f"loader is a {type(loader).__name__} that does not batch a DistributedShardSampler; "
+            "pass a ShardLoader, or leave this loader to accelerator.prepare"
+        )
+    _check_accelerator(accelerator, sampler)
+    if train is None:
+        train = sampler.shuffle or sampler.tail not in ("uneven", "pad")
+    if not as_flag(train, "train"):
+        if accelerator.even_batches and _splits_evaluation(loader, sampler):
+            return _evened_out(accelerator, loader, sampler)
+        return PreparedLoader(accelerator, loader, sampler)
+    if not isinstance(loader, ShardLoader):
+        options = loading_options(loader)
+        loader = ShardLoader(loader.dataset, batch_sampler=loader.batch_sampler, **options)
+    prepared = _TrainingLoader(accelerator, loader, sampler)
+    accelerator.register_for_checkpointing(prepared)
+    return prepared
+
+
+class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
+    """What :func:`prepare` returns. It has the attributes of the loader that it reads.
+
+    It is no ``DataLoader``, so ``accelerator.prepare`` leaves it as it is.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        loader: Any,
+        sampler: DistributedShardSampler,
+        num_in_last_step: int = 0,
+    ) -> None:
+        """``gather_for_metrics`` keeps ``num_in_last_step`` samples of the last step; 0 for all."""
+        self._accelerator, self._loader, self.sampler = accelerator, loader, sampler
+        self._num_in_last_step = num_in_last_step
+        self.gradient_state = accelerator.gradient_state
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._deliver(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "batch_sampler":  # Through which Accelerate would build a loader of its own.
+            raise AttributeError(
+                "a prepared loader hides its batch_sampler; leave skip_first_batches out, since "
+                "load_state has already skipped the batches that were read"
+            )
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Set the epoch of the next pass."""
+        self.sampler.set_epoch(epoch)
+
+    def _deliver(self, batches: Iterable[Any]) -> Iterator[Any]:
+        accelerator = self._accelerator
+        self.begin()
+        self.remainder = self._num_in_last_step
+        try:
+            for step, batch in enumerate(batches, start=1):
+                self.end_of_dataloader = self._is_last(step)
+                if accelerator.device_placement:
+                    batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
+                yield batch
+        finally:
+            self.end()
+
+    def _is_last(self, step: int) -> bool:
+        return step == len(self)
+
+
+class _TrainingLoader(PreparedLoader):
+    """Goes on to the next epoch after a whole pass, as Accelerate's own loaders do."""
+
+    _ended_epoch: int | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._ended_epoch == (epoch := self.sampler.epoch):
+            self.set_epoch(epoch := epoch + 1)
+        yield from self._deliver(self._loader)
+        self._ended_epoch = epoch
+
+    def forever(self) -> Iterator[Any]:
+        return self._deliver(self._loader.forever())
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+        self._ended_epoch = None
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loader.load_state_dict(state)
+        self._ended_epoch = None
+
+    def _is_last(self, step: int) -> bool:
+        # A resumed pass is shorter than the loader, so its steps do not tell.
+        this_pass = tracker_of(self.sampler).loader_pass
+        if this_pass is None:
+            return step == len(self)
+        return this_pass.point().finished or this_pass.steps == len(self)
+
+
+def _check_accelerator(accelerator: Accelerator, sampler: DistributedShardSampler) -> None:
+    if accelerator.split_batches:
+        raise ValueError(
+            "accelerator has split_batches=True, but this loader's batches are one rank's already; "
+            "leave split_batches out, and divide batch_size by the number of ranks"
+        )
+    config = accelerator.parallelism_config
+    replica_size = 1 if config is None else config.tp_size * config.cp_size
+    if replica_size > 1 and sampler.num_replicas * replica_size > accelerator.num_processes:
+        raise ValueError(
+            f"the sampler has num_replicas={sampler.num_replicas}, but {replica_size} ranks run "
+            "each copy of the model and need the same batches; give it the data-parallel group="
+        )
+
+
+def _splits_evaluation(loader: DataLoader[Any], sampler: DistributedShardSampler) -> bool:
+    """Whether the ranks together read one dataset in order, as ``train=False`` makes them."""
+    sharding = sharding_of(sampler)
+    if sampler.num_replicas == 1 or sharding.is_local or loader.batch_size is None:
+        return False
+    plain = DistributedShardSampler(
+        len(loader.dataset),  # type: ignore[arg-type]
+        sampler.num_replicas,
+        sampler.rank,
+        shuffle=False,
+        seed=sampler.seed,
+        tail="uneven",
+    )
+    return sharding.settings(0) == sharding_of(plain).settings(0)
+
+
+def _evened_out(
+    accelerator: Accelerator, loader: Any, sampler: DistributedShardSampler
+) -> PreparedLoader:
+    """``gather_for_metrics`` needs equal batches, and can cut repeats only off the very end."""
+    size, num_ranks = len(loader.dataset), sampler.num_replicas
+    whole = BatchSampler(range(size), loader.batch_size, loader.drop_last)
+    batches = BatchSamplerShard(whole, num_ranks, sampler.rank)
+    even = BatchLoader(loader.dataset, batch_sampler=batches, **loading_options(loader))
+    num_in_last_step = 0 if loader.drop_last else size % (loader.batch_size * num_ranks)
+    return PreparedLoader(accelerator, even, sampler, num_in_last_step)

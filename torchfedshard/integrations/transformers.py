@@ -1,0 +1,195 @@
+"""The adapter for the ``Trainer`` of Hugging Face transformers."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
+from torch.utils.data import DataLoader, SequentialSampler
+from transformers import Trainer, TrainerCallback
+
+from torchfedshard._core.arguments import as_choice
+from torchfedshard.data._loading.loader import make_loader
+from torchfedshard.integrations._loaders import loading_options
+from torchfedshard.sampling._local import local_data_within
+from torchfedshard.sampling._sampler import DistributedShardSampler
+
+__all__ = ["ShardTrainer"]
+
+
+class ShardTrainer(Trainer):
+    """A ``Trainer`` that reads its training set through a ``DistributedShardSampler``.
+
+    It resumes as any ``Trainer`` does, but refuses a checkpoint whose steps would lead to another
+    place in the data. Its ``eval_loss`` is the one that a single process computes.
+
+    Args:
+        *args: For ``Trainer``.
+        sampler_options: Keywords for ``DistributedShardSampler``, such as ``partition``. By default
+            the seed is ``args.data_seed``, or else ``args.seed``.
+        **kwargs: For ``Trainer``.
+
+    Example:
+        >>> import torch
+        >>> from transformers import TrainingArguments
+        >>> args = TrainingArguments("run", per_device_train_batch_size=2, use_cpu=True)
+        >>> samples, options = [{"input": x} for x in range(4)], {"shuffle": False}
+        >>> model = torch.nn.Linear(1, 1)
+        >>> trainer = ShardTrainer(model, args, train_dataset=samples, sampler_options=options)
+        >>> list(trainer.get_train_dataloader())
+        [{'input': tensor([0, 1])}, {'input': tensor([2, 3])}]
+    """
+
+    def __init__(
+        self, *args: Any, sampler_options: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        if sampler_options is not None and not isinstance(sampler_options, Mapping):
+            raise TypeError(
+                "sampler_options must be a dict of DistributedShardSampler's keywords, not "
+                f"{reprlib.repr(sampler_options)}"
+            )
+        super().__init__(*args, **kwargs)
+        self.sampler_options = dict(sampler_options or {})
+        self.add_callback(ShardResumeCheck)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """Return this rank's loader, with the Trainer's batch size, collator and workers."""
+        if self.accelerator.split_batches:
+            raise ValueError(
+                "accelerator_config has split_batches=True, but the sampler splits the samples "
+                "already; leave it out, and divide the batch size by the number of ranks"
+            )
+        if type(self)._get_train_sampler is not ShardTrainer._get_train_sampler:
+            raise TypeError(
+                f"{type(self).__name__} overrides _get_train_sampler, which ShardTrainer would "
+                "ignore; describe the order with sampler_options"
+            )
+        stock = super().get_train_dataloader()
+        loader = make_loader(
+            stock.dataset,
+            self._train_batch_size,
+            sampler=self._sampler_for(stock.dataset),
+            drop_last=self.args.dataloader_drop_last,
+            **loading_options(stock),
+        )
+        # As if for one process, or Accelerate would split this rank's share again.
+        prepared: DataLoader[Any] = prepare_data_loader(
+            loader,
+            self.args.device,
+            num_processes=1,
+            process_index=0,
+            put_on_device=True,
+            non_blocking=self.accelerator.non_blocking,
+        )
+        return prepared
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """Run the Trainer's loop, and score each batch as a single process would."""
+        is_split = isinstance(getattr(dataloader, "batch_sampler", None), BatchSamplerShard)
+        if is_split and any(len(s.sizes) > 1 for _, s in local_data_within(dataloader.dataset)):
+            raise ValueError(
+                "the evaluation set is a silo's own, and the Trainer would split it among the "
+                "ranks; evaluate on a dataset that all ranks share"
+            )
+        averages = self.args.average_tokens_across_devices
+        self.args.average_tokens_across_devices = averages and self._replica_size() > 1
+        try:
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.args.average_tokens_across_devices = averages
+
+    def prediction_step(
+        self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Leave the repeats with which Accelerate fills a short last batch out of its loss."""
+        step = super().prediction_step
+        loss, logits, labels = step(model, inputs, prediction_loss_only, *args, **kwargs)
+        if loss is not None and (short := self._short_last_batch()) is not None:
+            # Every rank takes part, since a forward pass may be a collective.
+            batch, is_own = short
+            short_loss = step(model, batch, True, *args, **kwargs)[0]
+            loss = short_loss if is_own else loss
+        return loss, logits, labels
+
+    def _short_last_batch(self) -> tuple[Any, bool] | None:
+        """At the last step, return that batch without its repeats, and whether this rank has it."""
+        state = self.accelerator.gradient_state
+        shard = getattr(loader := state.active_dataloader, "batch_sampler", None)
+        if not (state.end_of_dataloader and isinstance(shard, BatchSamplerShard)):
+            return None
+        is_in_order = isinstance(getattr(shard.batch_sampler, "sampler", None), SequentialSampler)
+        if not is_in_order or shard.split_batches or self._replica_size() > 1:
+            return None
+        owner, count = divmod(max(state.remainder, 0), shard.batch_size)
+        if count == 0:
+            return None
+        samples = [loader.dataset[index] for index in range(len(loader.dataset))[-count:]]
+        return loader.collate_fn(samples), owner == shard.process_index
+
+    def _replica_size(self) -> int:
+        """How many ranks run one copy of the model, and so need the same batches."""
+        return self.get_tp_size() * self.get_cp_size()
+
+    def _sampler_for(self, dataset: Any) -> DistributedShardSampler:
+        args, replica_size = self.args, self._replica_size()
+        strategy = as_choice(
+            args.train_sampling_strategy, "train_sampling_strategy", ("random", "sequential")
+        )
+        defaults = {
+            "shuffle": strategy == "random",
+            "seed": args.seed if args.data_seed is None else args.data_seed,
+        }
+        if "group" not in self.sampler_options:
+            defaults["num_replicas"] = args.world_size // replica_size
+            defaults["rank"] = args.process_index // replica_size
+        sampler = _EqualEpochs(dataset, **defaults | self.sampler_options)
+        if sampler.tail == "uneven" and sampler.num_replicas > 1:
+            raise ValueError(
+                "sampler_options has tail='uneven', but the Trainer needs equally many steps on "
+                "all ranks; use tail='repeat' or tail='drop'"
+            )
+        return sampler
+
+
+class _EqualEpochs(DistributedShardSampler):
+    """The Trainer measures one epoch, and would cut the longer ones short."""
+
+    def set_epoch(self, epoch: int) -> None:
+        length = len(self)
+        super().set_epoch(epoch)
+        if len(self) != length:
+            raise ValueError(
+                f"epoch {epoch} has {len(self)} samples on each rank and an earlier one had "
+                f"{length}, but the Trainer needs epochs of one length; keep the clients' sizes "
+                "fixed, or cap them with num_samples in sampler_options"
+            )
+
+
+class ShardResumeCheck(TrainerCallback):
+    """Keeps in each checkpoint what turns its count of steps into a place in the data.
+
+    Checkpoints name this class, so it cannot be renamed.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        batches = getattr(kwargs["train_dataloader"], "batch_sampler", None)
+        if batches is None or not isinstance(getattr(batches, "sampler", None), _EqualEpochs):
+            return
+        settings = batches.sampler.state_dict() | {
+            "batch_size": batches.batch_size,
+            "dataloader_drop_last": batches.drop_last,
+            "gradient_accumulation_steps": args.gradient_accumulation_steps,
+        }
+        saved = state.stateful_callbacks.get(type(self).__name__, {}).get("settings", settings)
+        differences = [
+            f"{name} was {saved.get(name)!r} and is now {settings.get(name)!r}"
+            for name in saved | settings
+            if saved.get(name) != settings.get(name)
+        ]
+        if differences and not args.ignore_data_skip:
+            raise ValueError(
+                f"the checkpoint is from other settings: {'; '.join(differences)}. Its steps would "
+                "lead to another place in the data, so resume as it was saved, or pass "
+                "ignore_data_skip=True to begin at an epoch's start"
+            )
+        state.stateful_callbacks[type(self).__name__] = {"settings": settings}
