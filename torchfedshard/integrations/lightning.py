@@ -100,8 +100,8 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
             self._resumes_within_epoch = within
         elif steps["current"]["ready"] and not steps["is_last_batch"]:
             warn(
-                "the checkpoint was written in mid-epoch without ShardCallback, so the rest of that "
-                "epoch may skip or repeat samples; for an exact resume, start from an epoch's end"
+                "the checkpoint was written in mid-epoch without ShardCallback, so the rest of "
+                "that epoch may skip or repeat samples; an epoch's end resumes exactly"
             )
 
     def _note_step(self, trainer: Any, epoch: int) -> None:

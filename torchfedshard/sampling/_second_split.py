@@ -1,22 +1,17 @@
 """Notices a framework that splits a rank's samples among the ranks once more."""
 
-import inspect
-import traceback
 from typing import Any
 
 from torchfedshard._distributed.ranks import Ranks
+from torchfedshard.sampling._callers import callers_in
 
 
 def refuse_second_split(ranks: Ranks) -> None:
-    """Raise if Accelerate is reading the sampler in order to share it out among its processes.
-
-    Accelerate tells a sampler nothing, so it shows only among the callers.
-    """
+    """Raise if Accelerate is reading the sampler in order to share it out among its processes."""
     if ranks.world_size == 1:
         return
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        is_accelerate = frame.f_globals.get("__name__") == "accelerate.data_loader"
-        if is_accelerate and (num_shares := _num_shares(frame.f_locals.get("self"))) > 1:
+    for num_shares in map(_num_shares, callers_in("accelerate.data_loader")):
+        if num_shares > 1:
             raise ValueError(
                 f"the sampler gives this rank one of {ranks.world_size} shares, and Accelerate is "
                 f"splitting that among {num_shares} processes again, so samples would never be "
