@@ -186,6 +186,11 @@ def test_resume_on_three_ranks(two_ranks, three_ranks, page, framework, source, 
     assert sorted(epoch_one) == list(range(SIZE))
 
 
+def test_checkpoints_keep_their_released_format(two_ranks, repository):
+    stored = json.loads((repository / "tests/stored/adapter-states-v1.json").read_text())
+    assert {name: two_ranks[0][name] for name in stored} == stored
+
+
 # Lightning
 
 
@@ -215,6 +220,13 @@ def test_the_callback_resumes_batches_and_counters_from_any_checkpoint(two_ranks
         ends = [number for number, (e, i, _) in enumerate(steps, 1) if i + 1 == len(epochs[e])]
         validated = range(1, len(steps) + 1) if name == "validation" else ends
         assert runs[-1]["result"] == [step for step in validated if step > stops[-1]]
+
+
+def test_the_callback_resumes_two_loaders_of_which_one_cycles(two_ranks):
+    for report in two_ranks:
+        whole = trained(report["lightning two []"])
+        assert len(whole) == SHORT_EPOCHS * STEPS
+        assert trained(report["lightning two [2, 5]"]) == whole
 
 
 def test_lightning_validates_at_the_true_end_of_an_epoch_that_more_ranks_resume(three_ranks):
@@ -290,6 +302,7 @@ def test_accelerate_evaluates_each_sample_once(two_ranks, three_ranks):
 
 def test_prepare_refuses_what_would_be_wrong(two_ranks):
     expected = {
+        "replica": "give it the data-parallel group=",
         "foreign": "leave this loader to accelerator.prepare",
         "split": "split_batches=True",
         "skip": "leave skip_first_batches out",
@@ -305,6 +318,12 @@ def test_the_trainer_resumes_with_accumulation_and_a_hugging_face_dataset(two_ra
     for rank, report in enumerate(two_ranks):
         runs = report["transformers accumulating"]
         assert trained(runs) == unbroken(rank, epochs=range(SHORT_EPOCHS))
+
+
+def test_the_trainer_never_splits_a_silos_dataset(two_ranks):
+    for report in two_ranks:
+        assert report["transformers silos"]["audit"] == ALL_ONCE
+        assert "evaluation set is a silo's own" in report["transformers silos"]["evaluation"]
 
 
 def test_ranks_that_run_one_model_get_the_same_batches(two_ranks):

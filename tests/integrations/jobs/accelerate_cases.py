@@ -1,9 +1,10 @@
 """The Accelerate adapter beyond its recipe, and the calls that would shard twice."""
 
 from itertools import islice
+from unittest.mock import patch
 
 import torch.distributed as dist
-from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig, skip_first_batches
 from framework_job import BATCH, FOLDER, SIZE, SOURCES, audit, error_of
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
@@ -110,7 +111,11 @@ def evaluations():
 
 def refusals():
     accelerator = Accelerator()
+    # Accelerate runs no tensor parallelism on CPUs.
+    with patch.object(accelerator.state, "parallelism_config", ParallelismConfig(tp_size=2)):
+        replica = error_of(prepare, accelerator, stock_loader())
     return {
+        "replica": replica,
         "foreign": error_of(prepare, accelerator, DataLoader(DATASET, BATCH)),
         "split": error_of(prepare, accelerator_with(split_batches=True), stock_loader()),
         "skip": error_of(skip_first_batches, prepare(accelerator, stock_loader()), 1),

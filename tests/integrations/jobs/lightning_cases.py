@@ -39,6 +39,10 @@ def batch_sampler_loader():
     return tfs.ShardLoader(TRAIN_SET, batch_sampler=batches)
 
 
+def two_loaders():
+    return {"long": shard_loader(), "short": tfs.ShardLoader(numbered(12), 2)}
+
+
 def growing(epoch):
     return tfs.Partition.from_indices(SETUP["growing"][epoch])
 
@@ -56,6 +60,8 @@ def module_for(model, loader, package=L.pytorch, estimates=False):
             return tfs.ShardLoader(numbered(5), 2, train=False)
 
         def training_step(self, batch, batch_idx):
+            if isinstance(batch, dict):
+                batch = map(torch.cat, zip(*batch.values(), strict=True))
             loss = self.model(*batch)["loss"]
             model.batches[-1] = [self.current_epoch, batch_idx, model.batches[-1]]
             return loss
@@ -208,6 +214,9 @@ def through_fabric(model, checkpoint, sets_epoch, peeks, saves_after_loop):
 def first_launch():
     for name, (stops, _) in SETUP["fits"].items():
         yield run_with_stops(f"lightning {name}", partial(fit, **FITS[name]), stops)
+    for stops in ([], [2, 5]):
+        yield run_with_stops(f"lightning two {stops}", partial(fit, loader=two_loaders), stops)
+    yield "lightning position", torch.load(FOLDER / "lightning each step at 5")["torchfedshard"]
     for options in SETUP["fabric"]:
         train = partial(through_fabric, **options)
         yield run_with_stops(f"fabric {list(options.values())}", train, SETUP["fabric stops"])

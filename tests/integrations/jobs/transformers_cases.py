@@ -1,5 +1,6 @@
 """ShardTrainer beyond its recipe, and the Trainers that users would write without it."""
 
+import json
 import warnings
 from functools import partial
 
@@ -12,6 +13,7 @@ from framework_job import (
     SETUP,
     TRAIN_SET,
     Model,
+    audit,
     by_name,
     error_of,
     numbered,
@@ -116,6 +118,14 @@ def losses():
     return found | {"tokens": ShardTrainer(TokenModel(), arguments).evaluate(tokens)["eval_loss"]}
 
 
+def silos():
+    own = {name: column[dist.get_rank() :: 2] for name, column in SAMPLES[:].items()}
+    dataset = tfs.AuditedDataset(tfs.exchange_samples(tfs.ArrayDataset(own), own["labels"]))
+    run(partial(train, dataset=dataset, num_train_epochs=1), "unused")
+    trainer = ShardTrainer(Model(), arguments_for(FOLDER / "unused"))
+    return {"audit": audit(dataset), "evaluation": error_of(trainer.evaluate, dataset)}
+
+
 class InPairs(ShardTrainer):
     def get_tp_size(self):
         return dist.get_world_size()
@@ -123,6 +133,11 @@ class InPairs(ShardTrainer):
 
 def first_launch():
     yield run_with_stops("transformers accumulating", partial(train, **ACCUMULATING), [3, 4, 7])
+    state = json.loads(
+        (FOLDER / "transformers accumulating/checkpoint-1/trainer_state.json").read_text()
+    )
+    yield "transformers settings", state["stateful_callbacks"]["ShardResumeCheck"]
+    yield "transformers silos", silos()
     yield "transformers one replica", run(partial(train, kind=InPairs, max_steps=7), "unused")
     yield "transformers ShardLoader", with_loader(partial(tfs.ShardLoader, drop_last=False), BATCH)
     for batch_size in (BATCH, 7):
