@@ -61,7 +61,7 @@ FITS = {
     "epoch end": ([4, 8], None),
     "estimate and reload": ([5], None),
     "pytorch_lightning": ([4, 5], None),
-    "batch_sampler": ([5], None),
+    "tokens": ([1, 6], None),
     "growing": ([2, 5], None),
 }
 FABRIC = [
@@ -69,7 +69,9 @@ FABRIC = [
     for sets, peeks, after in product([False, True], repeat=3)
 ]
 TOKENS = [(0.5, 0), (1.0, -100), (2.0, -100), (1.5, 1), (3.0, 1), (0.0, 0), (1.0, 1), (2.5, 1)]
+BUDGET = [[1 + index % 5 for index in range(SIZE)], 16]
 SETUP = {
+    "budget": BUDGET,
     **{"size": SIZE, "batch": BATCH, "epochs": EPOCHS, "short epochs": SHORT_EPOCHS},
     **{"clients": CLIENTS, "growing": GROWING, "tokens": TOKENS, "stops": STOPS},
     **{"recipes": RECIPES, "lightning variants": LIGHTNING_VARIANTS, "resized": RESIZED},
@@ -114,8 +116,10 @@ def trained(runs):
 
 
 def epoch_of(epoch, rank, source="shared", num_ranks=2):
-    sampler = tfs.DistributedShardSampler(SIZE, num_ranks, rank, partition=SOURCES[source])
+    sampler = tfs.DistributedShardSampler(SIZE, num_ranks, rank, partition=SOURCES.get(source))
     sampler.set_epoch(epoch)
+    if source == "tokens":
+        return list(tfs.TokenBatchSampler(sampler, *BUDGET))
     return list(BatchSampler(sampler, BATCH, drop_last=False))
 
 
@@ -208,7 +212,7 @@ def test_only_the_callback_keeps_the_position_when_the_steps_are_estimated(two_r
 
 @pytest.mark.parametrize("name", FITS)
 def test_the_callback_resumes_batches_and_counters_from_any_checkpoint(two_ranks, name):
-    source, (stops, limit) = "growing" if name == "growing" else "shared", FITS[name]
+    source, (stops, limit) = name if name in ("growing", "tokens") else "shared", FITS[name]
     for rank, report in enumerate(two_ranks):
         epochs = [epoch_of(epoch, rank, source)[:limit] for epoch in range(SHORT_EPOCHS)]
         steps = [
@@ -235,6 +239,14 @@ def test_lightning_validates_at_the_true_end_of_an_epoch_that_more_ranks_resume(
     assert run["result"] == [7, 10]
 
 
+def test_lightning_packs_the_unread_tokens_anew_for_more_ranks(three_ranks):
+    read = joined(epoch_of(0, rank, "tokens")[0] for rank in range(2))
+    for report in three_ranks:
+        steps = report["lightning tokens"]["batches"]
+        read += joined(batch for epoch, _, batch in steps if epoch == 0)
+    assert sorted(read) == list(range(SIZE))
+
+
 def test_lightning_validates_tests_and_predicts_each_sample_once(two_ranks, three_ranks):
     for reports in (two_ranks, three_ranks):
         for name, found in reports[0]["lightning evaluations"].items():
@@ -254,6 +266,7 @@ def test_an_audit_shows_that_overfitting_reads_another_client_unless_it_gets_a_s
 def test_the_callback_says_what_it_cannot_resume(two_ranks):
     expected = {
         "make_loader": "return a ShardLoader",
+        "tokens": "use_distributed_sampler=False",
         "newer": "upgrade torchfedshard",
         "two loaders": "positions of 2 ShardLoaders",
         "no record": "mid-epoch without ShardCallback",
@@ -274,16 +287,17 @@ def test_fabric_gives_the_batches_of_an_unbroken_run(two_ranks, options):
 def test_every_naive_way_into_accelerate_is_refused(two_ranks):
     for report in two_ranks:
         found = report["accelerate naive"]
-        assert len(found) >= 9
+        assert len(found) == 10
         assert_messages(found, dict.fromkeys(found, "integrations.accelerate.prepare"))
     assert two_ranks[0]["accelerate alone"] == ALL_ONCE
 
 
-def test_gradients_sync_at_the_last_batch_of_a_resumed_epoch(two_ranks):
+@pytest.mark.parametrize("source", ["shared", "tokens"])
+def test_gradients_sync_at_the_last_batch_of_a_resumed_epoch(two_ranks, source):
     for rank, report in enumerate(two_ranks):
-        batches, syncs = zip(*report["accelerate accumulating"], strict=True)
-        assert list(batches) == epoch_of(0, rank)
-        assert syncs == (False, False, True, True)
+        batches, syncs = zip(*report[f"accelerate {source}"], strict=True)
+        assert list(batches) == epoch_of(0, rank, source)
+        assert [step for step, sync in enumerate(syncs, start=1) if sync] == [3, len(batches)]
 
 
 def test_a_prepared_loader_advances_its_epoch_unless_one_is_named(two_ranks):
@@ -324,6 +338,11 @@ def test_the_trainer_never_splits_a_silos_dataset(two_ranks):
     for report in two_ranks:
         assert report["transformers silos"]["audit"] == ALL_ONCE
         assert "evaluation set is a silo's own" in report["transformers silos"]["evaluation"]
+
+
+def test_the_trainer_passes_any_option_to_the_sampler(two_ranks):
+    read = joined(joined(report["transformers weights"]["batches"]) for report in two_ranks)
+    assert (len(read), set(read)) == (SIZE // 2 + 1, set(range(1, SIZE, 2)))
 
 
 def test_ranks_that_run_one_model_get_the_same_batches(two_ranks):

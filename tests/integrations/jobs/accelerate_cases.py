@@ -1,11 +1,12 @@
 """The Accelerate adapter beyond its recipe, and the calls that would shard twice."""
 
+from functools import partial
 from itertools import islice
 from unittest.mock import patch
 
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig, skip_first_batches
-from framework_job import BATCH, FOLDER, SIZE, SOURCES, audit, error_of
+from framework_job import BATCH, FOLDER, SIZE, SOURCES, audit, error_of, token_loader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 import torchfedshard as tfs
@@ -43,9 +44,8 @@ def naive_calls():
         "batch_sampler": (DataLoader(DATASET, batch_sampler=batches), {}),
         "batch_size=None": (DataLoader(DATASET, None, sampler=batches), {}),
         "stream": (DataLoader(Stream(), BATCH), {"dispatch_batches": False}),
+        "dispatch_batches without workers": (stock_loader(), {"dispatch_batches": True}),
     }
-    if dist.get_rank() == 0:  # Without workers, the others would only wait for its batches.
-        calls["dispatch_batches alone"] = stock_loader(), {"dispatch_batches": True}
 
     def read(loader, options):
         list(accelerator_with(**options).prepare(loader))
@@ -61,12 +61,12 @@ def sharded_by_accelerate():
     return audit(dataset)
 
 
-def accumulating(checkpoint):
+def accumulating(make_loader, checkpoint):
     """Return the batches, and whether the gradients sync, of a run that is resumed at step 2."""
     found = []
     for steps in (2, None):
         accelerator = Accelerator(gradient_accumulation_steps=3)
-        loader = accelerator.prepare(prepare(accelerator, stock_loader(num_workers=1)))
+        loader = accelerator.prepare(prepare(accelerator, make_loader()))
         list(prepare(accelerator, tfs.ShardLoader(DATASET, BATCH, train=False)))
         if steps is None:
             accelerator.load_state(checkpoint)
@@ -126,7 +126,12 @@ def refusals():
 def first_launch():
     yield "accelerate naive", naive_calls()
     yield "accelerate alone", sharded_by_accelerate()
-    yield "accelerate accumulating", accumulating(FOLDER / "accumulating")
+    loaders = {
+        "shared": partial(stock_loader, num_workers=1),
+        "tokens": partial(token_loader, DATASET),
+    }
+    for name, make_loader in loaders.items():
+        yield f"accelerate {name}", accumulating(make_loader, FOLDER / f"accumulating {name}")
     yield "accelerate epochs", epochs()
     yield "accelerate evaluations", evaluations()
     yield "accelerate refusals", refusals()

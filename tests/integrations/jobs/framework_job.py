@@ -32,6 +32,11 @@ def by_name(dataset):
 TRAIN_SET, TEST_SET = numbered(SIZE), numbered(5)
 
 
+def token_loader(dataset):
+    sampler = tfs.DistributedShardSampler(dataset)
+    return tfs.ShardLoader(dataset, batch_sampler=tfs.TokenBatchSampler(sampler, *SETUP["budget"]))
+
+
 class Stop(Exception):
     """Ends a run on all ranks before the same step, as a crash would."""
 

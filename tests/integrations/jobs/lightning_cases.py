@@ -19,8 +19,9 @@ from framework_job import (
     numbered,
     run,
     run_with_stops,
+    token_loader,
 )
-from torch.utils.data import BatchSampler, DataLoader, Subset
+from torch.utils.data import DataLoader, Subset
 from torchmetrics import MeanMetric
 
 import torchfedshard as tfs
@@ -32,11 +33,6 @@ EPOCHS = SETUP["short epochs"]
 def shard_loader(partition=None, **options):
     sampler = tfs.DistributedShardSampler(TRAIN_SET, partition=partition)
     return tfs.ShardLoader(TRAIN_SET, BATCH, sampler=sampler, drop_last=False, **options)
-
-
-def batch_sampler_loader():
-    batches = BatchSampler(tfs.DistributedShardSampler(TRAIN_SET), BATCH, drop_last=False)
-    return tfs.ShardLoader(TRAIN_SET, batch_sampler=batches)
 
 
 def two_loaders():
@@ -131,7 +127,7 @@ FITS = {
     "epoch end": {"hooks": ["on_train_epoch_end"], "max_steps": 1000},
     "estimate and reload": {"estimates": True, "reload_dataloaders_every_n_epochs": 1},
     "pytorch_lightning": {"package": pytorch_lightning},
-    "batch_sampler": {"loader": batch_sampler_loader, "use_distributed_sampler": False},
+    "tokens": {"loader": partial(token_loader, TRAIN_SET), "use_distributed_sampler": False},
     "growing": {"loader": partial(shard_loader, growing)},
 }
 
@@ -175,7 +171,9 @@ def overfitting():
 
 def refusals():
     stateless = partial(tfs.make_loader, TRAIN_SET, BATCH)
-    found = {"make_loader": error_of(fit, Model(), FOLDER / "never saved", loader=stateless)}
+    loaders = {"make_loader": stateless, "tokens": partial(token_loader, TRAIN_SET)}
+    unsaved = FOLDER / "never saved"
+    found = {name: error_of(fit, Model(), unsaved, loader=each) for name, each in loaders.items()}
     saved = torch.load(FOLDER / "lightning each step at 1")
     for name, change in {"newer": {"version": 2}, "two loaders": {"loaders": [{}, {}]}}.items():
         path = FOLDER / f"{name} {dist.get_rank()}"
@@ -228,3 +226,4 @@ def first_launch():
 def second_launch():
     yield "lightning evaluations", evaluations()
     yield "lightning resized", run(fit, "lightning each step at 5")
+    yield "lightning tokens", run(partial(fit, **FITS["tokens"]), "lightning tokens at 1")

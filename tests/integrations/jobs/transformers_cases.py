@@ -11,6 +11,7 @@ from framework_job import (
     BATCH,
     FOLDER,
     SETUP,
+    SIZE,
     TRAIN_SET,
     Model,
     audit,
@@ -133,11 +134,12 @@ class InPairs(ShardTrainer):
 
 def first_launch():
     yield run_with_stops("transformers accumulating", partial(train, **ACCUMULATING), [3, 4, 7])
-    state = json.loads(
-        (FOLDER / "transformers accumulating/checkpoint-1/trainer_state.json").read_text()
-    )
+    saved = FOLDER / "transformers accumulating" / "checkpoint-1" / "trainer_state.json"
+    state = json.loads(saved.read_text())
     yield "transformers settings", state["stateful_callbacks"]["ShardResumeCheck"]
     yield "transformers silos", silos()
+    options = {"weights": [0, 1] * (SIZE // 2), "epoch_size": SIZE // 2 + 1}
+    yield "transformers weights", run(partial(train, sampler=options, num_train_epochs=1), "unused")
     yield "transformers one replica", run(partial(train, kind=InPairs, max_steps=7), "unused")
     yield "transformers ShardLoader", with_loader(partial(tfs.ShardLoader, drop_last=False), BATCH)
     for batch_size in (BATCH, 7):
