@@ -5,10 +5,12 @@ import os
 import pickle
 import stat
 import struct
+import subprocess
 import sys
 import threading
 import tracemalloc
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -168,6 +170,79 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch, step, failu
     monkeypatch.setattr(os, step, fail)
     with pytest.raises(type(failure)):
         tfs.partition.iid(10, 2).save(saved)
+    assert Partition.load(saved) == SHARDS
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+@posix_only
+def test_a_file_size_limit_names_cause_and_path(saved):
+    resource, shards = pytest.importorskip("resource"), tfs.partition.iid(2**21, 2)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**23, before[1]))
+    try:
+        with pytest.raises(OSError, match="File too large") as caught:
+            shards.save(saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert caught.value.filename == str(saved)
+    assert list(saved.parent.iterdir()) == [saved]
+    assert Partition.load(saved) == SHARDS
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EIO])
+def test_a_late_failure_of_the_disk_names_cause_and_path(saved, monkeypatch, code):
+    def fail(_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(OSError, match=os.strerror(code)) as caught:
+        SHARDS.save(saved)
+    assert caught.value.filename == str(saved)
+
+
+def start_stalled_save(path):
+    """Return a process that has written its draft, and renames it when its input closes."""
+    script = """
+import os, sys, torchfedshard
+rename = os.replace
+os.replace = lambda *paths: (print(flush=True), sys.stdin.read(), rename(*paths))
+torchfedshard.partition.iid(10, 2).save(sys.argv[1])
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    writer = subprocess.Popen([sys.executable, "-c", script, path], **pipes)
+    assert writer.stdout.readline()
+    return writer
+
+
+@posix_only
+def test_killed_saves_leave_no_growing_litter_and_live_ones_are_left_alone(saved, tmp_path):
+    with start_stalled_save(tmp_path / "slow") as slow:
+        for name in ("shards", "other"):
+            with start_stalled_save(tmp_path / name) as doomed:
+                doomed.kill()
+            assert len(list(tmp_path.glob(".*"))) == 2
+        assert Partition.load(saved) == SHARDS
+        SHARDS.save(saved)
+        assert len(list(tmp_path.glob(".*"))) == 1
+    assert slow.returncode == 0
+    assert sorted(os.listdir(tmp_path)) == ["shards", "slow"]
+
+
+def test_drafts_of_other_machines_go_after_a_day_and_other_files_stay(saved, tmp_path):
+    fresh, old = (tmp_path / f".torchfedshard-{digit * 16}-00000000.tmp" for digit in "01")
+    notes = tmp_path / ".torchfedshard-notes.tmp"
+    for path in (fresh, old, notes):
+        path.touch()
+    for path in (old, notes):
+        os.utime(path, (0, 0))
+    SHARDS.save(saved)
+    assert set(tmp_path.iterdir()) == {saved, fresh, notes}
+
+
+@posix_only
+def test_many_writers_of_one_path_all_succeed(saved):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(SHARDS.save, [saved] * 100))
     assert Partition.load(saved) == SHARDS
     assert list(saved.parent.iterdir()) == [saved]
 

@@ -1,15 +1,19 @@
 """Paths that users pass, and writes that happen whole or not at all."""
 
+import errno
 import os
 import reprlib
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
+from torchfedshard._core.temporary import temporary_file_in
+
 PathLike: TypeAlias = str | os.PathLike[str]
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def as_path(path: Any, name: str = "path") -> Path:
@@ -54,13 +58,18 @@ class Draft:
     def __enter__(self) -> Path:
         return self.path
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         try:
-            if error_type is None:
+            if error is None:
                 self.sync()
                 self.commit()
+        except OSError as failure:
+            _name_path(failure, self._target)
+            raise
         finally:
             self.discard()
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            _name_path(error, self._target)
 
 
 @contextmanager
@@ -70,21 +79,24 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
     A symbolic link is written through, and a file that is replaced keeps its permissions.
     """
     path = as_path(path)
-    if path.exists() and not path.is_file():  # A rename would destroy a device or a pipe.
-        with path.open("wb") as stream:
-            yield stream
-        return
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".torchfedshard-{secrets.token_hex(8)}.tmp")
     try:
-        with Draft(draft, target), draft.open("xb") as file:
+        if path.exists() and not path.is_file():  # A rename would destroy a device or a pipe.
+            with path.open("wb") as stream:
+                yield stream
+            return
+        with (
+            temporary_file_in(target.parent) as draft,
+            Draft(draft, target),
+            draft.open("wb") as file,
+        ):
             with suppress(OSError):  # There is no old file, or the file system has no modes.
                 shutil.copymode(target, draft)
             yield file
     except OSError as error:
-        if error.filename == str(draft):
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
+        if error.errno is None or (error.filename and Path(error.filename).parent != target.parent):
+            raise  # It is not about this write.
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def remove(path: Path) -> None:
@@ -92,6 +104,12 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _name_path(error: OSError, path: Path) -> None:
+    """A failed write or flush says why it failed, but not where."""
+    if error.errno is not None and error.filename is None:
+        error.filename = str(path)
 
 
 def _sync(path: Path) -> None:
