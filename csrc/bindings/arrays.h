@@ -1,6 +1,7 @@
 // Between NumPy arrays and spans. Nothing is converted: an array of another kind is refused.
 #pragma once
 
+#include <pybind11/gil_safe_call_once.h>
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 
@@ -8,6 +9,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "../kernels/interrupt.h"
 #include "../kernels/span.h"
 
 namespace tfs::python {
@@ -65,8 +67,25 @@ struct Output {
   }
 };
 
+inline bool in_main_thread() {
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<unsigned long> main_thread;
+  main_thread.call_once_and_store_result([] {
+    const auto thread = py::module_::import("threading").attr("main_thread")();
+    return thread.attr("ident").cast<unsigned long>();
+  });
+  return PyThread_get_thread_ident() == main_thread.get_stored();
+}
+
+inline void run_signal_handlers() {
+  py::gil_scoped_acquire acquired;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+// Runs a kernel. What a signal handler raises meanwhile, such as KeyboardInterrupt, ends it.
 template <class Work>
 auto without_gil(Work work) {
+  // Other threads run no handlers, and must not ask for the GIL while Python shuts down.
+  const InterruptScope scope(in_main_thread() ? run_signal_handlers : nullptr);
   py::gil_scoped_release released;
   return work();
 }

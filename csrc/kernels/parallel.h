@@ -2,10 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
+#include <condition_variable>
 #include <exception>
+#include <mutex>
 #include <thread>
 #include <vector>
 
+#include "interrupt.h"
 #include "span.h"
 
 namespace tfs {
@@ -39,28 +43,52 @@ inline Range range_of_worker(const Groups& groups, size_t worker, size_t workers
   return {group_at(items.first), worker + 1 == workers ? groups.count() : group_at(items.last)};
 }
 
-// Calls body(0) .. body(workers - 1), and rethrows the first failure once all have ended.
+// Calls body(0) .. body(workers - 1). A failure or an interrupt stops the other workers at their
+// next check. Once all have ended, an interrupt is rethrown, or else the first failure.
 template <class Body>
 void run_workers(size_t workers, const Body& body) {
   if (workers == 1) return body(size_t{0});
   std::vector<std::exception_ptr> failures(workers);
-  const auto guarded = [&](size_t worker) {
+  std::atomic<bool> stop{false};
+  const auto guarded = [&](size_t worker, const auto& work) {
     try {
-      body(worker);
+      work(worker);
+    } catch (const Stopped&) {
     } catch (...) {
       failures[worker] = std::current_exception();
+      stop = true;
     }
+  };
+
+  std::mutex mutex;
+  std::condition_variable ended;
+  size_t num_ended = 0;
+  const auto in_thread = [&](size_t worker) {
+    const InterruptScope scope(stop);
+    guarded(worker, body);
+    const std::lock_guard lock(mutex);
+    ++num_ended;
+    ended.notify_one();
   };
   std::vector<std::thread> threads;
   threads.reserve(workers);
-  for (size_t worker = 1; worker < workers; ++worker) {
-    try {
-      threads.emplace_back(guarded, worker);
-    } catch (const std::exception&) {
-      guarded(worker);  // The system has no thread to spare.
-    }
+  try {
+    while (threads.size() + 1 < workers) threads.emplace_back(in_thread, threads.size() + 1);
+  } catch (const std::exception&) {
+    // The system has no thread to spare, so the caller does the rest.
   }
-  guarded(0);
+
+  // Only the calling thread learns of an interrupt, so it keeps checking while it waits.
+  const auto others_ended = [&] {
+    std::unique_lock lock(mutex);
+    return ended.wait_for(lock, InterruptScope::kInterval,
+                          [&] { return num_ended == threads.size(); });
+  };
+  guarded(0, [&](size_t) {
+    body(size_t{0});
+    for (size_t worker = threads.size() + 1; worker < workers; ++worker) body(worker);
+    while (!others_ended()) check_interrupt();
+  });
   for (auto& thread : threads) thread.join();
   for (const auto& failure : failures) {
     if (failure) std::rethrow_exception(failure);

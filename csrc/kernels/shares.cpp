@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "dealing.h"
 #include "parallel.h"
 #include "random.h"
 
@@ -20,6 +21,23 @@ double scaled_gamma(Random& random, double d, double c) {
   }
 }
 
+// Like dirichlet_weights, where weight i has the concentration alphas[clients[i]].
+void unequal_dirichlet_weights(Span<const double> alphas, const std::vector<int64_t>& clients,
+                               uint64_t key, Span<double> weights) {
+  // The logarithm of Gamma(alpha + 1) * U^(1 / alpha), which is Gamma(alpha).
+  double largest = -HUGE_VAL;
+  interruptible_for(0, weights.size, [&](size_t i) {
+    const double alpha = alphas[static_cast<size_t>(clients[i])], d = alpha + 2.0 / 3;
+    Random random(subkey(key, i));
+    const double power = std::log(random.uniform()) / alpha;
+    weights[i] = power + std::log(d * scaled_gamma(random, d, 1 / (3 * std::sqrt(d))));
+    largest = std::max(largest, weights[i]);
+  });
+  interruptible_for(0, weights.size, [&](size_t i) {
+    weights[i] = weights[i] - largest < -500 ? 0 : std::exp(weights[i] - largest);
+  });
+}
+
 // The scratch arrays for rounding one set of weights after another.
 class Rounder {
  public:
@@ -34,25 +52,26 @@ class Rounder {
             "cannot split this total by these weights");
 
     int64_t left = total;
-    remainders_.resize(weights.size);
-    for (size_t i = 0; i < weights.size; ++i) {
+    interruptible_resize(remainders_, weights.size);
+    interruptible_for(0, weights.size, [&](size_t i) {
       const double share = weights[i] * scale / sum;
       counts[i] = std::min(left, static_cast<int64_t>(share));
       left -= counts[i];
       remainders_[i] = {share - static_cast<double>(counts[i]), i};
-    }
+    });
 
     // Systematic sampling of the remainders, in random order so that neighbours are unrelated.
     Random random(key);
-    random.shuffle(Span<Remainder>{remainders_.data(), remainders_.size()});
+    interruptible_shuffle(random, Span<Remainder>{remainders_.data(), remainders_.size()});
     double level = random.uniform();
     int64_t given = 0;
-    for (const Remainder& remainder : remainders_) {
+    interruptible_for(0, remainders_.size(), [&](size_t i) {
+      const Remainder& remainder = remainders_[i];
       level += remainder.fraction;
       const int64_t due = std::min(left, static_cast<int64_t>(level));
       counts[remainder.owner] += due - given;
       given = due;
-    }
+    });
     // Only floating-point error can leave one over.
     if (given < left) {
       const auto largest = std::max_element(weights.begin(), weights.end()) - weights.begin();
@@ -70,37 +89,49 @@ class Rounder {
 
 }  // namespace
 
+void check_alphas(Span<const double> alphas, size_t count) {
+  require(alphas.size > 0 && (alphas.size == 1 || alphas.size == count), "wrong number of alphas");
+  for (const double alpha : alphas) {
+    require(alphas.size == 1 ? alpha > 0 : alpha >= 1e-100 && alpha <= 1e100,
+            "an alpha is out of range");
+  }
+}
+
 void dirichlet_weights(double alpha, uint64_t key, Span<double> weights) {
   require(alpha > 0 && std::isfinite(alpha), "alpha must be positive and finite");
-  std::fill(weights.begin(), weights.end(), 1.0);
+  interruptible_for(0, weights.size, [=](size_t i) { weights[i] = 1; });
   if (alpha < 1) {
     // Gamma(alpha) is Gamma(alpha + 1) * U^(1 / alpha). Relative to the largest U, the powers
     // cannot all underflow.
     Random random(key);
     double largest = 0;
-    for (double& weight : weights) largest = std::max(largest, weight = random.uniform());
-    for (double& weight : weights) weight = std::log(weight / largest);
-    for (double& weight : weights) {
-      const double exponent = weight / alpha;
-      weight = exponent < -500 ? 0 : std::exp(exponent);
-    }
+    interruptible_for(0, weights.size, [&](size_t i) {
+      largest = std::max(largest, weights[i] = random.uniform());
+    });
+    interruptible_for(0, weights.size,
+                      [=](size_t i) { weights[i] = std::log(weights[i] / largest); });
+    interruptible_for(0, weights.size, [=](size_t i) {
+      const double exponent = weights[i] / alpha;
+      weights[i] = exponent < -500 ? 0 : std::exp(exponent);
+    });
   }
   const double d = (alpha < 1 ? alpha + 1 : alpha) - 1.0 / 3, c = 1 / (3 * std::sqrt(d));
-  for (size_t i = 0; i < weights.size; ++i) {
-    if (weights[i] == 0) continue;
+  interruptible_for(0, weights.size, [=](size_t i) {
+    if (weights[i] == 0) return;
     // A stream for each weight: a last-bit difference in log() cannot reach the others.
     Random random(subkey(key, i));
     weights[i] *= scaled_gamma(random, d, c);
-  }
+  });
 }
 
 void apportion(int64_t total, Span<const double> weights, uint64_t key, Span<int64_t> counts) {
   Rounder().apportion(total, weights, key, counts);
 }
 
-void dirichlet_owners(const Groups& classes, size_t num_clients, double alpha, bool self_balancing,
-                      uint64_t key, Span<int64_t> owners, size_t max_threads) {
+void dirichlet_owners(const Groups& classes, size_t num_clients, Span<const double> alphas,
+                      bool self_balancing, uint64_t key, Span<int64_t> owners, size_t max_threads) {
   require(num_clients > 0, "there must be a client");
+  check_alphas(alphas, num_clients);
   const size_t even_share = (owners.size + num_clients - 1) / num_clients;
   // A draw costs as much as some sixteen plain items. Balancing makes classes depend on each other.
   const size_t workers =
@@ -114,7 +145,12 @@ void dirichlet_owners(const Groups& classes, size_t num_clients, double alpha, b
     const auto [first, last] = range_of_worker(classes.count(), worker, workers);
     for (size_t k = first; k < last; ++k) {
       if (classes.size(k) == 0) continue;
-      dirichlet_weights(alpha, subkey(key, 2 * k), {weights.data(), open.size()});
+      const Span<double> shares{weights.data(), open.size()};
+      if (alphas.size == 1) {
+        dirichlet_weights(alphas[0], subkey(key, 2 * k), shares);
+      } else {
+        unequal_dirichlet_weights(alphas, open, subkey(key, 2 * k), shares);
+      }
       rounder.apportion(static_cast<int64_t>(classes.size(k)), {weights.data(), open.size()},
                         subkey(key, 2 * k + 1), {counts.data(), open.size()});
       int64_t* next = classes.of(owners, k).data;

@@ -23,6 +23,7 @@ LABELS = np.array(["ant", "bee", "cat", "NA"])[np.arange(200) % 4]
 AGES = np.arange(200) * 37 % 200 / 8
 SITES = np.arange(200) % 7
 COUNTS = [[1, 0, 2, 1], [1, 3, 0, 0.5]]
+TAGS = np.arange(200)[:, None] % [2, 3, 7] == 0
 SHARDS = schemes.dirichlet(LABELS, 3, alpha=0.5)
 
 SCHEMES = {
@@ -39,6 +40,8 @@ SCHEMES = {
     "client-dirichlet --clients 4 --alpha 1 --sizes dirichlet:2": lambda: schemes.client_dirichlet(
         LABELS, 4, alpha=1, sizes=schemes.dirichlet_sizes(4, alpha=2)
     ),
+    "iid --clients 2 --sizes 5,20 --total 25": lambda: schemes.iid(200, 2, sizes=[5, 20], total=25),
+    "dirichlet --clients 2 --alpha 1,5": lambda: schemes.dirichlet(LABELS, 2, alpha=[1, 5]),
     "sorted_shards --clients 4 --shards-per-client 3": lambda: schemes.sorted_shards(
         LABELS, 4, shards_per_client=3
     ),
@@ -65,6 +68,9 @@ def files(tmp_path, monkeypatch):
     Path("labels.csv").write_text("\n".join(["site,age,label", *rows]))
     np.savetxt("counts.csv", COUNTS, delimiter=",")
     np.save("counts.npy", COUNTS)
+    np.save("tags.npy", TAGS)
+    rows = [f"{n}.png,{int(a)},{2 * b - 1},{c}" for n, (a, b, c) in enumerate(TAGS.tolist())]
+    Path("tags.csv").write_text("\n".join(["file,sea,sky,sun", *rows]))
     SHARDS.save("shards")
 
 
@@ -101,14 +107,39 @@ def test_partition_gives_what_python_gives(run, flags):
     assert ("skew" in out) == ("--column" not in flags)
 
 
+@pytest.mark.parametrize(
+    "source", ["tags.npy", "tags.csv --columns sea,sky,sun", "tags.csv --columns 1-2,3 --header"]
+)
+def test_multi_hot_labels(run, source):
+    out = run(f"partition {source} --scheme multilabel_dirichlet --clients 4 --alpha 0.5 -o out")
+    expected = schemes.multilabel_dirichlet(TAGS, 4, alpha=0.5)
+    assert Partition.load("out") == expected
+    assert out == f"{expected.summary(TAGS, multilabel=True)}\n"
+    assert run(f"inspect out --multilabel --labels {source}") == out
+
+
+def test_a_picture_of_multi_hot_labels(run):
+    imread = pytest.importorskip("matplotlib.image").imread
+    run("inspect shards --labels tags.csv --columns sea,sun --plot a.png")
+    pixels = imread("a.png")
+    assert (pixels[..., 0] != pixels[..., 2]).mean() > 0.3
+
+
+def test_matching(run):
+    Path("test.csv").write_text("\n".join(["site", *map(str, SITES[:50])]))
+    flags = "--like shards --like-labels labels.csv --column site --min-size 9 --seed 2"
+    run(f"partition test.csv --scheme matching {flags} -o out")
+    assert Partition.load("out") == schemes.matching(SHARDS, SITES, SITES[:50], min_size=9, seed=2)
+
+
 def test_every_scheme_and_argument_has_a_flag(run):
-    usage = run("partition --help")
+    words = run("partition --help").replace(",", " ").split()
     for name in schemes.__all__:
         signature = inspect.signature(getattr(schemes, name))
         if signature.return_annotation is Partition:
-            assert name in {flags.split()[0].replace("-", "_") for flags in SCHEMES}
-            for argument in list(signature.parameters)[1:]:
-                assert f"--{argument.replace('_', '-')}" in usage
+            assert name in words
+            for argument in list(signature.parameters)[3 if name == "matching" else 1 :]:
+                assert f"--{argument.replace('_', '-')}" in words
 
 
 def test_inspect_prints_the_summary(run):
@@ -173,6 +204,8 @@ def test_exported_labels_stay_text_in_a_spreadsheet(run):
 
 
 PARTITION = "partition labels.csv -o out --scheme"
+MULTILABEL = "multilabel_dirichlet --clients 2 --alpha 1"
+MATCHING = "partition labels.csv --scheme matching --like shards"
 
 
 @pytest.mark.parametrize(
@@ -196,6 +229,17 @@ PARTITION = "partition labels.csv -o out --scheme"
         (f"{PARTITION} dirichlet --clients 2 --alpha 1 --column age", "4.625 at row 1"),
         (f"{PARTITION} by_value --clients 2", "but sample 0 has 'ant'"),
         (f"{PARTITION} by_id --column nurse", "no column 'nurse'"),
+        (f"{PARTITION} dirichlet --clients 2 --alpha 1,x", "'1,x' is not a number"),
+        (f"{PARTITION} iid --clients 2 --total 201", "total=201 exceeds"),
+        (f"{PARTITION} iid --clients 2 --columns 0,1", "--columns is for"),
+        (f"{PARTITION} {MULTILABEL}", "as --columns A,B"),
+        (
+            f"{PARTITION} {MULTILABEL} --columns site",
+            "'site' of labels.csv has the values [0, 1, 2",
+        ),
+        (f"{MATCHING} -o out", "needs --like-labels"),
+        (f"{MATCHING} --like-labels labels.csv -o shards", "overwrite the input"),
+        ("inspect shards --multilabel", "pass --labels too"),
         ("partition absent.csv --scheme by_id -o out", "absent.csv: No such file"),
         ("partition labels.csv --scheme by_id -o absent/out", "out: No such file"),
         ("inspect labels.csv", "not a partition file"),

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 
 from torchfedshard import partition
 
@@ -23,6 +24,29 @@ def from_shares(labels, clients, **options):
 def by_rank(labels, clients, **options):
     values = np.unique(labels, return_inverse=True)[1]
     return partition.by_value(values, clients, strictness=0.7, **options)
+
+
+def multi_hot(labels, clients, **options):
+    """Class k has the labels k and k + 1, and the last class has none."""
+    keys, codes = np.unique(labels, return_inverse=True)
+    by_class = np.eye(len(keys), dtype=bool) | np.eye(len(keys), k=1, dtype=bool)
+    rows = sparse.csr_array(by_class[:, :-1])[codes] if len(keys) else []
+    return partition.multilabel_dirichlet(rows, clients, alpha=0.3, **options)
+
+
+def matched(labels, clients, **options):
+    shards = partition.sorted_shards(labels, clients, **options)
+    return partition.matching(shards, labels, labels, **options)
+
+
+def alpha_per_class(labels, clients, **options):
+    alpha = 1 / np.arange(1, len(np.unique(labels)) + 1)
+    return partition.client_dirichlet(labels, clients, alpha=alpha, **options)
+
+
+def alpha_per_client(labels, clients, **options):
+    alpha = 0.3 + 1e-9 * np.arange(clients)  # Unequal, yet no client is favoured.
+    return partition.dirichlet(labels, clients, alpha=alpha, **options)
 
 
 def with_options(scheme, **fixed):
@@ -41,6 +65,10 @@ SCHEMES = {
     "pathological": with_options(partition.pathological, classes_per_client=3),
     "from_counts": from_shares,
     "by_value": by_rank,
+    "multilabel_dirichlet": multi_hot,
+    "matching": matched,
+    "alpha per class": alpha_per_class,
+    "alpha per client": alpha_per_client,
 }
 CODES = np.repeat(np.arange(6), [40, 3, 25, 11, 17, 7])  # Sorted by class, as datasets often are.
 
@@ -132,9 +160,11 @@ def test_memory_follows_the_samples_not_the_clients(scheme, monkeypatch):
     traced = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert shards.sizes.sum() == len(labels)
-    # tracemalloc misses what C++ allocates, and the kernel misses pages that are never touched.
-    assert traced < 9 * labels.nbytes
-    assert peak_resident_bytes() - before < 16 * labels.nbytes
+    # These two count the making of their inputs, too. A dense table would take 50 copies.
+    copies = 18 if scheme in (multi_hot, matched) else 9
+    # tracemalloc misses what C++ allocates, and Linux misses pages that are never touched.
+    assert traced < copies * labels.nbytes
+    assert peak_resident_bytes() - before < (copies + 7) * labels.nbytes
 
 
 def test_real_labels(scheme, public_data):

@@ -25,6 +25,43 @@ def test_keeps_order_and_empty_clients():
         shards[6]
 
 
+def test_selects_clients_by_number_or_mask():
+    shards = from_indices([[4, 0], [], [3], [1, 2]])
+    for chosen in ([3, 0], [-1, 0], np.array([3, 0], np.uint8), torch.tensor([3, 0])):
+        assert as_lists(shards[chosen]) == [[1, 2], [4, 0]]
+    assert as_lists(shards[shards.sizes > 1]) == [[4, 0], [1, 2]]
+    assert as_lists(shards[[2]]) == as_lists(shards[range(2, 3)]) == [[3]]
+    assert shards[torch.tensor(2)].tolist() == [3]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "error", "message"),
+    [
+        ([0, 2], IndexError, "client 2 is not among"),
+        ([-3], IndexError, "client -3 is not among"),
+        ([True], IndexError, "mask has 1 entries for 2"),
+        ([1, -1], ValueError, "client 1 is selected twice"),
+        ([], ValueError, "selects none"),
+        ([False, False], ValueError, "selects none"),
+        (slice(2, None), ValueError, "selects none"),
+        (["a"], TypeError, "integers or a mask"),
+        ((0, 1), TypeError, "must be an integer"),
+    ],
+)
+def test_bad_selections(chosen, error, message):
+    with pytest.raises(error, match=message):
+        from_indices([[0], [1]])[chosen]
+
+
+def test_owners_inverts_the_partition():
+    shards = from_indices([[4, 0], [], [3, 3]], allow_overlap=True)
+    assert shards.owners(6).tolist() == [0, -1, -1, 2, 0, -1]
+    with pytest.raises(ValueError, match="n=4, but the partition has the index 4"):
+        shards.owners(4)
+    with pytest.raises(ValueError, match="sample 1 has no one owner: clients 0 and 2"):
+        from_indices([[0, 1], [], [1]], allow_overlap=True).owners(2)
+
+
 def test_dict_keys_sort_as_numbers_when_they_are_digits():
     clients = {10: [0], 2: [1], 1: [2]}
     assert as_lists(from_indices(clients)) == [[2], [1], [0]]

@@ -33,6 +33,52 @@ def test_sizes_are_weights(scheme):
             scheme(SORTED, 2, sizes=bad)
 
 
+@pytest.mark.parametrize(
+    "scheme", [partition.iid, lambda *a, **k: partition.client_dirichlet(*a, alpha=50, **k)]
+)
+def test_a_total_makes_sizes_exact_counts(scheme):
+    counts = [7, 0, 1_000, 333]
+    shards = scheme(SORTED, 4, sizes=counts, total=sum(counts))
+    assert shards.sizes.tolist() == counts
+    used = shards.owners(10_000) >= 0
+    assert used.sum() == sum(counts)
+    assert used.reshape(20, 500).sum(axis=1).min() > 30  # From both ends of every class.
+    assert scheme(SORTED, 4, total=100).sizes.tolist() == [25] * 4
+    assert scheme(SORTED, 4, total=10_000) == scheme(SORTED, 4)
+    for bad, message in ((10_001, "total=10001 exceeds"), (0, "total must be"), (3, "needs 4")):
+        with pytest.raises(ValueError, match=message):
+            scheme(SORTED, 4, total=bad)
+
+
+@pytest.mark.parametrize("alphas", [[0.2, 1, 6], [0.3, 0.5, 0.4]])
+def test_an_alpha_per_client_gives_beta_marginals(alphas):
+    labels = np.repeat(np.arange(400), 2_000)
+    shares = partition.dirichlet(labels, 3, alpha=alphas).counts(labels) / 2_000
+    for client, alpha in zip(shares, alphas, strict=True):
+        expected = stats.beta(alpha, sum(alphas) - alpha).ppf([0.25, 0.5, 0.75, 0.9])
+        assert (client[:, None] <= expected + 2.5e-4).mean(axis=0) == pytest.approx(
+            [0.25, 0.5, 0.75, 0.9], abs=0.08
+        )
+
+
+def test_an_alpha_per_class_gives_beta_binomial_counts():
+    alphas, labels = np.array([0.2, 3, 1, 0.5, 0.1]), np.arange(200_000) % 5
+    table = partition.client_dirichlet(labels, 2_000, alpha=alphas, total=20_000).counts(labels)
+    for counts, alpha in zip(table.T, alphas, strict=True):
+        expected = stats.betabinom(10, alpha, alphas.sum() - alpha).cdf(np.arange(11))
+        assert np.abs((counts[:, None] <= np.arange(11)).mean(axis=0) - expected).max() < 0.04
+
+
+@pytest.mark.parametrize("scheme", [partition.dirichlet, partition.client_dirichlet])
+def test_a_vector_alpha_is_checked_and_may_be_extreme(scheme):
+    assert scheme(SORTED, 10, alpha=[0.3] * 10) == scheme(SORTED, 10, alpha=0.3)
+    for extreme in ([1e-100] * 9 + [1e100], [1e-100] * 9 + [2e-100]):
+        assert scheme(SORTED, 10, alpha=extreme).sizes.sum() == 10_000
+    for bad in ([1], [1] * 9 + [0], [1] * 9 + [np.nan], [[1] * 10], ["a"] * 10):
+        with pytest.raises(ValueError, match="alpha"):
+            scheme(SORTED, 10, alpha=bad)
+
+
 @pytest.mark.parametrize("alpha", [0.05, 0.5, 0.999, 1, 3, 100])
 def test_dirichlet_sizes_have_gamma_weights(alpha):
     count = 20_000
@@ -96,8 +142,9 @@ def test_rounding_favours_no_client():
     assert np.abs(np.mean(sizes, axis=0) - 20).max() < 2.5
 
 
-def test_self_balancing_closes_full_clients():
-    shards = partition.dirichlet(SORTED, 8, alpha=0.1, self_balancing=True, min_size=0)
+@pytest.mark.parametrize("alpha", [0.1, np.arange(1, 9) / 30])
+def test_self_balancing_closes_full_clients(alpha):
+    shards = partition.dirichlet(SORTED, 8, alpha=alpha, self_balancing=True, min_size=0)
     table = shards.counts(SORTED)
     was_full = np.cumsum(table, axis=1) - table >= 10_000 / 8
     assert was_full.any()
@@ -221,3 +268,10 @@ def test_by_value():
     for bad in ([1, np.nan], [1, None], [1, "2"]):
         with pytest.raises(ValueError, match="row 1"):
             partition.by_value(bad, 1)
+
+
+def test_by_value_sorts_many_values_with_ties():
+    values = np.random.default_rng(0).integers(-500, 500, size=300_000) / 4
+    shards = partition.by_value(values, 1_000)
+    in_turn = np.sort(values[shards.indices].reshape(1_000, -1), axis=1)
+    assert np.array_equal(in_turn.ravel(), np.sort(values))

@@ -12,6 +12,10 @@ Labels: TypeAlias = Any
 """One label per sample: a list, NumPy array, tensor, or pandas, Arrow or Hugging Face column."""
 
 _ALLOWED = "integers, whole-valued floats, bools or strings"
+_MULTI_HOT_ADVICE = (
+    "For multi-hot rows, use partition.multilabel_dirichlet, and pass multilabel=True to a "
+    "partition's counts, skew, summary and plot"
+)
 _KINDS: tuple[tuple[str, tuple[type, ...]], ...] = (
     ("bool", (bool, np.bool_)),
     ("number", (int, float, np.integer, np.floating)),
@@ -34,29 +38,43 @@ def as_labels(labels: Labels, name: str = "labels") -> Array:
 
 def as_column(values: Any, name: str) -> Array:
     """Return a one-dimensional array. Python objects stay objects: NumPy would mix their types."""
-    if type(values).__module__.startswith("datasets.") and hasattr(values, "column_name"):
-        values = values[:]  # A Hugging Face column is lazy, and slow to read row by row.
-    values = to_numpy(values)
-    if (row := _first_missing_row(values)) is not None:
-        raise ValueError(f"{name} has no value at row {row}; fix or remove that sample")
+    values = loaded(values, name)
     if hasattr(values, "__array__"):
         array = np.asarray(values)
     elif isinstance(values, Sequence) and not isinstance(values, str | bytes):
         array = np.fromiter(values, dtype=object, count=len(values))
     else:
+        advice = f". {_MULTI_HOT_ADVICE}" if hasattr(values, "tocsr") else ""
         raise TypeError(
             f"{name} must be a list, array, tensor or column with one value a sample, "
-            f"not {type(values).__name__}"
+            f"not {type(values).__name__}{advice}"
         )
     if array.ndim == 0:
         raise TypeError(f"{name} must have one value a sample, not be the single value {values}")
     if array.ndim > 1 and array.shape[1:] != (1,):
         raise ValueError(
             f"{name} must be one-dimensional, not of shape {array.shape}: row 0 has several "
-            f"values. For one-hot rows, pass {name}.argmax(1)"
+            f"values. {_advice_on_rows(name, array)}"
         )
     array = array.reshape(-1)
     return array.astype(object) if array.dtype.kind == "T" else array
+
+
+def loaded(values: Any, name: str) -> Any:
+    """Fetch a lazy column or a tensor into memory, and refuse missing values."""
+    if type(values).__module__.startswith("datasets.") and hasattr(values, "column_name"):
+        values = values[:]  # A Hugging Face column is lazy, and slow to read row by row.
+    values = to_numpy(values)
+    if (row := _first_missing_row(values)) is not None:
+        raise ValueError(f"{name} has no value at row {row}; fix or remove that sample")
+    return values
+
+
+def _advice_on_rows(name: str, rows: Array) -> str:
+    is_table = rows.ndim == 2 and rows.dtype.kind in "biuf"
+    if is_table and (np.count_nonzero(rows == 1, axis=1) > 1).any():
+        return _MULTI_HOT_ADVICE  # An argmax would lose labels.
+    return f"For one-hot rows, pass {name}.argmax(1). {_MULTI_HOT_ADVICE}"
 
 
 def _first_missing_row(values: Any) -> int | None:
@@ -116,7 +134,7 @@ def _plain_values(items: list[Any], name: str) -> list[Any]:
             if len(item) != 1:
                 raise ValueError(
                     f"{name} must be one-dimensional, but row {row} has {len(item)} values. "
-                    "For one-hot rows, pass their argmax"
+                    f"For one-hot rows, pass their argmax. {_MULTI_HOT_ADVICE}"
                 )
             item = item[0]
         if type(item) not in kind_by_type:

@@ -10,6 +10,7 @@ from torchfedshard._core.arrays import Array
 from torchfedshard._core.extras import import_extra
 from torchfedshard._core.files import as_path, atomic_write
 from torchfedshard.cli._files import add_label_arguments, labels_from, refuse_overwriting
+from torchfedshard.cli._multi_hot import add_columns_argument, multi_hot_from
 from torchfedshard.partition import Partition
 from torchfedshard.partition._plot import KINDS
 
@@ -21,6 +22,8 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("inspect", help=purpose, description=purpose)
     parser.add_argument("file", type=as_path, metavar="FILE", help="a partition file")
     add_label_arguments(parser, optional="a label file, for classes per client and skew")
+    parser.add_argument("--multilabel", action="store_true", help="LABELS has multi-hot rows")
+    add_columns_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.add_argument(
         "--plot", type=as_path, metavar="OUT", help="write a picture: .png, .svg or .pdf"
@@ -33,10 +36,12 @@ def add_parser(subparsers: Any) -> None:
 def _run(args: argparse.Namespace) -> None:
     refuse_overwriting(args.plot, args.file, args.labels)
     _check_picture_flags(args)
-    partition, labels = Partition.load(args.file), labels_from(args)
-    summary = partition.summary(labels)
+    partition, multilabel = Partition.load(args.file), args.multilabel or args.columns is not None
+    labels = multi_hot_from(args) if multilabel else labels_from(args)
+    summary = partition.summary(labels, multilabel=multilabel)
     if args.plot is not None and labels is not None:
-        _save_picture(partition, labels, args.plot, args.kind or "bars", args.normalize)
+        options = {"kind": args.kind or "bars", "normalize": args.normalize}
+        _save_picture(partition, labels, args.plot, multilabel=multilabel, **options)
     print(json.dumps(dataclasses.asdict(summary), indent=2) if args.json else summary)
 
 
@@ -50,12 +55,10 @@ def _check_picture_flags(args: argparse.Namespace) -> None:
         raise ValueError(f"--plot must end in {' or '.join(_PICTURE_SUFFIXES)}, not {args.plot}")
 
 
-def _save_picture(
-    partition: Partition, labels: Array, path: Path, kind: str, normalize: bool
-) -> None:
+def _save_picture(partition: Partition, labels: Array, path: Path, **options: Any) -> None:
     # A bare Figure, since pyplot would look for a display.
     figures = import_extra("matplotlib.figure", extra="plot", purpose="--plot")
     figure = figures.Figure(figsize=(8, 4), layout="constrained")
-    partition.plot(labels, kind=kind, normalize=normalize, ax=figure.add_subplot())
+    partition.plot(labels, ax=figure.add_subplot(), **options)
     with atomic_write(path) as file:
         figure.savefig(file, format=path.suffix.lower()[1:], dpi=200)

@@ -7,6 +7,7 @@ from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
 from torchfedshard._formats.labels.read import read_labels
 from torchfedshard.cli._files import add_label_arguments, refuse_overwriting
+from torchfedshard.cli._multi_hot import add_columns_argument, multi_hot_from
 from torchfedshard.cli._schemes import add_scheme_arguments, partitioner_from
 
 
@@ -14,6 +15,7 @@ def add_parser(subparsers: Any) -> None:
     purpose = "split the samples of a label file among clients"
     parser = subparsers.add_parser("partition", help=purpose, description=purpose)
     add_label_arguments(parser)
+    add_columns_argument(parser)
     parser.add_argument(
         "-o", "--output", required=True, type=as_path, metavar="FILE", help="the file to write"
     )
@@ -23,13 +25,21 @@ def add_parser(subparsers: Any) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     partitioner = partitioner_from(args)
-    refuse_overwriting(args.output, args.labels, args.counts)
-    labels = read_labels(args.labels, args.column, header=args.header)
+    refuse_overwriting(args.output, args.labels, args.counts, args.like, args.like_labels)
+    multilabel = args.scheme == "multilabel_dirichlet"
+    if multilabel:
+        labels = multi_hot_from(args)
+    elif args.columns is None:
+        labels = read_labels(args.labels, args.column, header=args.header)
+    else:
+        raise ValueError("--columns is for --scheme multilabel_dirichlet; the others take --column")
     if args.scheme == "by_value" and labels.dtype.kind in "OU":
         labels = _as_numbers(labels)
     partition = partitioner(labels)
     are_classes = args.scheme not in ("by_id", "by_value") and labels.dtype.kind != "f"
-    summary = partition.summary(labels if are_classes else None)
+    summary = partition.summary(
+        labels if are_classes or multilabel else None, multilabel=multilabel
+    )
     partition.save(args.output)
     print(summary)
 

@@ -13,11 +13,30 @@ from torchfedshard import partition
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
 from torchfedshard._formats.labels.npy import map_npy
+from torchfedshard._formats.labels.read import read_labels
 from torchfedshard.partition import Partition
+
+
+def _matching(
+    labels: Array, *, like: Partition, like_labels: Array, min_size: int = 1, seed: int = 0
+) -> Partition:
+    """As for the other schemes, the labels to split come first."""
+    return partition.matching(like, like_labels, labels, min_size=min_size, seed=seed)
+
+
+def _alpha(text: str) -> float | list[float]:
+    try:
+        return [float(number) for number in text.split(",")] if "," in text else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a number, or a list such as 1,2"
+        ) from None
+
 
 _SCHEMES: dict[str, Callable[..., Partition]] = {
     "iid": partition.iid,
     "dirichlet": partition.dirichlet,
+    "multilabel_dirichlet": partition.multilabel_dirichlet,
     "client_dirichlet": partition.client_dirichlet,
     "sorted_shards": partition.sorted_shards,
     "unbalanced_shards": partition.unbalanced_shards,
@@ -25,21 +44,25 @@ _SCHEMES: dict[str, Callable[..., Partition]] = {
     "from_counts": partition.from_counts,
     "by_id": partition.by_id,
     "by_value": partition.by_value,
+    "matching": _matching,
 }
 
 # A scheme's argument: its type (bool is a switch), its placeholder and its help.
 _ARGUMENTS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "num_clients": (int, "N", "how many clients"),
-    "alpha": (float, "A", "Dirichlet concentration; the smaller, the more skew"),
+    "alpha": (_alpha, "A", "Dirichlet concentration, or a list; the smaller, the more skew"),
     "min_size": (int, "N", "the fewest samples that a client gets"),
     "self_balancing": (bool, "", "give no further class to a client that has its share"),
     "sizes": (str, "SIZES", "weights such as 1,1,2, or dirichlet:ALPHA, or lognormal:SIGMA"),
+    "total": (int, "N", "use only this many samples"),
     "shards_per_client": (int, "N", "how many shards each client gets"),
     "size_exponent": (float, "E", "the power law of the client sizes"),
     "sorted_fraction": (float, "F", "the share of the samples that goes out in shards"),
     "classes_per_client": (int, "N", "how many classes each client gets"),
     "counts": (as_path, "FILE", "a clients x labels table: .npy, or CSV without a header"),
     "strictness": (float, "S", "from 0 (random) to 1 (disjoint ranges)"),
+    "like": (as_path, "FILE", "the partition file whose label mixes to follow"),
+    "like_labels": (as_path, "LABELS", "the labels of the set that --like splits"),
     "seed": (int, "S", "picks the partition"),
 }
 
@@ -79,6 +102,10 @@ def partitioner_from(args: argparse.Namespace) -> Callable[[Any], Partition]:
         raise ValueError(f"--scheme {args.scheme} needs {' and '.join(missing)}")
     if "counts" in given:
         given["counts"] = _read_counts(given["counts"])
+    if "like" in given:
+        column, header = getattr(args, "column", None), getattr(args, "header", None)
+        given["like"] = Partition.load(args.like)
+        given["like_labels"] = read_labels(args.like_labels, column, header=header)
     scheme = _SCHEMES[args.scheme]
 
     def partitioner(labels: Any) -> Partition:

@@ -1,5 +1,7 @@
 """Chooses the samples that each client holds out."""
 
+import warnings
+
 import numpy as np
 
 from torchfedshard import _native
@@ -10,8 +12,8 @@ from torchfedshard._core.arrays import (
     group_numbers,
     offsets_of,
 )
-from torchfedshard._core.draws import shuffled_within
-from torchfedshard._core.grouping import group
+from torchfedshard._core.draws import random_order, shuffled_within
+from torchfedshard._core.grouping import Grouping, code_type, group
 from torchfedshard._core.seeds import derive_key
 from torchfedshard.partition._cells import Cells
 
@@ -33,6 +35,59 @@ def choose_held_out(
     held_out = np.zeros(total, dtype=np.bool_)
     held_out[order[np.diff(picked) > 0]] = True
     return held_out
+
+
+def choose_held_out_groups(
+    offsets: IntArray, member_ids: Array, member_codes: Array | None, fraction: float, seed: int
+) -> Array:
+    """Like :func:`choose_held_out`, with all members of one id on the same side.
+
+    The groups that have the same main client and main label form a stratum. Each stratum holds out
+    random groups until its share is full. The group that fits only in part goes with that part as
+    its chance, and those chances are met at even steps, so that they do not all fall one way.
+    """
+    held_out = np.zeros(len(member_ids), dtype=np.bool_)
+    if len(member_ids) == 0:
+        return held_out
+    groups, num_clients = group(member_ids), len(offsets) - 1
+    clients = group_numbers(np.diff(offsets)).astype(code_type(num_clients))
+    client_places = random_order(num_clients, derive_key(seed, "split group clients"))
+    stratum = client_places[_most_common(clients, groups)]
+    if member_codes is not None:
+        stratum = stratum * (int(member_codes.max()) + 1) + _most_common(member_codes, groups)
+    strata = group(stratum)
+    order = shuffled_within(strata.order, strata.offsets, derive_key(seed, "split groups"))
+
+    sizes = groups.counts[order]
+    starts = offsets_of(sizes)
+    bounds = starts[strata.offsets]
+    share_ends = np.repeat(bounds[:-1] + fraction * np.diff(bounds), strata.counts)
+    chances = np.clip((share_ends - starts[:-1]) / sizes, 0, 1)
+    phase = _native.uniforms(1, derive_key(seed, "split group phase"))
+    picked = np.empty(len(order), dtype=np.bool_)
+    picked[order] = np.diff(np.floor(np.cumsum(chances) + phase), prepend=0) > 0
+    held_out[groups.order] = np.repeat(picked, groups.counts)
+    return held_out
+
+
+def warn_of_leaks(indices: IntArray, held_out: Array) -> None:
+    """Warn the caller of ``split`` if a sample is on both sides."""
+    held = indices[held_out]
+    if num_leaked := np.count_nonzero(np.isin(held, indices[~held_out])):
+        warnings.warn(
+            f"{num_leaked:,} of the {len(held):,} held-out samples are also in the rest, because "
+            "the partition lists them more than once. Pass groups=np.arange(len(dataset)) to keep "
+            "each sample on one side, or allow_overlap=True if this is meant",
+            stacklevel=3,
+        )
+
+
+def _most_common(codes: Array, groups: Grouping) -> IntArray:
+    """Return the code that most members of each group have, the lowest of equals."""
+    cells = Cells.tally(codes[groups.order], groups.offsets, int(codes.max()) + 1)
+    first_cells = offsets_of(np.bincount(cells.client))[:-1]
+    width = cells.shape[1]
+    return np.minimum.reduceat(cells.code - cells.count * width, first_cells) % width
 
 
 def _by_label(order: IntArray, offsets: IntArray, member_codes: Array, key: int) -> IntArray:

@@ -1,4 +1,4 @@
-"""Reads a partition that a user wrote as lists of indices."""
+"""Checks the lists that users pass, of indices or of clients, and inverts them."""
 
 import reprlib
 from collections.abc import Iterable, Mapping, Set
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchfedshard._core.arrays import MAX_INDEX, IntArray, offsets_of
+from torchfedshard._core.arguments import as_client
+from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, group_numbers, offsets_of
 from torchfedshard._core.labels import as_labels
 
 
@@ -20,6 +21,50 @@ def flatten_index_lists(clients: Any, *, allow_overlap: bool) -> tuple[IntArray,
     if not allow_overlap:
         _refuse_overlap(indices, offsets)
     return indices, offsets
+
+
+def as_selection(clients: Any, num_clients: int) -> IntArray:
+    """Return the numbers of the clients that a slice, a list or a mask selects."""
+    if isinstance(clients, slice):
+        chosen = np.arange(*clients.indices(num_clients))
+    else:
+        chosen = as_labels(clients, "clients")
+    if chosen.dtype.kind == "b":
+        if len(chosen) != num_clients:
+            raise IndexError(f"the mask has {len(chosen)} entries for {num_clients} clients")
+        chosen = np.flatnonzero(chosen)
+    if len(chosen) == 0:
+        shown = clients if isinstance(clients, slice) else reprlib.repr(clients)
+        raise ValueError(f"{shown} selects none of the {num_clients} clients")
+    if chosen.dtype.kind not in "iu":
+        raise TypeError(f"clients must be integers or a mask, not {reprlib.repr(clients)}")
+    for extreme in (chosen.min(), chosen.max()):
+        as_client(extreme, num_clients)
+    chosen = chosen.astype(np.int64) % num_clients
+    if len(repeated := _repeated(chosen)):
+        raise ValueError(
+            f"client {repeated[0]} is selected twice; to repeat its samples, use "
+            "Partition.from_indices(..., allow_overlap=True)"
+        )
+    return chosen
+
+
+def owners_of(indices: IntArray, sizes: IntArray, n: int) -> IntArray:
+    """Return the client of each of ``n`` samples, or -1."""
+    if indices.max(initial=-1) >= n:
+        raise ValueError(
+            f"n={n}, but the partition has the index {indices.max()}; "
+            "pass the length of the whole dataset"
+        )
+    owners, clients = np.full(n, -1, dtype=np.int64), group_numbers(sizes)
+    owners[indices] = clients
+    if len(shared := np.flatnonzero(owners[indices] != clients)):
+        index = indices[shared[0]]
+        raise ValueError(
+            f"sample {index} has no one owner: clients {clients[shared[0]]} and {owners[index]} "
+            "both have it; select clients that share no sample"
+        )
+    return owners
 
 
 def _in_order(clients: Any) -> Iterable[tuple[Any, Any]]:
@@ -54,10 +99,13 @@ def _as_indices(members: Any, name: str) -> IntArray:
     return indices.astype(np.int64, copy=False)
 
 
+def _repeated(values: Array) -> Array:
+    ascending = np.sort(values)
+    return ascending[1:].compress(ascending[1:] == ascending[:-1])
+
+
 def _refuse_overlap(indices: IntArray, offsets: IntArray) -> None:
-    ascending = np.sort(indices)
-    repeated = ascending[1:][ascending[1:] == ascending[:-1]]
-    if len(repeated):
+    if len(repeated := _repeated(indices)):
         places = np.flatnonzero(indices == repeated[0])[:2]
         first, second = np.searchsorted(offsets, places, side="right") - 1
         raise ValueError(

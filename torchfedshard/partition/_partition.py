@@ -1,13 +1,12 @@
 """Who owns which sample."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from torchfedshard._core.arguments import as_client, as_flag, as_number
+from torchfedshard._core.arguments import as_client, as_flag, as_int, as_number
 from torchfedshard._core.arrays import (
     Array,
     IntArray,
@@ -18,11 +17,12 @@ from torchfedshard._core.arrays import (
 from torchfedshard._core.files import PathLike
 from torchfedshard._core.grouping import Encoding, encode, gather
 from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.multi_hot import MultiHot, as_labels_or_table
 from torchfedshard._core.seeds import as_seed
 from torchfedshard.partition._cells import Cells
 from torchfedshard.partition._file import fingerprint_of, load_partition, save_partition
-from torchfedshard.partition._holdout import choose_held_out
-from torchfedshard.partition._index_lists import flatten_index_lists
+from torchfedshard.partition._holdout import choose_held_out, choose_held_out_groups, warn_of_leaks
+from torchfedshard.partition._index_lists import as_selection, flatten_index_lists, owners_of
 from torchfedshard.partition._plot import plot_panel, tabulate
 from torchfedshard.partition._report import Summary, summarize, with_classes
 
@@ -45,6 +45,9 @@ class Partition(Sequence[IntArray]):
 
     _indices: IntArray
     _offsets: IntArray
+    # Filled on first use. Before Python 3.12, cached_property has a lock that a fork can inherit.
+    _digest: str | None = None
+    _extent: int | None = None
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError("use Partition.from_indices(...), or a scheme in torchfedshard.partition")
@@ -92,20 +95,38 @@ class Partition(Sequence[IntArray]):
     @property
     def fingerprint(self) -> str:
         """A digest of the clients and their order: equal partitions have the same, everywhere."""
+        if self._digest is None:
+            self._digest = fingerprint_of(self._indices, self._offsets)
         return self._digest
 
-    def counts(self, labels: Labels) -> IntArray:
-        """Return the clients x labels table of sample counts, with the labels sorted."""
-        return cells_of(self, labels)[1].dense()
+    def owners(self, n: int) -> IntArray:
+        """Return the client of each of a dataset's ``n`` samples, or -1 where it has none.
 
-    def skew(self, labels: Labels) -> float:
+        Raises:
+            ValueError: An index is ``n`` or more, or two clients share a sample.
+
+        Example:
+            >>> Partition.from_indices([[3], [0, 1]]).owners(5).tolist()
+            [1, 1, -1, 0, -1]
+        """
+        return owners_of(self._indices, self._sizes, as_int(n, "n"))
+
+    def counts(self, labels: Labels, *, multilabel: bool = False) -> IntArray:
+        """Return the clients x labels table of sample counts, with the labels sorted.
+
+        With ``multilabel=True``, ``labels`` is a samples x labels table of 0 and 1, and a sample
+        counts once for each of its labels. The same holds for the three methods below.
+        """
+        return cells_of(self, as_labels_or_table(labels, multilabel))[1].dense()
+
+    def skew(self, labels: Labels, *, multilabel: bool = False) -> float:
         """Return how far the clients' label mixes are from the overall one, from 0 to 1.
 
-        It is the mean total-variation distance, weighted by client size.
+        It is the mean total-variation distance, weighted by the clients' sums in :meth:`counts`.
         """
-        return cells_of(self, labels)[1].skew()
+        return cells_of(self, as_labels_or_table(labels, multilabel))[1].skew()
 
-    def summary(self, labels: Labels | None = None) -> Summary:
+    def summary(self, labels: Labels | None = None, *, multilabel: bool = False) -> Summary:
         """Return the client sizes and, with labels, the classes per client and the skew.
 
         The result prints as a table, and ``dataclasses.asdict`` gives it as plain values.
@@ -118,7 +139,7 @@ class Partition(Sequence[IntArray]):
         summary = summarize(self._indices, self._sizes, self.fingerprint)
         if labels is None:
             return summary
-        labels = as_labels(labels)
+        labels = as_labels_or_table(labels, multilabel)
         return with_classes(summary, cells_of(self, labels)[1], len(labels))
 
     def plot(
@@ -129,6 +150,7 @@ class Partition(Sequence[IntArray]):
         normalize: bool = False,
         sort: bool | None = None,
         ax: "Axes | None" = None,
+        multilabel: bool = False,
     ) -> "Axes":
         """Draw how much of each class each client has, and return the axes. Needs matplotlib.
 
@@ -138,12 +160,14 @@ class Partition(Sequence[IntArray]):
             normalize: Show shares of each client's samples instead of counts.
             sort: Sort the clients by their largest class. By default, if there are over 50.
             ax: Where to draw. By default, in a new pyplot figure.
+            multilabel: As in :meth:`counts`.
 
         Example:
             >>> ax = Partition.from_indices([[0, 1, 2], [3]]).plot(["a", "a", "b", "b"])
             >>> ax.figure.savefig("shards.png")
         """
-        panel = tabulate(*cells_of(self, labels), normalize=normalize, sort=sort)
+        keys, cells = cells_of(self, as_labels_or_table(labels, multilabel))
+        panel = tabulate(keys, cells, normalize=normalize, sort=sort, multilabel=multilabel)
         return plot_panel(panel, kind, ax)
 
     def save(self, path: PathLike) -> None:
@@ -158,15 +182,25 @@ class Partition(Sequence[IntArray]):
         save_partition(self._indices, self._offsets, self.fingerprint, path)
 
     def split(
-        self, fraction: float, *, labels: Labels | None = None, seed: int = 0
+        self,
+        fraction: float,
+        *,
+        labels: Labels | None = None,
+        groups: Labels | None = None,
+        allow_overlap: bool = False,
+        seed: int = 0,
     ) -> tuple["Partition", "Partition"]:
         """Return ``(rest, held_out)``, where each client holds out ``fraction`` of its samples.
 
-        Counts are rounded up or down at random, and both parts keep the client's order.
+        Counts are rounded up or down at random, and both parts keep the client's order. A client
+        with very few samples may be left with none on one side.
 
         Args:
             fraction: From 0 to 1.
             labels: If given, the fraction holds for each label of each client.
+            groups: One id per sample, such as its patient. A group falls on one side as a whole,
+                on all clients alike, so the fraction holds only as closely as the groups allow.
+            allow_overlap: Do not warn when a sample that is listed twice falls on both sides.
             seed: Picks the samples.
 
         Example:
@@ -176,7 +210,14 @@ class Partition(Sequence[IntArray]):
         """
         fraction = as_number(fraction, "fraction", minimum=0, maximum=1)
         codes = None if labels is None else encode_members(self, labels).codes
-        held_out = choose_held_out(self._offsets, codes, fraction, as_seed(seed))
+        allow_overlap, seed = as_flag(allow_overlap, "allow_overlap"), as_seed(seed)
+        if groups is None:
+            held_out = choose_held_out(self._offsets, codes, fraction, seed)
+            if not allow_overlap:
+                warn_of_leaks(self._indices, held_out)
+        else:
+            ids = at_members(self, encode(as_labels(groups, "groups")).codes, "groups")
+            held_out = choose_held_out_groups(self._offsets, ids, codes, fraction, seed)
         offsets = offsets_of(held_out)[self._offsets]
         return (
             from_flat(self._indices[~held_out], self._offsets - offsets, type(self)),
@@ -186,13 +227,14 @@ class Partition(Sequence[IntArray]):
     @overload
     def __getitem__(self, client: int) -> IntArray: ...
     @overload
-    def __getitem__(self, client: slice) -> "Partition": ...
-    def __getitem__(self, client: int | slice) -> "IntArray | Partition":
-        """Return a client's indices as a read-only view, or a slice of the clients."""
-        if isinstance(client, slice):
-            chosen = np.arange(len(self), dtype=np.int64)[client]
-            if len(chosen) == 0:
-                raise ValueError(f"{client} selects none of the {len(self)} clients")
+    def __getitem__(self, client: slice | list[int] | range | Array) -> "Partition": ...
+    def __getitem__(self, client: Any) -> "IntArray | Partition":
+        """Return a client's indices as a read-only view, or a partition of some of the clients.
+
+        Those are given as a slice, a list of their numbers, or a mask, and are numbered anew.
+        """
+        if isinstance(client, slice | list | range) or getattr(client, "ndim", 0) > 0:
+            chosen = as_selection(client, len(self))
             return from_flat(members_of(self, chosen), offsets_of(self._sizes[chosen]), type(self))
         number = as_client(client, len(self))
         return self._indices[self._offsets[number] : self._offsets[number + 1]]
@@ -211,7 +253,7 @@ class Partition(Sequence[IntArray]):
         )
 
     def __hash__(self) -> int:
-        return int(self._digest[:15], 16)
+        return int(self.fingerprint[:15], 16)
 
     def __repr__(self) -> str:
         smallest, largest = int(self._sizes.min()), int(self._sizes.max())
@@ -225,14 +267,6 @@ class Partition(Sequence[IntArray]):
         self._indices, self._offsets = map(read_only, state)
         self._sizes = read_only(np.diff(self._offsets))
 
-    @cached_property
-    def _digest(self) -> str:
-        return fingerprint_of(self._indices, self._offsets)
-
-    @cached_property
-    def _extent(self) -> int:
-        return int(self._indices.max(initial=-1)) + 1
-
 
 def from_flat(indices: IntArray, offsets: IntArray, cls: type[Partition] = Partition) -> Partition:
     """Take over arrays that are already checked."""
@@ -243,6 +277,8 @@ def from_flat(indices: IntArray, offsets: IntArray, cls: type[Partition] = Parti
 
 def extent_of(partition: Partition) -> int:
     """Return the length of the shortest dataset that has all the indices."""
+    if partition._extent is None:
+        partition._extent = int(partition.indices.max(initial=-1)) + 1
     return partition._extent
 
 
@@ -270,10 +306,16 @@ def encode_members(partition: Partition, labels: Labels) -> Encoding:
     return Encoding(keys, at_members(partition, codes, "labels"))
 
 
-def cells_of(partition: Partition, labels: Labels) -> tuple[Array, Cells]:
+def cells_of(partition: Partition, labels: Array | MultiHot) -> tuple[Array, Cells]:
     """Return the sorted distinct labels, and each client's counts of them."""
-    keys, codes = encode_members(partition, labels)
-    return keys, Cells.tally(codes, partition.offsets, len(keys))
+    if not isinstance(labels, MultiHot):
+        keys, codes = encode_members(partition, labels)
+        return keys, Cells.tally(codes, partition.offsets, len(keys))
+    sizes = at_members(partition, labels.sizes, "labels")
+    places = concatenated_ranges(labels.offsets[partition.indices], sizes)
+    offsets = offsets_of(sizes)[partition.offsets]
+    keys = np.arange(labels.num_labels)
+    return keys, Cells.tally(labels.columns[places], offsets, len(keys))
 
 
 def as_partition(value: Any, name: str = "partition") -> Partition:

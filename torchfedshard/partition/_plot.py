@@ -52,7 +52,9 @@ def new_figure(*, width: float, height: float) -> "Figure":
     return figure
 
 
-def tabulate(keys: Array, cells: Cells, *, normalize: bool, sort: bool | None) -> Panel:
+def tabulate(
+    keys: Array, cells: Cells, *, normalize: bool, sort: bool | None, multilabel: bool
+) -> Panel:
     normalize, num_clients = as_flag(normalize, "normalize"), cells.shape[0]
     sort = num_clients > _FEW_CLIENTS if sort is None else as_flag(sort, "sort")
     if len(keys) == 0:
@@ -65,7 +67,8 @@ def tabulate(keys: Array, cells: Cells, *, normalize: bool, sort: bool | None) -
     column_of = places * width // num_clients
     pixels = cells.code * height // len(keys) * width + column_of[cells.client]
     sums = np.bincount(pixels, amounts, minlength=height * width).reshape(height, width)
-    unit = "share of samples" if normalize else "samples"
+    counted = "labels" if multilabel else "samples"
+    unit = f"share of {counted}" if normalize else counted
     if width < num_clients:
         unit += " (mean of neighbours)"
     return Panel(keys, sums / np.bincount(column_of), num_clients, sort, unit)

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from torchfedshard._core.arguments import as_choice
-from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.labels import Labels
+from torchfedshard._core.multi_hot import as_labels_or_table
 from torchfedshard.partition._partition import Partition, as_partition, cells_of
 from torchfedshard.partition._plot import KINDS, draw, literal, new_figure, tabulate
 
@@ -21,6 +22,7 @@ def plot_side_by_side(
     kind: str = "bars",
     normalize: bool = False,
     sort: bool | None = None,
+    multilabel: bool = False,
 ) -> "Figure":
     """Draw partitions of one dataset, given by title, in a new pyplot figure with one legend.
 
@@ -38,9 +40,12 @@ def plot_side_by_side(
         )
     if not partitions:
         raise ValueError("partitions is empty, so there is nothing to plot")
-    kind, labels = as_choice(kind, "kind", KINDS), as_labels(labels)
+    kind, labels = as_choice(kind, "kind", KINDS), as_labels_or_table(labels, multilabel)
     checked = [as_partition(p, f"partitions[{title!r}]") for title, p in partitions.items()]
-    panels = [tabulate(*cells_of(p, labels), normalize=normalize, sort=sort) for p in checked]
+    panels = [
+        tabulate(*cells_of(p, labels), normalize=normalize, sort=sort, multilabel=multilabel)
+        for p in checked
+    ]
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = new_figure(width=3.4 * columns + 1.4, height=2.2 * rows + 0.8)

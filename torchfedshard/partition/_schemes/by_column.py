@@ -9,12 +9,15 @@ import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_int, as_number, plain_scalar
-from torchfedshard._core.arrays import Array, FloatArray, group_numbers
+from torchfedshard._core.arrays import Array, FloatArray, IntArray, group_numbers
 from torchfedshard._core.draws import even_split, random_order
+from torchfedshard._core.grouping import group
 from torchfedshard._core.labels import Labels, as_column
 from torchfedshard._core.seeds import as_seed, derive_key
 from torchfedshard.partition._partition import Partition, from_flat
 from torchfedshard.partition._schemes.dealing import as_num_clients, classes_of, from_order
+
+_SORTED_AT_ONCE = 2**16
 
 
 def by_id(ids: Labels, num_clients: int | None = None) -> Partition:
@@ -59,7 +62,7 @@ def by_value(values: Any, num_clients: int, *, strictness: float = 1.0, seed: in
         noise = _native.normals(len(scores), derive_key(seed, "by_value noise"))
         scores = strictness * _zscores(scores) + (1 - strictness) * noise
     order = random_order(len(scores), derive_key(seed, "by_value ties"))
-    order = order[np.argsort(scores[order], kind="stable")]
+    order = order[_stable_order(scores[order])]
     sizes = even_split(len(order), num_clients, derive_key(seed, "by_value sizes"))
     return from_order(order, group_numbers(sizes), num_clients)
 
@@ -79,6 +82,15 @@ def _as_numbers(values: Any) -> Array:
         row = int(finite.argmin())
         raise ValueError(f"values has {column[row]} at row {row}; fix or remove that sample")
     return column
+
+
+def _stable_order(values: Array) -> IntArray:
+    """Return the stable argsort of values in random order. Ctrl-C cannot stop one large sort."""
+    pivots = np.unique(values[::_SORTED_AT_ONCE])
+    blocks = np.array_split(values, len(values) // _SORTED_AT_ONCE + 1)
+    by_range = group(np.concatenate([np.searchsorted(pivots, block) for block in blocks]))
+    ranges = np.split(by_range.order, by_range.offsets[1:-1])
+    return np.concatenate([rows[np.argsort(values[rows], kind="stable")] for rows in ranges])
 
 
 def _zscores(values: Array) -> FloatArray:

@@ -31,6 +31,15 @@ def as_num_clients(num_clients: int, num_samples: int, samples_each: int = 1, wh
     return num_clients
 
 
+def as_total(total: int | None, num_samples: int) -> int:
+    """Return how many of the samples to use."""
+    if total is None:
+        return num_samples
+    if (total := as_int(total, "total", minimum=1)) > num_samples:
+        raise ValueError(f"total={total} exceeds the {num_samples} samples there are; lower it")
+    return total
+
+
 def client_sizes(num_samples: int, num_clients: int, sizes: Any, key: int) -> IntArray:
     """Return equal sizes, or sizes in proportion to the weights ``sizes``."""
     if sizes is None:
@@ -42,11 +51,12 @@ def client_sizes(num_samples: int, num_clients: int, sizes: Any, key: int) -> In
 
 
 def from_owners(owners: IntArray, num_clients: int) -> Partition:
-    """Make the partition in which sample ``i`` belongs to client ``owners[i]``."""
+    """Make the partition in which sample ``i`` belongs to client ``owners[i]``, or none if -1."""
     by_owner = group(owners)
-    sizes = np.zeros(num_clients, dtype=np.int64)
-    sizes[by_owner.keys] = by_owner.counts
-    return from_flat(by_owner.order, offsets_of(sizes))
+    sizes = np.zeros(num_clients + 1, dtype=np.int64)
+    sizes[by_owner.keys + 1] = by_owner.counts
+    members = by_owner.order[sizes[0] :].copy() if sizes[0] else by_owner.order
+    return from_flat(members, offsets_of(sizes[1:]))
 
 
 def from_order(order: IntArray, owners: IntArray, num_clients: int) -> Partition:

@@ -1,26 +1,30 @@
 """Label skew drawn from a Dirichlet distribution, by class or by client."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from torchfedshard import _native
-from torchfedshard._core.arguments import as_flag, as_int, as_positive
+from torchfedshard._core.arguments import as_flag, as_floats, as_int, as_positive, plain_scalar
 from torchfedshard._core.arrays import (
     Array,
+    FloatArray,
     IntArray,
     concatenated_ranges,
     group_numbers,
     offsets_of,
 )
-from torchfedshard._core.draws import apportion, shuffled, shuffled_within
+from torchfedshard._core.draws import apportion, even_split, shuffled, shuffled_within
 from torchfedshard._core.grouping import group
 from torchfedshard._core.labels import Labels
+from torchfedshard._core.multi_hot import MultiHot, as_multi_hot
 from torchfedshard._core.seeds import as_seed, derive_key
 from torchfedshard._core.threads import thread_count
 from torchfedshard.partition._partition import Partition
 from torchfedshard.partition._schemes.dealing import (
     as_num_clients,
+    as_total,
     classes_of,
     client_sizes,
     deal_classes,
@@ -31,7 +35,7 @@ def dirichlet(
     labels: Labels,
     num_clients: int,
     *,
-    alpha: float,
+    alpha: float | Sequence[float] | Array,
     min_size: int = 1,
     self_balancing: bool = False,
     seed: int = 0,
@@ -41,7 +45,8 @@ def dirichlet(
     Args:
         labels: One label per sample.
         num_clients: How many clients.
-        alpha: Near 0, each class goes to one client; when large, to all alike.
+        alpha: Near 0, each class goes to one client; when large, to all alike. With one value per
+            client, a client's expected share is in proportion to its value.
         min_size: Smaller clients are topped up from the others, moving the fewest samples.
         self_balancing: As in NIID-Bench, a client that holds ``N / num_clients`` samples gets no
             further class.
@@ -55,14 +60,53 @@ def dirichlet(
     classes, seed = classes_of(labels), as_seed(seed)
     min_size = as_int(min_size, "min_size")
     num_clients = as_num_clients(num_clients, len(classes.order), min_size, "min_size")
-    owners = _native.dirichlet_owners(
-        classes.offsets,
-        num_clients,
-        as_positive(alpha, "alpha"),
-        as_flag(self_balancing, "self_balancing"),
-        derive_key(seed, "dirichlet"),
-        thread_count(),
-    )
+    balancing = as_flag(self_balancing, "self_balancing")
+    owners = _share_classes(classes.offsets, num_clients, alpha, balancing, seed)
+    _top_up(owners, num_clients, min_size, seed)
+    return deal_classes(classes, owners, num_clients, derive_key(seed, "dirichlet members"))
+
+
+def multilabel_dirichlet(
+    labels: Any,
+    num_clients: int,
+    *,
+    alpha: float | Sequence[float] | Array,
+    min_size: int = 1,
+    seed: int = 0,
+) -> Partition:
+    """Share each label among the clients by a draw from Dir(alpha), for samples with several.
+
+    The rarest label goes first, and each later one shares the samples that are left. Samples
+    without a label are dealt evenly. One-hot rows give the same partition as :func:`dirichlet`.
+
+    Args:
+        labels: A samples x labels table of 0 and 1, dense or as a SciPy sparse matrix.
+        num_clients: How many clients.
+        alpha: As in :func:`dirichlet`.
+        min_size: Smaller clients are topped up from the others, moving the fewest samples.
+        seed: Picks the partition.
+
+    Returns:
+        A partition in which each sample has one owner.
+
+    Raises:
+        ValueError: The table has other values, or too few samples for ``min_size``.
+
+    Example:
+        >>> rows = [[1, 1, 0], [0, 1, 0], [0, 1, 1], [0, 0, 0]] * 50
+        >>> shards = multilabel_dirichlet(rows, 5, alpha=0.5)
+        >>> shards.counts(rows, multilabel=True).sum(axis=0).tolist()
+        [50, 150, 50]
+    """
+    table, seed = as_multi_hot(labels), as_seed(seed)
+    classes = classes_of(_rarest_labels(table))
+    min_size = as_int(min_size, "min_size")
+    num_clients = as_num_clients(num_clients, len(classes.order), min_size, "min_size")
+    labelled = classes.offsets[:-1] if classes.keys[-1] == table.num_labels else classes.offsets
+    num_unlabelled = len(classes.order) - int(labelled[-1])
+    even = even_split(num_unlabelled, num_clients, derive_key(seed, "multilabel unlabelled"))
+    owners = _share_classes(labelled, num_clients, alpha, False, seed)
+    owners = np.concatenate([owners, group_numbers(even)])
     _top_up(owners, num_clients, min_size, seed)
     return deal_classes(classes, owners, num_clients, derive_key(seed, "dirichlet members"))
 
@@ -71,8 +115,9 @@ def client_dirichlet(
     labels: Labels,
     num_clients: int,
     *,
-    alpha: float,
+    alpha: float | Sequence[float] | Array,
     sizes: Sequence[float] | Array | None = None,
+    total: int | None = None,
     seed: int = 0,
 ) -> Partition:
     """Give each client a mix of classes drawn from Dir(alpha), and a set size.
@@ -83,8 +128,10 @@ def client_dirichlet(
     Args:
         labels: One label per sample.
         num_clients: How many clients.
-        alpha: The concentration of each class. Near 0, a client has one class.
+        alpha: The concentration of each class: one value, or one per sorted distinct label. Near
+            0, a client has one class.
         sizes: A weight for each client's size. By default the sizes are equal, within one.
+        total: Use only this many samples. With ``total=sum(sizes)``, the sizes are exact counts.
         seed: Picks the partition.
 
     Example:
@@ -92,19 +139,47 @@ def client_dirichlet(
         [25, 25, 25, 25]
     """
     classes, seed = classes_of(labels), as_seed(seed)
-    num_samples = len(classes.order)
-    num_clients = as_num_clients(num_clients, num_samples)
-    counts = client_sizes(
-        num_samples, num_clients, sizes, derive_key(seed, "client_dirichlet sizes")
-    )
+    total = as_total(total, len(classes.order))
+    num_clients = as_num_clients(num_clients, total)
+    counts = client_sizes(total, num_clients, sizes, derive_key(seed, "client_dirichlet sizes"))
     owners = _native.draw_from_mixes(
         classes.offsets,
         offsets_of(counts),
         shuffled(group_numbers(counts), derive_key(seed, "client_dirichlet turns")),
-        as_positive(alpha, "alpha"),
+        _as_alphas(alpha, len(classes.keys), "sorted distinct label"),
         derive_key(seed, "client_dirichlet"),
     )
     return deal_classes(classes, owners, num_clients, derive_key(seed, "client_dirichlet members"))
+
+
+def _as_alphas(alpha: Any, count: int, unit: str) -> FloatArray:
+    """Return ``count`` concentrations, or just one if they are all equal."""
+    if isinstance(alpha, str) or not hasattr(plain_scalar(alpha), "__len__"):
+        return np.array([as_positive(alpha, "alpha")])
+    alphas = as_floats(alpha, "alpha", (count,), f"one value per {unit}")
+    valid = (alphas >= 1e-100) & (alphas <= 1e100)
+    if not valid.all():
+        at = int(valid.argmin())
+        raise ValueError(f"alpha[{at}] is {alphas[at]}; it must be from 1e-100 to 1e100")
+    return alphas[:1] if (alphas == alphas[0]).all() else alphas
+
+
+def _share_classes(
+    offsets: IntArray, num_clients: int, alpha: Any, self_balancing: bool, seed: int
+) -> IntArray:
+    """Return the clients of each class's samples, class by class."""
+    alphas, key = _as_alphas(alpha, num_clients, "client"), derive_key(seed, "dirichlet")
+    return _native.dirichlet_owners(
+        offsets, num_clients, alphas, self_balancing, key, thread_count()
+    )
+
+
+def _rarest_labels(table: MultiHot) -> IntArray:
+    """Return each sample's rarest label, the lowest of equals, or ``num_labels`` if it has none."""
+    by_rarity = np.argsort(np.bincount(table.columns, minlength=table.num_labels), kind="stable")
+    ranks = np.full(len(table), table.num_labels)
+    np.minimum.at(ranks, group_numbers(table.sizes), np.argsort(by_rarity)[table.columns])
+    return np.append(by_rarity, table.num_labels).take(ranks)
 
 
 def _top_up(owners: IntArray, num_clients: int, min_size: int, seed: int) -> None:

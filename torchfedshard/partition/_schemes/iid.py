@@ -6,12 +6,17 @@ import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_int, as_number, as_positive
-from torchfedshard._core.arrays import Array, FloatArray, group_numbers
+from torchfedshard._core.arrays import Array, FloatArray
 from torchfedshard._core.draws import shuffled
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.seeds import as_seed, derive_key
 from torchfedshard.partition._partition import Partition
-from torchfedshard.partition._schemes.dealing import as_num_clients, client_sizes, from_owners
+from torchfedshard.partition._schemes.dealing import (
+    as_num_clients,
+    as_total,
+    client_sizes,
+    from_owners,
+)
 
 
 def iid(
@@ -19,6 +24,7 @@ def iid(
     num_clients: int,
     *,
     sizes: Sequence[float] | Array | None = None,
+    total: int | None = None,
     seed: int = 0,
 ) -> Partition:
     """Deal the samples at random.
@@ -27,19 +33,24 @@ def iid(
         labels_or_count: The labels, or just how many samples there are.
         num_clients: How many clients.
         sizes: A weight for each client's size. By default the sizes are equal, within one.
+        total: Use only this many samples. With ``total=sum(sizes)``, the sizes are exact counts.
         seed: Picks the partition.
 
     Example:
         >>> iid(100, 3, sizes=[1, 1, 2]).sizes.tolist()
         [25, 25, 50]
+        >>> iid(100, 2, sizes=[10, 30], total=40).sizes.tolist()
+        [10, 30]
     """
     if hasattr(labels_or_count, "__len__") and getattr(labels_or_count, "ndim", 1) != 0:
         num_samples = len(as_labels(labels_or_count))
     else:
         num_samples = as_int(labels_or_count, "labels_or_count")
-    num_clients, seed = as_num_clients(num_clients, num_samples), as_seed(seed)
-    counts = client_sizes(num_samples, num_clients, sizes, derive_key(seed, "iid sizes"))
-    return from_owners(shuffled(group_numbers(counts), derive_key(seed, "iid")), num_clients)
+    total = as_total(total, num_samples)
+    num_clients, seed = as_num_clients(num_clients, total), as_seed(seed)
+    counts = client_sizes(total, num_clients, sizes, derive_key(seed, "iid sizes"))
+    owners = np.repeat(np.arange(-1, num_clients), np.append(num_samples - total, counts))
+    return from_owners(shuffled(owners, derive_key(seed, "iid")), num_clients)
 
 
 def dirichlet_sizes(num_clients: int, *, alpha: float, seed: int = 0) -> FloatArray:
