@@ -6,6 +6,7 @@ from typing import Any
 from torchfedshard._core.arguments import as_flag
 from torchfedshard._core.arrays import FloatArray, IntArray, read_only, sums_by
 from torchfedshard._core.labels import Labels
+from torchfedshard.exchange._features import as_features
 from torchfedshard.exchange._holdings import Holdings, as_uplink
 from torchfedshard.exchange._moves import checked_moves, transition_moves
 from torchfedshard.exchange._routing import partition_after, pool_of
@@ -123,7 +124,7 @@ class Exchange:
         """For a planned exchange, a skew that no plan within the same limits gets below."""
         return None if self._notes is None else self._notes.skew_bound
 
-    def apply(self, *, seed: int | None = None, copy: bool = False) -> Partition:
+    def apply(self, *, seed: int | None = None, copy: bool = False, features: Any = None) -> Partition:
         """Return the partition after the exchange.
 
         A client has its unsent samples in their order, then arrivals by sender, then by cluster.
@@ -132,13 +133,32 @@ class Exchange:
             seed: Draws the members that move. Without it, a sender cuts them from the front of a
                 cluster, for receivers in ascending order.
             copy: Senders keep what they send, too.
+            features: One row of numbers for each sample of the dataset, such as its pixels or an
+                embedding. The members that leave a cluster are then those that cover it best: the
+                nearest to the centres of a k-means, which ``seed`` starts. The choice may differ
+                between platforms and releases.
+
+        Raises:
+            ValueError: ``features`` has another length than ``clusters``, or a row that could be
+                chosen is not finite.
+
+        Example:
+            >>> shards = Partition.from_indices([range(6), []])
+            >>> exchange = Exchange.from_moves(shards, [0] * 6, [(0, 1, 0, 2)])
+            >>> exchange.apply(features=[[0], [1], [2], [50], [51], [52]])[1].tolist()
+            [1, 4]
         """
-        return partition_after(self._holdings, self._moves, seed, as_flag(copy, "copy"))
+        copy = as_flag(copy, "copy")
+        if features is not None:
+            features = as_features(features, self._holdings.num_samples)
+        return partition_after(
+            self._holdings, self._moves, self._offers, seed=seed, copy=copy, features=features
+        )
 
     def pool(self, *, seed: int | None = None) -> IntArray:
         """Return the samples that clients offer for distillation, by client and then by cluster.
 
-        :meth:`apply` moves none of them when it has the same seed.
+        :meth:`apply` moves none of them when it has the same seed, with or without ``features``.
         """
         return pool_of(self._holdings, self._moves, self._offers, seed)
 

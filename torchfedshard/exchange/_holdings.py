@@ -21,6 +21,8 @@ class Holdings:
     movable: Cells
     movable_codes: Array
     """The cluster of each client's members in turn. A private member has ``len(keys)``."""
+    num_samples: int | None = None
+    """The length of the dataset. Pickles of version 0.1.0 lack it."""
 
     @classmethod
     def of(
@@ -33,14 +35,14 @@ class Holdings:
         member_codes = at_members(partition, codes, "clusters")
         held = Cells.tally(member_codes, partition.offsets, len(found))
         if private is None:
-            return cls(partition, found, held, held, member_codes)
+            return cls(partition, found, held, held, member_codes, len(codes))
 
         mask = as_private_mask(private, len(codes)).view(np.uint8)
         member_codes[at_members(partition, mask, "private") != 0] = len(found)
         cells = Cells.tally(member_codes, partition.offsets, len(found) + 1)
         free = cells.code < len(found)
         movable = Cells(held.shape, cells.client[free], cells.code[free], cells.count[free])
-        return cls(partition, found, held, movable, member_codes)
+        return cls(partition, found, held, movable, member_codes, len(codes))
 
     @property
     def num_clients(self) -> int:

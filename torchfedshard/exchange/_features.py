@@ -1,0 +1,57 @@
+"""Chooses by their features which members of a cluster leave, and deals them to the receivers."""
+
+from typing import Any
+
+import numpy as np
+
+from torchfedshard._core.arrays import Array, IntArray, concatenated_ranges, group_numbers, to_numpy
+from torchfedshard._core.seeds import derive_key
+from torchfedshard.exchange._holdings import Holdings
+
+
+def as_features(features: Any, num_samples: int | None) -> Array:
+    """Return an array with one entry of any shape for each sample. A mapped file is not read."""
+    expected = "features must be an array or tensor with one row of numbers for each sample"
+    try:
+        array = np.asarray(to_numpy(features))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{expected}; this {type(features).__name__} is not: {error}") from error
+    if array.ndim == 0 or array.dtype.kind not in "biuf":
+        raise TypeError(f"{expected}, not a {type(features).__name__} of {array.dtype}")
+    if num_samples not in (None, len(array)) or 0 in array.shape[1:]:
+        raise ValueError(f"{expected}: its shape is {array.shape}, and clusters has {num_samples}")
+    return array
+
+
+def move_of_each_member(
+    holdings: Holdings, moves: IntArray, features: Array, reserved: IntArray, seed: int
+) -> Array:
+    """Return the row of ``moves`` that takes each client's members in turn, or ``len(moves)``.
+
+    The members at the positions ``reserved`` stay. A client's result depends on no other client.
+    """
+    from torchfedshard.exchange._medoids import medoids  # It imports SciPy.
+
+    partition, width = holdings.partition, holdings.num_clusters + 1
+    member_cells = group_numbers(partition.sizes) * width + holdings.movable_codes
+    member_cells[reserved] = -1
+    move_cells = moves[:, 0] * width + moves[:, 2]
+    cells = np.unique(move_cells)
+    result = np.full(len(member_cells), len(moves), dtype=np.uint32)
+    for cell, members, rows in zip(
+        cells.tolist(), _where(member_cells, cells), _where(move_cells, cells), strict=True
+    ):
+        counts = moves[rows, 3]
+        key = derive_key(seed, "medoids", *divmod(cell, width))
+        chosen = medoids(features, partition.indices[members], int(counts.sum()), key)
+        # Medoids that are listed together are alike, so receivers take turns along the list.
+        turns = (concatenated_ranges(0 * counts, counts) + 0.5) / np.repeat(counts, counts)
+        result[members[chosen]] = np.repeat(rows, counts)[np.argsort(turns, kind="stable")]
+    return result
+
+
+def _where(values: IntArray, wanted: IntArray) -> list[IntArray]:
+    """Return the ascending positions of each wanted value."""
+    order = np.argsort(values, kind="stable")
+    starts, stops = np.searchsorted(values[order], [wanted, wanted + 1])
+    return [order[start:stop] for start, stop in zip(starts, stops, strict=True)]

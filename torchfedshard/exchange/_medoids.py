@@ -1,0 +1,106 @@
+"""Picks the samples that best stand for a set: those nearest the centres of a k-means.
+
+SciPy does the clustering. Unlike scikit-learn it uses no OpenMP, so it is safe in a forked worker,
+and its result does not depend on the number of threads.
+"""
+
+from typing import Any
+
+import numpy as np
+from scipy.cluster.vq import kmeans, vq
+
+from torchfedshard import _native
+from torchfedshard._core.arrays import Array, FloatArray, IntArray
+from torchfedshard._core.draws import apportion, random_order
+from torchfedshard._core.seeds import derive_key
+
+_MAX_DIMENSIONS = 32
+"""Longer rows are reduced to their principal components."""
+_MAX_CENTRES = 16
+"""More medoids come from clustering each group again, so that time is not samples x medoids."""
+_BLOCK_ROWS = 1024
+"""How many rows are read at once, and how many the principal components are fitted to."""
+_TOLERANCE = 1e-3
+"""k-means stops when a step lowers the mean distance by less than this part of the spread."""
+
+
+def medoids(features: Array, samples: IntArray, count: int, key: int) -> IntArray:
+    """Return ``count`` distinct positions in ``samples``. Neighbours in the result are alike."""
+    return _medoids(_points(features, samples, key), count, key)
+
+
+def _points(features: Array, samples: IntArray, key: int) -> Array:
+    blocks = np.split(samples, range(_BLOCK_ROWS, len(samples), _BLOCK_ROWS))
+    if features[0].size <= _MAX_DIMENSIONS:
+        points = np.concatenate([_rows(features, block) for block in blocks])
+    else:
+        some = samples[random_order(len(samples), key, len(blocks[0]))]
+        axes = _principal_axes(_standardized(_rows(features, some)))
+        points = np.concatenate([_rows(features, block) @ axes for block in blocks])
+    # Rounding drops the last bits of the products, which vary with the threads of BLAS.
+    return _standardized(points).astype(np.float32)
+
+
+def _rows(features: Array, samples: IntArray) -> FloatArray:
+    rows = features[samples].reshape(len(samples), -1)
+    is_finite = np.isfinite(rows).all(axis=1)
+    if not is_finite.all():
+        raise ValueError(
+            f"features[{samples[is_finite.argmin()]}] is not finite; replace its NaN or infinity"
+        )
+    return rows.astype(np.float64)
+
+
+def _standardized(points: Array) -> Array:
+    """Centre the points, and scale them so that no squared distance overflows or vanishes."""
+    points = points - points.mean(axis=0)
+    points /= max(points.max(), -points.min()) or 1
+    return points
+
+
+def _principal_axes(rows: FloatArray) -> Array:
+    """Approach them by two steps of subspace iteration, which is near enough for clustering."""
+    axes: Array = rows[:_MAX_DIMENSIONS].T
+    for _ in range(2):
+        axes = np.linalg.qr(rows.T @ (rows @ axes))[0]
+    return axes
+
+
+def _medoids(points: Array, count: int, key: int) -> Any:
+    if count == len(points):
+        return np.arange(count)
+    if count == 1:
+        return _squared_distances(points, points.mean(axis=0)).argmin(keepdims=True)
+    num_centres = count if count <= _MAX_CENTRES else min(round(count**0.5), _MAX_CENTRES)
+    groups = _groups(_standardized(points), num_centres, key)
+    largest = max(range(len(groups)), key=lambda number: len(groups[number]))
+    if len(groups) < count and len(groups[largest]) > 0.9 * len(points):
+        # Equal or equidistant points do not split, and the recursion would not end.
+        groups[largest : largest + 1] = np.array_split(groups[largest], 2)
+    spare = np.array([len(group) - 1.0 for group in groups])
+    counts = 1 + apportion(count - len(groups), spare, key)
+    return np.concatenate(
+        [
+            group[_medoids(points[group], int(counts[number]), derive_key(key, "group", number))]
+            for number, group in enumerate(groups)
+        ]
+    )
+
+
+def _groups(points: Array, num_centres: int, key: int) -> list[IntArray]:
+    """Return the members of at most ``num_centres`` clusters, from a k-means++ start."""
+    starts, distances = [], np.ones(len(points))
+    for draw in _native.uniforms(num_centres, key):
+        ends = np.cumsum(distances, dtype=np.float64)
+        starts.append(points[np.searchsorted(ends, draw * ends[-1])])
+        latest = _squared_distances(points, starts[-1])
+        distances = np.minimum(distances, latest) if len(starts) > 1 else latest
+    spread = float(_squared_distances(points, 0).mean()) ** 0.5
+    centres, _ = kmeans(points, np.array(starts), thresh=_TOLERANCE * spread, check_finite=False)
+    nearest, _ = vq(points, centres, check_finite=False)
+    return [np.flatnonzero(nearest == centre) for centre in np.unique(nearest)]
+
+
+def _squared_distances(points: Array, point: Any) -> Any:
+    offsets = points - point
+    return np.einsum("ij,ij->i", offsets, offsets)
