@@ -1,7 +1,7 @@
 """How many samples of each cluster go from which client to which."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torchfedshard._core.arguments import as_flag
 from torchfedshard._core.arrays import FloatArray, IntArray, read_only, sums_by
@@ -10,6 +10,7 @@ from torchfedshard.exchange._features import as_features
 from torchfedshard.exchange._holdings import Holdings, as_uplink
 from torchfedshard.exchange._moves import checked_moves, transition_moves
 from torchfedshard.exchange._routing import partition_after, pool_of
+from torchfedshard.exchange._transition import as_rounding
 from torchfedshard.partition._partition import Partition
 
 
@@ -75,6 +76,7 @@ class Exchange:
         clusters: Labels,
         transition: Any,
         *,
+        rounding: Literal["floor", "even"] | None = None,
         uplink: Any = None,
         keys: Labels | None = None,
     ) -> "Exchange":
@@ -84,8 +86,11 @@ class Exchange:
             partition: Who holds which sample now.
             clusters: The cluster of each sample of the dataset.
             transition: ``transition[d][k][j]`` is the fraction of client ``d``'s cluster ``k``
-                that goes to client ``j``, rounded down. A row sums to at most 1, and what is not
-                sent stays. ``transition[d][k][d]`` moves nothing: it sizes the :meth:`pool`.
+                that goes to client ``j``. A row sums to at most 1, and what is not sent stays.
+                ``transition[d][k][d]`` moves nothing: it sizes the :meth:`pool`.
+            rounding: ``"floor"`` rounds each count down. ``"even"`` rounds it up or down, so that
+                every client sends, and the pool gets, its total within one sample. The default is
+                ``"floor"``, with a warning if that loses over half of what was asked.
             uplink: Each client's seconds a sample; 1 by default.
             keys: The clusters in the order that numbers them. Needed if one has no member.
 
@@ -96,7 +101,7 @@ class Exchange:
             ([[0, 1, 0, 2]], [2])
         """
         holdings = Holdings.of(partition, clusters, keys)
-        moves, offers = transition_moves(transition, holdings)
+        moves, offers = transition_moves(transition, holdings, as_rounding(rounding))
         return exchange_of(holdings, moves, uplink, offers=offers, cls=cls)
 
     @property
@@ -124,7 +129,9 @@ class Exchange:
         """For a planned exchange, a skew that no plan within the same limits gets below."""
         return None if self._notes is None else self._notes.skew_bound
 
-    def apply(self, *, seed: int | None = None, copy: bool = False, features: Any = None) -> Partition:
+    def apply(
+        self, *, seed: int | None = None, copy: bool = False, features: Any = None
+    ) -> Partition:
         """Return the partition after the exchange.
 
         A client has its unsent samples in their order, then arrivals by sender, then by cluster.

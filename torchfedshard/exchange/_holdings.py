@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arguments import as_weights
-from torchfedshard._core.arrays import Array, FloatArray
+from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard._core.grouping import Encoding, code_type, encode
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard.partition._cells import Cells
@@ -51,6 +51,12 @@ class Holdings:
     @property
     def num_clusters(self) -> int:
         return len(self.keys)
+
+
+def cells_of(table: IntArray) -> Cells:
+    """Return the sparse form of a clients x clusters table."""
+    client, cluster = np.nonzero(table)
+    return Cells(table.shape, client, cluster, table[client, cluster])
 
 
 def as_private_mask(private: Any, num_samples: int) -> Array:

@@ -53,9 +53,9 @@ def _rows(features: Array, samples: IntArray) -> FloatArray:
 
 def _standardized(points: Array) -> Array:
     """Centre the points, and scale them so that no squared distance overflows or vanishes."""
-    points = points - points.mean(axis=0)
-    points /= max(points.max(), -points.min()) or 1
-    return points
+    centred: Array = points - points.mean(axis=0)
+    centred /= max(centred.max(), -centred.min()) or 1
+    return centred
 
 
 def _principal_axes(rows: FloatArray) -> Array:
@@ -66,11 +66,11 @@ def _principal_axes(rows: FloatArray) -> Array:
     return axes
 
 
-def _medoids(points: Array, count: int, key: int) -> Any:
+def _medoids(points: Array, count: int, key: int) -> IntArray:
     if count == len(points):
         return np.arange(count)
     if count == 1:
-        return _squared_distances(points, points.mean(axis=0)).argmin(keepdims=True)
+        return np.array([_squared_distances(points, points.mean(axis=0)).argmin()])
     num_centres = count if count <= _MAX_CENTRES else min(round(count**0.5), _MAX_CENTRES)
     groups = _groups(_standardized(points), num_centres, key)
     largest = max(range(len(groups)), key=lambda number: len(groups[number]))

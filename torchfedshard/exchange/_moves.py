@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from torchfedshard._core.arguments import as_weights
+from torchfedshard._core.arguments import as_floats
 from torchfedshard._core.arrays import IntArray, sums_by, to_numpy
 from torchfedshard.exchange._holdings import Holdings
-
-ROW_SUM_TOLERANCE = 1e-6
+from torchfedshard.exchange._transition import SenderRows, even_totals, warn_if_most_is_lost
 
 
 def checked_moves(moves: Any, holdings: Holdings) -> IntArray:
@@ -28,44 +27,41 @@ def checked_moves(moves: Any, holdings: Holdings) -> IntArray:
             row = int(invalid.argmax())
             raise ValueError(f"moves[{row}] = {rows[row].tolist()} {problem}")
 
-    rows = rows[count > 0]
-    if len(rows):
-        rows = rows[np.lexsort(rows.T[2::-1])]
-        starts = np.flatnonzero(np.append(True, (rows[1:, :3] != rows[:-1, :3]).any(axis=1)))
-        rows = np.column_stack([rows[starts, :3], np.add.reduceat(rows[:, 3], starts)])
-        _refuse_overdraft(rows, holdings)
+    rows = merged(rows[count > 0])
+    _refuse_overdraft(rows, holdings)
     return rows
 
 
-def transition_moves(transition: Any, holdings: Holdings) -> tuple[IntArray, IntArray]:
-    """Return the moves, and the pool's offers as rows of (client, client, cluster, count)."""
+def merged(moves: IntArray) -> IntArray:
+    """Sort the rows, and add up those of the same route and cluster."""
+    if len(moves) == 0:
+        return moves
+    moves = moves[np.lexsort(moves.T[2::-1])]
+    starts = np.flatnonzero(np.append(True, (moves[1:, :3] != moves[:-1, :3]).any(axis=1)))
+    return np.column_stack([moves[starts, :3], np.add.reduceat(moves[:, 3], starts)])
+
+
+def transition_moves(
+    transition: Any, holdings: Holdings, rounding: str | None = "floor"
+) -> tuple[IntArray, IntArray]:
+    """Return the moves, and the pool's offers as rows of (client, client, cluster, count).
+
+    A ``rounding`` of ``None`` is "floor" with a warning if that loses most of what was asked.
+    """
     clients = holdings.num_clients
     shape = (clients, holdings.num_clusters, clients)
     meaning = "senders x clusters x receivers; pass keys= if a cluster has no member"
-    fractions = as_weights(transition, "transition", shape, meaning)
-    overfull = fractions.sum(axis=2) > 1 + ROW_SUM_TOLERANCE
-    if overfull.any():
-        d, k = np.argwhere(overfull)[0]
-        raise ValueError(
-            f"transition[{d}][{k}] sums to {fractions[d, k].sum()}: client {d} cannot give away "
-            f"more than all of its cluster {k}; scale the row to a sum of at most 1"
-        )
-
-    held = holdings.held.dense()
-    counts = np.floor(fractions * held[:, :, None]).astype(np.int64)
-    everyone = np.arange(clients)
-    offered = counts[everyone, :, everyone]
-    counts[everyone, :, everyone] = 0
-    cut = np.minimum(np.cumsum(counts, axis=2), held[:, :, None])
-    offered = np.minimum(offered, held - cut[:, :, -1])
-
-    sent = np.diff(cut, axis=2, prepend=0).transpose(0, 2, 1)
-    routes = np.nonzero(sent)
-    client, cluster = np.nonzero(offered)
-    return (
-        np.column_stack([*routes, sent[routes]]),
-        np.column_stack([client, client, cluster, offered[client, cluster]]),
-    )
+    fractions, held = as_floats(transition, "transition", shape, meaning), holdings.held.dense()
+    senders = [SenderRows.of(d, fractions[d], held[d], clients) for d in range(clients)]
+    asked = np.array([rows.asked() for rows in senders])
+    if rounding == "even":
+        parts = list(map(SenderRows.rounded_to, senders, even_totals(asked)))
+    else:
+        parts = [rows.rounded_down() for rows in senders]
+    moves, offers = map(np.concatenate, zip(*parts, strict=True))
+    if rounding is None:
+        warn_if_most_is_lost(asked, moves[:, 3].sum(), offers[:, 3].sum(), stacklevel=3)
+    return moves, offers
 
 
 def _as_rows(moves: Any) -> IntArray:

@@ -11,8 +11,9 @@ import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
-from torchfedshard.exchange._planner.even_table import even_counts, rounded_even_table
+from torchfedshard.exchange._planner.even_table import rounded_even_table
 from torchfedshard.exchange._planner.rebalance import level_rows, push_cycles, share_out
+from torchfedshard.exchange._planner.tables import even_counts
 
 _GRADES = 12
 """In how many steps the moves that mend only part of a sample are let in."""

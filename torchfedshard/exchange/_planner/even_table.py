@@ -1,4 +1,4 @@
-"""The table in which every client has the overall mix, exactly and in whole samples."""
+"""The table of whole samples that is nearest to giving every client the overall mix."""
 
 import numpy as np
 
@@ -10,19 +10,6 @@ _MOVE_COST = 1e-3
 """Rounding a cell towards what it holds saves a move, which is worth this much surplus."""
 _PRICING_WORK = 4 * 10**7
 """How many cells the rounds of pricing visit in all."""
-
-
-def even_counts(held: IntArray) -> tuple[IntArray, FloatArray]:
-    """Return the whole and the fractional part of what each cell would hold at a skew of 0."""
-    total = max(int(held.sum()), 1)
-    whole, remainder = np.divmod(np.outer(held.sum(axis=1), held.sum(axis=0)), total)
-    return whole, remainder / total
-
-
-def surplus(table: IntArray) -> float:
-    """Return the skew times the number of samples."""
-    whole, fraction = even_counts(table)
-    return float(np.maximum(table - whole - fraction, 0).sum())
 
 
 def rounded_even_table(held: IntArray, whole: IntArray, fraction: FloatArray) -> IntArray:

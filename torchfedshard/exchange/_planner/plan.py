@@ -1,34 +1,24 @@
 """Chooses the moves that lower skew the most within limits."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.arrays import IntArray, sums_by
 from torchfedshard._core.labels import Labels
 from torchfedshard.exchange._exchange import Exchange, PlanNotes, exchange_of
-from torchfedshard.exchange._holdings import Holdings
+from torchfedshard.exchange._holdings import Holdings, cells_of
 from torchfedshard.exchange._planner.budget import changes_within
-from torchfedshard.exchange._planner.even_table import surplus
 from torchfedshard.exchange._planner.limits import Limits
+from torchfedshard.exchange._planner.tables import Plan, paired_off, surplus
+from torchfedshard.exchange._pool import as_pool_size, pool_offers
+from torchfedshard.partition._cells import Cells
 from torchfedshard.partition._partition import Partition
 
-MAX_CELLS = 20_000
-"""The most clients x clusters that the solver is given."""
-MAX_LINK_FLOWS = 50_000
-"""The most links x clusters that the solver is given."""
-
-_TINY_TABLE, _TINY_BUDGET = 50, 200
-"""Up to here one sample matters, so the solver checks a plan that falls short of the bound."""
+_SMALL_TABLE = 2_000
+"""Up to this many cells, the solver checks a budget's plan that falls short of the bound."""
 _ROUNDING = 1e-12
 """More than the relative error of a skew in floating point."""
-
-
-class _Plan(NamedTuple):
-    moves: IntArray
-    surplus: float
-    least_surplus: float
-    binding_limits: list[str]
 
 
 def plan_exchange(
@@ -40,6 +30,7 @@ def plan_exchange(
     uplink: Any = None,
     links: Any = None,
     private: Any = None,
+    pool_size: int = 0,
 ) -> Exchange:
     """Plan an exchange that lowers skew, meets every limit exactly and keeps every client's size.
 
@@ -55,10 +46,16 @@ def plan_exchange(
         uplink: Each client's seconds a sample; 1 by default.
         links: ``links[sender][receiver]`` allows that route. By default, all are allowed.
         private: A boolean mask of the samples that never leave their client.
+        pool_size: The size of :meth:`Exchange.pool`. It is even over the clusters, as far as they
+            have samples that are not private and do not move. It does not change the moves.
+
+    Returns:
+        The plan, as an exchange that has not been applied.
 
     Raises:
-        ValueError: With ``max_latency``, ``links`` or ``private``, there are more than 20,000
-            clients x clusters, or more than 50,000 links x clusters.
+        ValueError: There are more than 100 million clients x clusters; with ``max_latency``,
+            ``links`` or ``private``, more than 20,000, or more than 50,000 links x clusters. Or
+            too few samples are left for the pool.
 
     Example:
         >>> labels = [0] * 6 + [1] * 6
@@ -74,16 +71,10 @@ def plan_exchange(
           binding limit  max_moves
     """
     holdings = Holdings.of(partition, clusters, private=private)
-    held = holdings.held.dense()
-    moves, notes = plan_moves(
-        held,
-        held if private is None else holdings.movable.dense(),
-        max_moves=max_moves,
-        max_latency=max_latency,
-        uplink=uplink,
-        links=links,
-    )
-    return exchange_of(holdings, moves, uplink, notes=notes)
+    pool_size = as_pool_size(pool_size, int(holdings.movable.count.sum()))
+    moves, notes = _plan(holdings.held, holdings.movable, max_moves, max_latency, uplink, links)
+    offers = pool_offers(holdings.movable, moves, pool_size) if pool_size else None
+    return exchange_of(holdings, moves, uplink, offers=offers, notes=notes)
 
 
 def plan_moves(
@@ -96,73 +87,46 @@ def plan_moves(
     links: Any = None,
 ) -> tuple[IntArray, PlanNotes]:
     """Plan from clients x clusters tables alone. The limits are the user's own, unchecked."""
-    limits = Limits.of(movable, max_moves, max_latency, uplink, links)
-    no_moves, before = np.empty((0, 4), dtype=np.int64), surplus(held)
-    if before == 0:
+    return _plan(cells_of(held), cells_of(movable), max_moves, max_latency, uplink, links)
+
+
+def _plan(
+    held: Cells, movable: Cells, max_moves: Any, max_latency: Any, uplink: Any, links: Any
+) -> tuple[IntArray, PlanNotes]:
+    total = int(held.count.sum())
+    sendable = sums_by(movable.client, movable.count, held.shape[0])
+    limits = Limits.of(total, sendable, max_moves, max_latency, uplink, links)
+    no_moves = np.empty((0, 4), dtype=np.int64)
+    if held.skew() == 0:
         return no_moves, PlanNotes(0.0, "none")
-    if limits.max_sent is None and limits.routes is None and np.array_equal(held, movable):
-        plan = _budgeted(held, limits, before)
+    limits.check_size(*held.shape)
+
+    table = held.dense()
+    before = surplus(table)
+    if limits.needs_solver:
+        plan = _solved(table, movable.dense(), limits)
     else:
-        plan = _solved(held, movable, limits)
+        plan = _budgeted(table, limits, before)
     # Making the moves whole can cost all that they gained.
     moves = plan.moves if plan.surplus < before * (1 - _ROUNDING) else no_moves
-    bound = min(plan.least_surplus, plan.surplus, before) / int(held.sum()) * (1 - _ROUNDING)
+    bound = min(plan.least_surplus, plan.surplus, before) / total * (1 - _ROUNDING)
     return moves, PlanNotes(bound, ", ".join(plan.binding_limits) or "none")
 
 
-def _budgeted(held: IntArray, limits: Limits, before: float) -> _Plan:
+def _budgeted(held: IntArray, limits: Limits, before: float) -> Plan:
     budget = limits.max_moves
     changes, is_cut_short = changes_within(held, budget)
     # A move mends at most one sample of surplus, and fractions of samples always reach that.
     least = 0.0 if budget is None else max(before - budget, 0.0)
-    moves, after = _paired_off(changes), surplus(held + changes)
-    is_tiny = budget is not None and 2 <= budget <= _TINY_BUDGET and held.size <= _TINY_TABLE
-    if is_tiny and is_cut_short and after > least + 1e-6:
-        searched = _solved(held, held, limits)
+    moves, after = paired_off(changes), surplus(held + changes)
+    if held.size <= _SMALL_TABLE and is_cut_short and after > least + 1e-6:
+        searched = _solved(held, held, limits, least)
         if searched.surplus < after - 1e-6:
             moves, after = searched.moves, searched.surplus
-    return _Plan(moves, after, least, ["max_moves"] if is_cut_short else [])
+    return Plan(moves, after, least, ["max_moves"] if is_cut_short else [])
 
 
-def _solved(held: IntArray, movable: IntArray, limits: Limits) -> _Plan:
-    _refuse_too_large(held, limits)
-    from torchfedshard.exchange._planner.linear_program import solve  # It imports SciPy.
+def _solved(held: IntArray, movable: IntArray, limits: Limits, least: float | None = None) -> Plan:
+    from torchfedshard.exchange._planner.search import search  # It imports SciPy.
 
-    flows, changes, least, binding_limits = solve(held, movable, limits)
-    if limits.routes is None:
-        moves = _paired_off(changes)
-    else:
-        route, cluster = np.nonzero(flows)
-        moves = np.column_stack([limits.routes[route], cluster, flows[route, cluster]])
-    return _Plan(moves, surplus(held + changes), least, binding_limits)
-
-
-def _refuse_too_large(held: IntArray, limits: Limits) -> None:
-    num_clients, num_clusters = held.shape
-    if held.size > MAX_CELLS:
-        raise ValueError(
-            f"max_latency, links and private can be planned for at most {MAX_CELLS:,} clients x "
-            f"clusters, not {num_clients:,} x {num_clusters:,}; pass max_moves alone, use fewer "
-            "clusters, or plan groups of clients apart, such as partition[:100]"
-        )
-    if limits.routes is not None and len(limits.routes) * num_clusters > MAX_LINK_FLOWS:
-        raise ValueError(
-            f"links can be planned for at most {MAX_LINK_FLOWS:,} links x clusters, not "
-            f"{len(limits.routes):,} x {num_clusters:,}; allow fewer links, or use fewer clusters"
-        )
-
-
-def _paired_off(changes: IntArray) -> IntArray:
-    """Return sorted moves that carry each cluster from the cells that lose to those that gain."""
-    num_clients = len(changes)
-    by_cluster = changes.T.ravel()
-    losing, gaining = np.flatnonzero(by_cluster < 0), np.flatnonzero(by_cluster > 0)
-    # With all moving samples in one line, a move ends wherever a sender's or receiver's run does.
-    sent, received = np.cumsum(-by_cluster[losing]), np.cumsum(by_cluster[gaining])
-    ends = np.sort(np.concatenate([sent, received]))
-    counts = np.diff(ends, prepend=0)
-    ends, counts = ends[counts > 0], counts[counts > 0]
-    cluster, sender = np.divmod(losing[np.searchsorted(sent, ends)], num_clients)
-    receiver = gaining[np.searchsorted(received, ends)] % num_clients
-    order = np.argsort(sender * num_clients + receiver, kind="stable")
-    return np.column_stack([sender, receiver, cluster, counts])[order]
+    return search(held, movable, limits, least)

@@ -11,9 +11,19 @@ import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray
 
+_MAX_ROWS_BY_PATHS = 16
+"""Paths spread a shift more evenly than a maximum flow does, but they grow with rows squared."""
+
 
 def level_rows(table: Array, lower: Array, upper: Array, excess: IntArray) -> None:
     """Shift each row's ``excess`` to rows that are short, as far as the bounds allow. In place."""
+    if len(table) > _MAX_ROWS_BY_PATHS and excess.any():
+        from torchfedshard.exchange._planner.max_flow import levelling_changes  # It imports SciPy.
+
+        changes = levelling_changes(table - lower, upper - table, excess)
+        table += changes
+        excess += changes.sum(axis=1)
+        return
     while excess.any():
         arcs = _arcs(table, lower, upper)
         is_open = np.ones(len(table), dtype=np.bool_)

@@ -1,0 +1,76 @@
+"""The flows of samples that a plan may have, and the limits on them, as sparse matrices.
+
+With links there is a flow for each route and cluster. Without, there are two for each cell, what
+leaves and what arrives, and routes are chosen later.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from torchfedshard._core.arrays import FloatArray, IntArray
+from torchfedshard.exchange._planner.limits import Limits
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Flows must meet ``balances @ flows == 0`` and ``capped @ flows <= caps``."""
+
+    moved: FloatArray
+    """1 for each flow that counts as a move."""
+    changes: Any
+    """Cells x flows."""
+    balances: Any
+    capped: Any
+    caps: IntArray
+    cap_names: Any
+    """The user's limit behind each cap, if any."""
+
+    @classmethod
+    def of(cls, held: IntArray, movable: IntArray, limits: Limits) -> "Network":
+        num_clients, num_clusters = held.shape
+        cells = np.arange(held.size).reshape(held.shape)
+        by_client = summing(np.repeat(np.arange(num_clients), num_clusters), num_clients)
+        if limits.routes is None:
+            leaving = sparse.eye(held.size, 2 * held.size, format="csr")
+            changes = sparse.eye(held.size, 2 * held.size, held.size, format="csr") - leaving
+            by_cluster = summing(cells.ravel() % num_clusters, num_clusters)
+            balances = sparse.vstack([by_client, by_cluster]) @ changes
+        else:
+            leaving, arriving = (summing(cells[end].ravel(), held.size) for end in limits.routes.T)
+            changes = arriving - leaving
+            balances = by_client @ changes
+
+        moved = leaving.T @ np.ones(held.size)
+        rows: list[tuple[Any, Any, Any]] = []
+        if limits.max_moves is not None:
+            rows.append((sparse.csr_matrix(moved), [limits.max_moves], ["max_moves"]))
+        if limits.max_sent is not None:
+            names = np.where(limits.max_sent < movable.sum(axis=1), "max_latency", "")
+            rows.append((by_client @ leaving, limits.max_sent, names))
+        rows.append((leaving, movable.ravel(), np.where(movable < held, "private", "").ravel()))
+        capped, caps, cap_names = zip(*rows, strict=True)
+        return cls(
+            moved,
+            changes,
+            balances,
+            sparse.vstack(capped, format="csr"),
+            np.concatenate(caps),
+            np.concatenate(cap_names),
+        )
+
+    @property
+    def num_flows(self) -> int:
+        return len(self.moved)
+
+    def allows(self, flows: IntArray) -> bool:
+        within = (self.capped @ flows <= self.caps).all() and (flows >= 0).all()
+        return bool(within and not (self.balances @ flows).any())
+
+
+def summing(groups: IntArray, num_groups: int) -> Any:
+    """Return the matrix that sums a vector's entries by group."""
+    entries = np.ones(len(groups)), (groups, np.arange(len(groups)))
+    return sparse.csr_matrix(entries, shape=(num_groups, len(groups)))

@@ -1,0 +1,135 @@
+"""Turns fractions into whole moves, and offers to the pool.
+
+A sender's part needs only its own clusters x receivers rows, so a silo can work it out alone.
+Senders are tied by two numbers each: see :func:`even_totals`.
+"""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchfedshard import _native
+from torchfedshard._core.arguments import as_choice, as_weights
+from torchfedshard._core.arrays import Array, FloatArray, IntArray
+from torchfedshard._core.seeds import derive_key
+
+ROW_SUM_TOLERANCE = 1e-6
+
+_SAMPLE = 2**30
+"""Exact amounts are integers in this unit, so that their sums are the same on every platform."""
+_ROUND_UP = 2**29 + 1_234_567
+"""About half a sample, but no round number, which the error of a float could tip either way."""
+
+
+def as_rounding(rounding: Any) -> str | None:
+    return None if rounding is None else as_choice(rounding, "rounding", ("floor", "even"))
+
+
+@dataclass(frozen=True, eq=False)
+class SenderRows:
+    """One client's part of a transition. Column ``sender`` sizes its offers to the pool."""
+
+    sender: int
+    fractions: FloatArray
+    """Clusters x receivers."""
+    held: IntArray
+
+    @classmethod
+    def of(cls, sender: int, fractions: Any, held: IntArray, num_clients: int) -> "SenderRows":
+        name = f"transition[{sender}]"
+        meaning = "clusters x receivers; pass keys= if a cluster has no member"
+        fractions = as_weights(fractions, name, (len(held), num_clients), meaning)
+        for k in np.flatnonzero(fractions.sum(axis=1) > 1 + ROW_SUM_TOLERANCE)[:1]:
+            raise ValueError(
+                f"{name}[{k}] sums to {fractions[k].sum()}: client {sender} cannot give away "
+                f"more than all of its cluster {k}; scale the row to a sum of at most 1"
+            )
+        return cls(sender, fractions, held)
+
+    def asked(self) -> IntArray:
+        """Return the exact amounts to send and to offer, for :func:`even_totals`."""
+        return np.array([part.sum() for part in self._amounts(_SAMPLE, np.rint)])
+
+    def rounded_down(self) -> tuple[IntArray, IntArray]:
+        """Return the moves, and the offers as rows of (sender, sender, cluster, count)."""
+        return self._as_rows(*self._amounts(1, np.floor))
+
+    def rounded_to(self, totals: IntArray) -> tuple[IntArray, IntArray]:
+        """Like :meth:`rounded_down`, to meet this sender's row of :func:`even_totals`."""
+        sent, offered = self._amounts(_SAMPLE, np.rint)
+        leaving = sent.sum(axis=1)
+        keys = [derive_key(0, "even rounding", self.sender, step) for step in range(4)]
+
+        # A tight cluster lacks the samples to round up both what leaves and what is offered. With
+        # no more than their share of the offers, enough of them can still round up what leaves.
+        is_tight = -(-leaving // _SAMPLE) - (-offered // _SAMPLE) > self.held
+        tight, loose = offered * is_tight, offered * ~is_tight
+        most_loose = (-(-loose // _SAMPLE)).sum()
+        tight_total = np.clip(
+            (tight.sum() + _ROUND_UP) // _SAMPLE,
+            totals[1] - most_loose,
+            totals[1] - (loose // _SAMPLE).sum(),
+        )
+        offers = _rounded(tight, tight_total, keys[0])
+        offers += _rounded(loose, totals[1] - tight_total, keys[1])
+        leaving = np.minimum(leaving, (self.held - offers) * _SAMPLE)
+        by_cluster = _rounded(leaving, totals[0], keys[2])
+        return self._as_rows(_rounded(sent, by_cluster, keys[3]), offers)
+
+    def _amounts(self, unit: int, rounding: np.ufunc) -> tuple[IntArray, IntArray]:
+        """Return what is sent and offered. In a row just over 1, the last are cut short."""
+        held = self.held * unit
+        amounts = rounding(self.fractions * held[:, None]).astype(np.int64)
+        offered = amounts[:, self.sender].copy()
+        amounts[:, self.sender] = 0
+        ends = np.minimum(np.cumsum(amounts, axis=1), held[:, None])
+        return np.diff(ends, axis=1, prepend=0), np.minimum(offered, held - ends[:, -1])
+
+    def _as_rows(self, sent: IntArray, offered: IntArray) -> tuple[IntArray, IntArray]:
+        receiver, cluster = np.nonzero(sent.T)
+        moves = [np.full_like(cluster, self.sender), receiver, cluster, sent[cluster, receiver]]
+        cluster = np.flatnonzero(offered)
+        client = np.full_like(cluster, self.sender)
+        return np.column_stack(moves), np.column_stack([client, client, cluster, offered[cluster]])
+
+
+def even_totals(asked: IntArray) -> IntArray:
+    """Return how many samples each client sends and offers, from the ``asked()`` of all in turn.
+
+    Each is within one sample of what was asked, and so are their sums.
+    """
+    return np.diff((np.cumsum(asked, axis=0) + _ROUND_UP) // _SAMPLE, axis=0, prepend=0)
+
+
+def warn_if_most_is_lost(asked: IntArray, num_moved: int, pool_size: int, stacklevel: int) -> None:
+    """``asked`` is as for :func:`even_totals`; the two counts are of all clients, rounded down."""
+    losses = [
+        f"{verb} {kept:,} of the {wanted:,} samples"
+        for verb, kept, wanted in zip(
+            ("moves", "pools"), (num_moved, pool_size), even_totals(asked).sum(axis=0), strict=True
+        )
+        if 2 * kept < wanted
+    ]
+    if losses:
+        warnings.warn(
+            f"transition {' and '.join(losses)} that its fractions ask for, as each count is "
+            'rounded down; pass rounding="even" to keep the totals, or rounding="floor" if this '
+            "is meant",
+            stacklevel=stacklevel + 1,
+        )
+
+
+def _rounded(amounts: IntArray, totals: Any, key: int) -> IntArray:
+    """Round amounts up or down so that each row has its total, or as near as that allows.
+
+    An amount's chance of going up is about its fractional part (Pareto sampling, Rosén 1997).
+    """
+    counts, parts = np.divmod(amounts, _SAMPLE)
+    draws = _native.uniforms(amounts.size, key).reshape(amounts.shape)
+    odds: Array = np.where(parts > 0, parts / (_SAMPLE - parts) * (1 - draws) / draws, -1)
+    places = np.argsort(np.argsort(-odds, kind="stable"))
+    num_up = np.expand_dims(totals - counts.sum(axis=-1), -1)
+    rounded: IntArray = counts + ((places < num_up) & (parts > 0))
+    return rounded
