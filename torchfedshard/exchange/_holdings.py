@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arguments import as_weights
-from torchfedshard._core.arrays import Array, FloatArray
+from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard._core.grouping import Encoding, code_type, encode
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard.partition._cells import Cells
@@ -21,6 +21,8 @@ class Holdings:
     movable: Cells
     movable_codes: Array
     """The cluster of each client's members in turn. A private member has ``len(keys)``."""
+    num_samples: int | None = None
+    """The length of the dataset. Pickles of version 0.1.0 lack it."""
 
     @classmethod
     def of(
@@ -33,14 +35,14 @@ class Holdings:
         member_codes = at_members(partition, codes, "clusters")
         held = Cells.tally(member_codes, partition.offsets, len(found))
         if private is None:
-            return cls(partition, found, held, held, member_codes)
+            return cls(partition, found, held, held, member_codes, len(codes))
 
         mask = as_private_mask(private, len(codes)).view(np.uint8)
         member_codes[at_members(partition, mask, "private") != 0] = len(found)
         cells = Cells.tally(member_codes, partition.offsets, len(found) + 1)
         free = cells.code < len(found)
         movable = Cells(held.shape, cells.client[free], cells.code[free], cells.count[free])
-        return cls(partition, found, held, movable, member_codes)
+        return cls(partition, found, held, movable, member_codes, len(codes))
 
     @property
     def num_clients(self) -> int:
@@ -49,6 +51,12 @@ class Holdings:
     @property
     def num_clusters(self) -> int:
         return len(self.keys)
+
+
+def cells_of(table: IntArray) -> Cells:
+    """Return the sparse form of a clients x clusters table."""
+    client, cluster = np.nonzero(table)
+    return Cells(table.shape, client, cluster, table[client, cluster])
 
 
 def as_private_mask(private: Any, num_samples: int) -> Array:
