@@ -4,6 +4,7 @@
 
 Each rank is a silo with only some of the digits. The clusters are k-means ids, not labels.
 Each silo writes the names and receivers of the samples that left it to LEDGERS/sent-RANK.csv.
+The receiver "pool" stands for all silos.
 """
 
 import argparse
@@ -40,7 +41,7 @@ def common_clusters(images: torch.Tensor) -> np.ndarray:
     return kmeans.fit(centres.numpy()).predict(images.numpy())
 
 
-def write_ledger(path: Path, names: list[str], sent: np.ndarray) -> None:
+def write_ledger(path: Path, names: list[str], sent: list) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8-sig") as file:
         writer = csv.writer(file)
@@ -68,13 +69,16 @@ def train(rounds: int, send: float, offer: float, ledgers: Path) -> None:
         tfs.ArrayDataset((images, labels)),
         common_clusters(images),
         transition=transition,
+        rounding="even",
+        features=images,
         keys=range(NUM_CLUSTERS),
         seed=0,
     )
-    write_ledger(ledgers / f"sent-{rank}.csv", names, dataset.sent)
-    # The pool holds positions in this rank's dataset. Sharing those samples is up to us.
-    offered = [dataset[position][0][None] for position in dataset.pool]
-    pool = gather(torch.cat([images[:0], *offered]))
+    # Every silo gets the whole pool. The exchange's own ledger does not list those samples.
+    pool = dataset.gather_pool()
+    pooled = [(position, "pool") for position in dataset.origin[dataset.pool, 1]]
+    write_ledger(ledgers / f"sent-{rank}.csv", names, [*dataset.sent, *pooled])
+    pool_batches = [inputs for inputs, _ in torch.utils.data.DataLoader(pool, 128)]
     if rank == 0:
         arrived = (dataset.origin[:, 0] != rank).sum()
         print(f"{arrived} samples arrived on rank 0; the pool has {len(pool)}")
@@ -96,11 +100,12 @@ def train(rounds: int, send: float, offer: float, ledgers: Path) -> None:
         for inputs, targets in loader:
             step(inputs, targets)
         with torch.no_grad():  # Average the silos' predictions on the pool, and their weights.
-            logits = model(pool)
-            for tensor in (logits, *model.parameters()):
+            logits = [model(inputs) for inputs in pool_batches]
+            for tensor in (*logits, *model.parameters()):
                 dist.all_reduce(tensor.mul_(weight))
-        if len(pool):  # Distil those predictions into the average model, alike on all ranks.
-            step(pool, logits.softmax(1))
+        # Distil those predictions into the average model, alike on all ranks.
+        for inputs, predicted in zip(pool_batches, logits, strict=True):
+            step(inputs, predicted.softmax(1))
 
     if rank == 0:
         accuracy = (model(test_images).argmax(1) == test_labels).float().mean()

@@ -18,14 +18,16 @@ def test_samples_arrive_and_the_model_learns_all_digits(torchrun, repository, tm
     job = torchrun(2, repository / "examples/silos.py", "--ledgers", tmp_path)
     *_, counts, last = job.stdout.splitlines()
     arrived, _, pooled = map(int, re.findall(r"\d+", counts))
-    # Of 1,347 samples, a tenth of one half and a twentieth of all, rounded down in each cluster.
-    assert 57 <= arrived <= 67
-    assert 47 <= pooled <= 67
+    # Of 1,347 samples, a tenth of one half and a twentieth of all.
+    assert arrived in (67, 68)
+    assert pooled == 67
     assert re.fullmatch(r"test accuracy 0\.\d{3}", last)
     assert float(last.split()[-1]) > 0.9
 
     first, second = (rows_of(tmp_path / f"sent-{rank}.csv") for rank in range(2))
-    assert ({to for _, to in first}, [to for _, to in second]) == ({"1"}, ["0"] * arrived)
+    assert {to for _, to in first} == {"1", "pool"}
+    assert [to for _, to in second if to != "pool"] == ["0"] * arrived
+    assert sum(to == "pool" for _, to in first + second) == pooled
     names = {name for name, _ in first + second if re.fullmatch(r"'\d{4}", name)}
     assert len(names) == len(first) + len(second)
 

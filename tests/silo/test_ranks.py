@@ -35,11 +35,11 @@ def run_checks(torchrun, jobs, tmp_path):
 
 
 def test_results_and_reading_on_two_ranks(run_checks):
-    run_checks(2, "results", "reading", "privacy")
+    run_checks(2, "results", "reading", "privacy", "pool")
 
 
 def test_results_and_faults_on_three_ranks(run_checks, tmp_path):
-    modules = "results", "privacy", "identity", "faults"
+    modules = "results", "privacy", "identity", "pool", "faults"
     run_checks(3, *modules, killed=[("check_a_rank_killed_in_mid_transfer", 1)])
 
     killed = tmp_path / "check_a_rank_killed_in_mid_transfer/1"

@@ -1,23 +1,25 @@
 """What a rank holds after an exchange."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch.distributed as dist
 from torch.utils.data import Dataset
 
-from torchfedshard._core.arguments import as_int, check_map_style
-from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
+from torchfedshard._core.arguments import check_map_style
+from torchfedshard._core.arrays import Array, IntArray, read_only
 from torchfedshard._core.lazy import lazy_property
-from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error
 from torchfedshard.sampling._local import LocalData, local_data
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._encoding.keys import keys_from_json
+from torchfedshard.silo._gather_pool import gather_pool
 from torchfedshard.silo._row_samples import RowSamples
+from torchfedshard.silo._sample_dataset import SampleDataset
 from torchfedshard.silo._storage.reading import StoredFiles
 
 
-class ExchangedDataset(Dataset[Any]):
+class ExchangedDataset(SampleDataset):
     """The samples that stayed on this rank, then those that arrived.
 
     Get one from :func:`exchange_samples` or :func:`open_store`. It is this rank's alone: read it
@@ -79,21 +81,32 @@ class ExchangedDataset(Dataset[Any]):
         """The length of the result on each rank of the group."""
         return read_only(np.array(self._description["sizes"], np.int64))
 
-    def __len__(self) -> int:
-        return self._size
+    def gather_pool(self, *, group: "dist.ProcessGroup | None" = None) -> Dataset[Any]:
+        """Send this rank's :attr:`pool` to all ranks, and return the whole pool. A collective.
 
-    def __getitem__(self, index: int) -> Any:
-        index = as_int(index, "index", minimum=-MAX_INDEX)
-        if not -self._size <= index < self._size:
-            raise outside_error(np.array([index]), self._size)
-        return self._samples.read(index % self._size)
+        Whole samples leave their rank, labels included and unencrypted. They are not listed in
+        :attr:`sent`, and neither ``approve`` nor ``links`` applies. If one rank fails, all raise.
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return self._samples.read_many(self._positions(indices)) if len(indices) else []
+        Args:
+            group: The one that :func:`exchange_samples` was given; by default all ranks.
 
-    def __iter__(self) -> Iterator[Any]:
-        # Python's default would take an IndexError inside the source for the end.
-        return map(self._samples.read, range(self._size))
+        Returns:
+            A map-style dataset in memory, in the order of :meth:`Exchange.pool`: by rank, then by
+            cluster. Every rank has the same one, so a sampler splits it among the ranks.
+
+        Raises:
+            ValueError: If the ranks' results are of different exchanges or of another group, or a
+                rank has another's result.
+            TypeError: If a sample cannot travel.
+            RuntimeError: If reading a sample fails, data is damaged on the way, or a rank is lost.
+
+        Example:
+            >>> from torchfedshard import exchange_samples
+            >>> result = exchange_samples(["ant", "bee", "cat", "dog"], [6, 6, 4, 4], pool_size=2)
+            >>> list(result.gather_pool())
+            ['cat', 'ant']
+        """
+        return gather_pool(self._samples, self.pool, self._description, group)
 
     def __repr__(self) -> str:
         own = len(self._samples.kept)
@@ -114,8 +127,8 @@ class ExchangedDataset(Dataset[Any]):
     def __setstate__(self, state: tuple[Any, Mapping[str, Array], dict[str, Any]]) -> None:
         source, self._files, self._description = state
         kept, parts = self._table("kept"), self._description["parts"]
-        self._size: int = len(kept) + sum(parts)
-        self._samples: EncodedSamples | RowSamples = (
+        self._size = len(kept) + sum(parts)
+        self._samples = (
             EncodedSamples(source, kept, self._files, parts, self._table("lengths"))
             if self._description["layout"] is None
             else RowSamples(source, kept, self._files, sum(parts))
@@ -125,22 +138,8 @@ class ExchangedDataset(Dataset[Any]):
     def _clusters(self) -> Array:
         return read_only(keys_from_json(*self._description["keys"])[self._table("clusters")])
 
-    def _positions(self, indices: Any) -> IntArray:
-        positions = as_rows(indices)
-        if not -self._size <= positions.min() <= positions.max() < self._size:
-            raise outside_error(positions, self._size)
-        return positions % self._size
-
     def _table(self, name: str) -> IntArray:
         return read_only(self._files[name].view("<i8").astype(np.int64, copy=False))
-
-
-@batch_reader.register(ExchangedDataset)
-def _result_reader(result: ExchangedDataset) -> BatchReader | None:
-    samples = result._samples
-    if not isinstance(samples, RowSamples):
-        return None
-    return lambda rows: samples.read_batch(result._positions(rows)) if len(rows) else None
 
 
 @local_data.register(ExchangedDataset)

@@ -3,7 +3,7 @@
 import secrets
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch.distributed as dist
 
@@ -17,7 +17,7 @@ from torchfedshard.silo._local_plan import local_plan
 from torchfedshard.silo._request import Request
 from torchfedshard.silo._sample_transfer import SampleTransfer
 from torchfedshard.silo._storage.writing import DiskWriter, MemoryWriter, StoreWriter
-from torchfedshard.silo._transport.channel import Channel
+from torchfedshard.silo._transport.channel import CHUNK_BYTES, Channel
 
 
 def exchange_samples(
@@ -25,10 +25,13 @@ def exchange_samples(
     clusters: Labels,
     *,
     transition: Any = None,
+    rounding: Literal["floor", "even"] | None = None,
     max_moves: int | None = None,
     max_latency: float | None = None,
     uplink: Any = None,
     links: Any = None,
+    pool_size: int = 0,
+    features: Any = None,
     private: Any = None,
     approve: Callable[[IntArray], object] | None = None,
     ids: Any = None,
@@ -37,7 +40,7 @@ def exchange_samples(
     seed: int | None = None,
     store: PathLike | None = None,
     group: "dist.ProcessGroup | None" = None,
-    chunk_bytes: int = 2**23,
+    chunk_bytes: int = CHUNK_BYTES,
     progress: bool = True,
 ) -> ExchangedDataset:
     """Move samples between ranks that each have only their own data. A collective.
@@ -54,10 +57,16 @@ def exchange_samples(
         clusters: The cluster of each of its samples.
         transition: This rank's clusters x ranks fractions, as in :meth:`Exchange.from_transition`.
             Without it, the group's first rank plans as :func:`plan_exchange` does.
+        rounding: How ``transition`` becomes whole samples, as in :meth:`Exchange.from_transition`.
+            The default is ``"floor"``, with a warning if that loses over half of what was asked.
         max_moves: For the planner: how many samples may move in all.
         max_latency: For the planner: the seconds that the slowest sender may need.
         uplink: The seconds that each rank needs to send one sample; 1 by default.
         links: For the planner: ``links[sender][receiver]`` allows that route.
+        pool_size: For the planner: how many samples all ranks together offer to the pool. Only
+            :meth:`ExchangedDataset.gather_pool` sends them.
+        features: One row of numbers for each of this rank's samples. Those that leave a cluster
+            are then chosen to cover it, as in :meth:`Exchange.apply`. Features never travel.
         private: A boolean mask of this rank's samples that neither leave nor join its pool.
             Samples that an earlier exchange kept private stay so, also through ``Subset`` and
             ``ConcatDataset``. Behind any other wrapper, they must be marked here again.
@@ -67,7 +76,8 @@ def exchange_samples(
             name. They never travel. :func:`open_store` then needs the same ones.
         keys: The clusters in the order that numbers them; by default those of all ranks, sorted.
         copy: Senders keep what they send, too.
-        seed: Draws the samples that move. Without it, they are the first of their cluster.
+        seed: Draws the samples that move. Without it or ``features``, they are the first of their
+            cluster.
         store: A folder of this rank's own for the arrivals, which otherwise go to memory.
             :func:`open_store` reads it after a restart.
         group: The ranks that take part; by default all.
@@ -94,10 +104,13 @@ def exchange_samples(
     communicator = Communicator(group, "exchange_samples")
     arguments: dict[str, Any] = {
         "transition": transition,
+        "rounding": rounding,
         "max_moves": max_moves,
         "max_latency": max_latency,
         "uplink": uplink,
         "links": links,
+        "pool_size": pool_size,
+        "features": features,
         "private": private,
         "approve": approve,
         "ids": ids,

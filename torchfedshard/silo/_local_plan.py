@@ -6,10 +6,12 @@ import numpy as np
 
 from torchfedshard._core.arguments import as_floats
 from torchfedshard._core.arrays import Array, IntArray, sums_by
-from torchfedshard.exchange._exchange import exchange_of
-from torchfedshard.exchange._holdings import Holdings
-from torchfedshard.exchange._moves import transition_moves
+from torchfedshard._distributed.communicator import Communicator
+from torchfedshard.exchange._exchange import Exchange, exchange_of
+from torchfedshard.exchange._holdings import Holdings, cells_of
 from torchfedshard.exchange._planner.plan import plan_moves
+from torchfedshard.exchange._pool import as_pool_size, pool_offers
+from torchfedshard.exchange._transition import SenderRows, even_totals, warn_if_most_is_lost
 from torchfedshard.partition._partition import Partition, from_flat
 from torchfedshard.silo._request import Request
 from torchfedshard.silo._transport.channel import Channel
@@ -52,12 +54,13 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
         )
 
     if request.transition is None:
-        moves, offers = _planned(counts, request, channel), None
+        moves, offers = _planned(counts, request, channel)
+    else:
+        moves, offers = _from_transition(counts[0], request, communicator)
     with communicator.together():
-        if request.transition is not None:
-            moves, offers = _from_transition(request, holdings, counts[1], communicator.rank)
+        _refuse_overdraft(np.concatenate([moves, offers]), counts[1], holdings.keys)
         exchange = exchange_of(holdings, moves, request.uplink, offers=offers)
-        after = exchange.apply(seed=request.seed, copy=request.copy)
+        after = _applied(exchange, request)
         pool = exchange.pool(seed=request.seed)
         receivers = np.repeat(request.global_ranks, after.sizes)
         rows = np.column_stack([after.indices, receivers]).astype(np.int64, copy=False)
@@ -65,42 +68,76 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
         return LocalPlan(after, sent, pool, exchange.pool_latency, holdings.keys, codes)
 
 
-def _planned(counts: IntArray, request: Request, channel: Channel) -> IntArray:
-    """Return this rank's moves. Only the planner sees the counts and moves of the others."""
+def _planned(counts: IntArray, request: Request, channel: Channel) -> tuple[IntArray, IntArray]:
+    """Return this rank's moves and offers. Only the planner sees those of the others."""
     communicator = channel.communicator
-    to_planner = np.tile(np.arange(communicator.size) == _PLANNER, (communicator.size, 1))
-    tables = channel.send_tables(to_planner, {_PLANNER: counts})
-    moves_by_sender = {}
+    is_planner = communicator.rank == _PLANNER
+    tables = channel.send_tables({_PLANNER: counts}, range(communicator.size if is_planner else 0))
+    rows_by_sender = {}
     with communicator.together():
-        if communicator.rank == _PLANNER:
+        if is_planner:
             held, movable = np.stack([each.reshape(counts.shape) for each in tables.values()], 1)
-            moves, _ = plan_moves(
-                held,
-                movable,
-                max_moves=request.max_moves,
-                max_latency=request.max_latency,
-                uplink=request.uplink,
-                links=request.links,
-            )
-            moves_by_sender = {sender: moves[moves[:, 0] == sender] for sender in tables}
-    return channel.send_tables(to_planner.T, moves_by_sender)[_PLANNER].reshape(-1, 4)
+            rows = _moves_and_offers(held, movable, request)
+            rows_by_sender = {sender: rows[rows[:, 0] == sender] for sender in tables}
+    rows = channel.send_tables(rows_by_sender, [_PLANNER])[_PLANNER].reshape(-1, 4)
+    is_offer = rows[:, 0] == rows[:, 1]
+    return rows[~is_offer], rows[is_offer]
+
+
+def _moves_and_offers(held: IntArray, movable: IntArray, request: Request) -> IntArray:
+    pool_size = as_pool_size(request.pool_size, int(movable.sum()))
+    moves, _ = plan_moves(
+        held,
+        movable,
+        max_moves=request.max_moves,
+        max_latency=request.max_latency,
+        uplink=request.uplink,
+        links=request.links,
+    )
+    if not pool_size:
+        return moves
+    return np.concatenate([moves, pool_offers(cells_of(movable), moves, pool_size)])
 
 
 def _from_transition(
-    request: Request, holdings: Holdings, movable: IntArray, rank: int
+    held: IntArray, request: Request, communicator: Communicator
 ) -> tuple[IntArray, IntArray]:
-    shape = holdings.num_clusters, holdings.num_clients
+    """Return this rank's moves and offers. Of the other ranks, it needs only their totals."""
+    rank, size = communicator.rank, communicator.size
     meaning = "this rank's rows: the clusters of all ranks x ranks; pass keys= to list the clusters"
-    fractions = np.zeros((holdings.num_clients, *shape))
-    fractions[rank] = as_floats(request.transition, "transition", shape, meaning)
-    moves, offers = transition_moves(fractions, holdings)
+    with communicator.together():
+        fractions = as_floats(request.transition, "transition", (len(held), size), meaning)
+        rows = SenderRows.of(rank, fractions, held, size)
+        moves, offers = rows.rounded_down()
+        own_totals = [*rows.asked(), moves[:, 3].sum(), offers[:, 3].sum()]
+    if request.rounding == "floor":
+        return moves, offers
 
-    _, _, cluster, count = np.concatenate([moves, offers]).T
-    wanted = sums_by(cluster, count, holdings.num_clusters)
+    totals = communicator.swap_rows(np.full((size, len(own_totals)), own_totals, np.int64))
+    asked, (num_moved, pool_size) = totals[:, :2], totals[:, 2:].sum(axis=0)
+    with communicator.together():
+        if request.rounding == "even":
+            return rows.rounded_to(even_totals(asked)[rank])
+        warn_if_most_is_lost(asked, num_moved, pool_size, stacklevel=5)
+        return moves, offers
+
+
+def _refuse_overdraft(rows: IntArray, movable: IntArray, keys: Array) -> None:
+    wanted = sums_by(rows[:, 2], rows[:, 3], len(keys))
     for number in np.flatnonzero(wanted > movable)[:1]:
         raise ValueError(
             f"transition sends or offers {wanted[number]} samples of the cluster "
-            f"{holdings.keys.tolist()[number]!r}, but only {movable[number]} are not private; "
+            f"{keys.tolist()[number]!r}, but only {movable[number]} are not private; "
             "lower the fractions, which are of all that the rank holds"
         )
-    return moves, offers
+
+
+def _applied(exchange: Exchange, request: Request) -> Partition:
+    try:
+        return exchange.apply(seed=request.seed, copy=request.copy, features=request.features)
+    except ValueError as error:  # Its text tells of a sample's features, and would reach all ranks.
+        if request.features is None:
+            raise
+        raise ValueError(
+            "features must be finite for every sample that could leave; replace NaN and infinity"
+        ) from error

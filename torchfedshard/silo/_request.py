@@ -15,14 +15,16 @@ from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import as_labels
 from torchfedshard._core.seeds import as_seed
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
+from torchfedshard.exchange._features import as_features
 from torchfedshard.exchange._holdings import as_uplink
 from torchfedshard.exchange._planner.limits import as_links
+from torchfedshard.exchange._transition import as_rounding
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
 from torchfedshard.silo._digests import digest_of, digest_of_own_ids, digests_of_classes
 from torchfedshard.silo._encoding.keys import keys_to_json, union_of_keys
 from torchfedshard.silo._lineage import Lineage, lineage_of
 
-_PROTOCOL = 2
+_PROTOCOL = 3
 """Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
 
 
@@ -33,10 +35,13 @@ class Request:
     dataset: Any
     clusters: Array
     transition: Any
+    rounding: str | None
     max_moves: int | None
     max_latency: float | None
     uplink: FloatArray
     links: Array | None
+    pool_size: int
+    features: Array | None
     private: Any
     approve: Callable[[IntArray], object] | None
     ids: Any
@@ -61,19 +66,9 @@ class Request:
                 f"clusters has {len(self.clusters)} entries, but dataset has {len(self.dataset)} "
                 "samples; pass the clusters of this rank's own samples"
             )
-        for name in ("max_moves", "max_latency", "links"):
-            if self.transition is not None and getattr(self, name) is not None:
-                raise ValueError(
-                    f"{name} limits the planner, but transition already says what moves; pass "
-                    "one or the other"
-                )
-        if self.max_moves is not None:
-            self.max_moves = as_int(self.max_moves, "max_moves")
-        if self.max_latency is not None:
-            self.max_latency = as_number(self.max_latency, "max_latency", minimum=0)
-        self.uplink = as_uplink(self.uplink, num_ranks)
-        if self.links is not None:
-            self.links = as_links(self.links, num_ranks)
+        self._check_plan_options(num_ranks)
+        if self.features is not None:
+            self.features = _as_own_features(self.features, len(self.clusters))
         self.lineage = lineage_of(self.dataset, self.private, communicator.global_rank)
         if num_ranks > 1:
             _check_owner(self.lineage.results, communicator.global_rank)
@@ -91,11 +86,40 @@ class Request:
             self.store = as_path(self.store, "store").absolute()
         self.chunk_bytes = as_int(self.chunk_bytes, "chunk_bytes", minimum=1024)
 
+    def _check_plan_options(self, num_ranks: int) -> None:
+        self.rounding = as_rounding(self.rounding)
+        self.pool_size = as_int(self.pool_size, "pool_size")
+        if self.transition is None and self.rounding is not None:
+            raise ValueError(
+                f"rounding={self.rounding!r} rounds the fractions of a transition, but the planner "
+                "moves whole samples; pass transition, or leave rounding out"
+            )
+        if self.transition is not None and self.pool_size:
+            raise ValueError(
+                f"pool_size={self.pool_size} is for the planner, but with transition a rank's own "
+                "column sizes its pool; pass one or the other"
+            )
+        for name in ("max_moves", "max_latency", "links"):
+            if self.transition is not None and getattr(self, name) is not None:
+                raise ValueError(
+                    f"{name} limits the planner, but transition already says what moves; pass "
+                    "one or the other"
+                )
+        if self.max_moves is not None:
+            self.max_moves = as_int(self.max_moves, "max_moves")
+        if self.max_latency is not None:
+            self.max_latency = as_number(self.max_latency, "max_latency", minimum=0)
+        self.uplink = as_uplink(self.uplink, num_ranks)
+        if self.links is not None:
+            self.links = as_links(self.links, num_ranks)
+
     def announcement(self, global_rank: int) -> dict[str, Any]:
         """Return what the other ranks need to know, for :meth:`agree`."""
         common = {
             "the protocol of torchfedshard": _PROTOCOL,
             "transition": None if self.transition is None else "given",
+            "rounding": self.rounding,
+            "pool_size": self.pool_size,
             "max_moves": self.max_moves,
             "max_latency": self.max_latency,
             "uplink": _summary(self.uplink),
@@ -122,6 +146,16 @@ class Request:
         self.chunk_bytes = min(each["chunk"] for each in announcements)
         self.global_ranks = [each["global_rank"] for each in announcements]
         self.warnings += _class_warnings([each["classes"] for each in announcements])
+
+
+def _as_own_features(features: Any, num_samples: int) -> Array:
+    try:
+        return as_features(features, num_samples)
+    except Exception as error:  # Its text may quote a feature, and would reach all ranks.
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(
+            "features must be an array or tensor with one row of numbers for each of this rank's "
+            f"{num_samples} samples"
+        ) from error
 
 
 def _check_owner(results: list[ExchangedDataset], global_rank: int) -> None:

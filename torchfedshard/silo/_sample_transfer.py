@@ -41,10 +41,10 @@ class SampleTransfer:
         by_receiver = dict(enumerate(plan.after)) | {communicator.rank: self._staying[num_own:]}
         self._outgoing = {receiver: each for receiver, each in by_receiver.items() if len(each)}
 
-    def _announcement(self) -> dict[str, Any]:
+    def _announcement(self, num_arriving: int) -> dict[str, Any]:
         return {
-            "own": len(self._own),
-            "sent": [len(self._outgoing.get(rank, ())) for rank in range(self._communicator.size)],
+            "size": len(self._own) + num_arriving,
+            "num_sent": sum(map(len, self._outgoing.values())),
             "pool_seconds": self._plan.pool_seconds,
             "layout": self._samples.layout,
             "digest": self._digest(),
@@ -64,12 +64,11 @@ class SampleTransfer:
     def run(self, channel: Channel, writer: StoreWriter) -> dict[str, Any]:
         """Fill ``writer``, and return the description that goes with its files. A collective."""
         communicator, samples = self._communicator, self._samples
-        announcements = communicator.gather(self._announcement())
-        counts = np.array([each["sent"] for each in announcements], np.int64)
-        senders = sorted(
-            counts[:, communicator.rank].nonzero()[0].tolist(), key=lambda s: s != communicator.rank
-        )
-        parts = counts[senders, communicator.rank].tolist()
+        sending = [len(self._outgoing.get(rank, ())) for rank in range(communicator.size)]
+        arriving = communicator.swap_rows(np.array(sending, np.int64))
+        announcements = communicator.gather(self._announcement(int(arriving.sum())))
+        senders = sorted(arriving.nonzero()[0].tolist(), key=lambda s: s != communicator.rank)
+        parts = arriving[senders].tolist()
         alike = all(each["layout"] == announcements[0]["layout"] for each in announcements)
         rows = samples if alike and isinstance(samples, RowSamples) else None
 
@@ -85,9 +84,9 @@ class SampleTransfer:
             )
         is_leader = communicator.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
         shown = self._request.progress and is_leader
-        with progress_bar("exchange_samples", int(counts.sum()), shown) as show:
-            channel.send_streams(
-                counts > 0,
+        total = sum(each["num_sent"] for each in announcements)
+        with progress_bar("exchange_samples", total, shown) as show:
+            channel.send(
                 streams,
                 dict(zip(senders, sinks, strict=True)),
                 lambda: sum(stream.num_sent for stream in streams.values()),
@@ -98,7 +97,7 @@ class SampleTransfer:
                 receiver: self._metadata(self._outgoing[receiver], stream.lengths)
                 for receiver, stream in streams.items()
             }
-        received = channel.send_tables(counts > 0, metadata)
+        received = channel.send_tables(metadata, senders)
 
         with communicator.together():
             tables = [received[sender].reshape(-1, _METADATA_WIDTH) for sender in senders]
@@ -115,7 +114,7 @@ class SampleTransfer:
                 "source_length": len(samples.source),
                 "layout": None if rows is None else rows.layout,
                 "parts": parts,
-                "sizes": (counts.sum(axis=0) + [each["own"] for each in announcements]).tolist(),
+                "sizes": [each["size"] for each in announcements],
                 "pool_latency": sum((each["pool_seconds"] for each in announcements), 0.0),
             }
 

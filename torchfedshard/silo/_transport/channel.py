@@ -11,6 +11,8 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._distributed.communicator import Communicator
 from torchfedshard.silo._encoding.raw import Piece, pieces_of
 
+CHUNK_BYTES = 2**23
+
 # Before each round, each rank tells each other rank these numbers.
 _SIZE, _CHECKSUM, _BUSY, _FAILED, _PROGRESS = _HEADER = range(5)
 
@@ -51,19 +53,53 @@ class Channel:
         count_sent: Callable[[], int] = int,
         show_sent: Callable[[int], object] = int,
     ) -> None:
+        """Like :meth:`send`, where all ranks know ``routes``: who has a stream for whom."""
+        num_streams = np.column_stack([routes.sum(axis=1), routes.sum(axis=0)])
+        self._send(num_streams, streams, sinks, count_sent, show_sent)
+
+    def send(
+        self,
+        streams: Mapping[int, Iterable[Piece | RowSelection]],
+        sinks: Mapping[int, Sink],
+        count_sent: Callable[[], int] = int,
+        show_sent: Callable[[int], object] = int,
+    ) -> None:
         """Write each stream to its receiver's sink. If a stream or sink raises, all ranks do.
 
         Args:
-            routes: Whether there is a stream, by sender and receiver. The same on all ranks.
             streams: This rank's, by receiver.
-            sinks: This rank's, by sender.
+            sinks: This rank's, by sender: one for each rank that has a stream for it.
             count_sent: Returns how many samples this rank has sent.
             show_sent: Is called in each round with the sum of those counts over the ranks.
         """
+        own = np.full((self.communicator.size, 2), [len(streams), len(sinks)], np.int64)
+        self._send(self.communicator.swap_rows(own), streams, sinks, count_sent, show_sent)
+
+    def send_tables(
+        self, tables: Mapping[int, IntArray], senders: Iterable[int]
+    ) -> dict[int, IntArray]:
+        """Send each receiver its table of integers, and return those of ``senders``, flattened."""
+        collectors = {sender: _Collector() for sender in senders}
+        streams = {
+            receiver: pieces_of(table.astype("<i8", copy=False))
+            for receiver, table in tables.items()
+        }
+        self.send(streams, collectors)
+        return {sender: np.frombuffer(each.data, "<i8") for sender, each in collectors.items()}
+
+    def _send(
+        self,
+        num_streams: IntArray,
+        streams: Mapping[int, Iterable[Piece | RowSelection]],
+        sinks: Mapping[int, Sink],
+        count_sent: Callable[[], int],
+        show_sent: Callable[[int], object],
+    ) -> None:
+        """``num_streams`` has a row for each rank: how many streams it sends, and receives."""
         communicator, error = self.communicator, None
-        num_streams = np.maximum(routes.sum(axis=1)[:, None], routes.sum(axis=0)).clip(min=1)
-        quotas = routes * (self._chunk_bytes // num_streams).clip(min=1)
-        out_quotas, in_quotas = quotas[communicator.rank], quotas[:, communicator.rank]
+        num_out, num_in = num_streams.T
+        out_quotas = self._quotas(streams, np.maximum(num_out[communicator.rank], num_in))
+        in_quotas = self._quotas(sinks, np.maximum(num_out, num_in[communicator.rank]))
         with communicator.together():
             in_buffer = np.empty(in_quotas.sum(), np.uint8)
             out_buffer, next_buffer = np.empty((2, out_quotas.sum()), np.uint8)
@@ -100,15 +136,11 @@ class Channel:
             in_headers = next_headers
         communicator.raise_together(error)
 
-    def send_tables(self, routes: Array, tables: Mapping[int, IntArray]) -> dict[int, IntArray]:
-        """Send a table of integers along each route, and return those received, flattened."""
-        collectors = {
-            sender: _Collector()
-            for sender in routes[:, self.communicator.rank].nonzero()[0].tolist()
-        }
-        streams = {receiver: pieces_of(table.astype("<i8")) for receiver, table in tables.items()}
-        self.send_streams(routes, streams, collectors)
-        return {sender: np.frombuffer(each.data, "<i8") for sender, each in collectors.items()}
+    def _quotas(self, peers: Iterable[int], num_sharing: IntArray) -> IntArray:
+        """Return the bytes a round for each rank: a route's share of its busier end's chunk."""
+        quotas, ranks = np.zeros_like(num_sharing), list(peers)
+        quotas[ranks] = (self._chunk_bytes // num_sharing[ranks].clip(min=1)).clip(min=1)
+        return quotas
 
 
 class _Collector:

@@ -1,0 +1,114 @@
+"""The collective that gives every rank the samples that all ranks offer to the pool."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._distributed.communicator import Communicator, describe_disagreement
+from torchfedshard._distributed.ranks import Group
+from torchfedshard.data._array_dataset import ArrayDataset
+from torchfedshard.data._structure import map_columns
+from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, EncodedSink
+from torchfedshard.silo._row_samples import RowSamples, RowSender, row_sinks
+from torchfedshard.silo._sample_dataset import SampleDataset
+from torchfedshard.silo._storage.writing import MemoryWriter
+from torchfedshard.silo._transport.channel import CHUNK_BYTES, Channel
+
+_NONE_KEPT = np.empty(0, np.int64)
+
+
+def gather_pool(
+    samples: EncodedSamples | RowSamples, pool: IntArray, description: dict[str, Any], group: Group
+) -> SampleDataset:
+    """``pool`` has positions in ``samples``, which are those of the result in ``description``."""
+    communicator, sizes = Communicator(group, "gather_pool"), description["sizes"]
+    if group is None and len(sizes) < communicator.size:
+        # A collective would wait for the ranks outside the sub-group, which make no call.
+        raise _wrong_group(len(sizes), communicator.size)
+    announcements = communicator.gather(
+        {
+            "common": {"the exchange": description.get("exchange"), "sizes": sizes},
+            "owner": description.get("rank", communicator.rank),
+            "layout": samples.layout,
+            "count": len(pool),
+        }
+    )
+    _check_results(announcements)
+
+    channel, counts = Channel(communicator, CHUNK_BYTES), [each["count"] for each in announcements]
+    alike = all(each["layout"] == announcements[0]["layout"] for each in announcements)
+    if alike and isinstance(samples, RowSamples):
+        return SampleDataset(_gather_rows(samples, pool, counts, channel), sum(counts))
+    return SampleDataset(_gather_encoded(samples, pool, counts, channel), sum(counts))
+
+
+def _check_results(announcements: list[dict[str, Any]]) -> None:
+    """All ranks have the same announcements, so all raise alike."""
+    if difference := describe_disagreement([each["common"] for each in announcements]):
+        raise ValueError(
+            f"the ranks hold results of different exchanges: {difference}; call gather_pool on "
+            "the results of one exchange_samples, or on its stores"
+        )
+    if (num_ranks := len(announcements[0]["common"]["sizes"])) != len(announcements):
+        raise _wrong_group(num_ranks, len(announcements))
+    for rank, each in enumerate(announcements):
+        if each["owner"] != rank:
+            raise ValueError(
+                f"rank {rank} holds the result of rank {each['owner']}; open each site's own "
+                "store, and start each site as the same rank"
+            )
+
+
+def _wrong_group(num_exchanged: int, num_ranks: int) -> ValueError:
+    return ValueError(
+        f"the exchange was among {num_exchanged} ranks, but group has {num_ranks}; call "
+        "gather_pool on the same ranks, with the group= that exchange_samples was given"
+    )
+
+
+def _gather_rows(
+    rows: RowSamples, pool: IntArray, counts: list[int], channel: Channel
+) -> RowSamples:
+    communicator, writer = channel.communicator, MemoryWriter()
+    with communicator.together():
+        streams = {receiver: RowSender(rows, pool) for receiver in range(communicator.size)}
+        sinks = row_sinks(writer, rows, counts)
+    channel.send(streams, dict(enumerate(sinks)))
+    with communicator.together():
+        row_bytes = sum(column.width for column in rows.columns)
+        _check_sizes([sink.num_bytes for sink in sinks], [row_bytes * count for count in counts])
+        return RowSamples(_without_rows(rows.source), _NONE_KEPT, writer.commit(), sum(counts))
+
+
+def _gather_encoded(
+    samples: EncodedSamples | RowSamples, pool: IntArray, counts: list[int], channel: Channel
+) -> EncodedSamples:
+    communicator, writer = channel.communicator, MemoryWriter()
+    ranks = range(communicator.size)
+    with communicator.together():
+        # Each sample is read once, so that all ranks get the same draw of a random transform.
+        sender, encoded = EncodedSender(samples, pool), bytearray()
+        for piece in sender:
+            encoded.extend(piece)
+        sinks = [EncodedSink(writer, rank) for rank in ranks]
+    channel.send(dict.fromkeys(ranks, (np.frombuffer(encoded, np.uint8),)), dict(enumerate(sinks)))
+    lengths = list(channel.send_tables(dict.fromkeys(ranks, sender.lengths), ranks).values())
+    with communicator.together():
+        _check_sizes([sink.num_bytes for sink in sinks], [each.sum() for each in lengths])
+        return EncodedSamples(None, _NONE_KEPT, writer.commit(), counts, np.concatenate(lengths))
+
+
+def _check_sizes(received: list[int], expected: list[int]) -> None:
+    for sender in np.flatnonzero(np.not_equal(received, expected))[:1]:
+        raise RuntimeError(f"the data from rank {sender} has the wrong size")
+
+
+def _without_rows(source: ArrayDataset) -> ArrayDataset:
+    """Keep the columns' form and the transform. A view would pickle a silo's data with the pool."""
+
+    def emptied(column: Any) -> Any:
+        return column[:0].clone() if isinstance(column, torch.Tensor) else np.array(column[:0])
+
+    return ArrayDataset(map_columns(emptied, source.data), batch_transform=source.batch_transform)
