@@ -146,7 +146,7 @@ def check_the_pool_is_shared_data(rank, world_size, folder):
         pool = pickle.loads(saved)
         sampler = tfs.DistributedShardSampler(pool)
         sampler.check_ranks()
-        (batch,) = tfs.make_loader(pool, 9, sampler=sampler)
+        (batch,) = tfs.make_loader(pool, 4, sampler=sampler)
         read = np.concatenate(from_all_ranks(batch[:, 0].tolist()))
         assert np.bincount(read).tolist() == [4] * world_size
 
