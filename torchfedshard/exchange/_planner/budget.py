@@ -13,10 +13,11 @@ from torchfedshard import _native
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard.exchange._planner.even_table import rounded_even_table
 from torchfedshard.exchange._planner.rebalance import level_rows, push_cycles, share_out
-from torchfedshard.exchange._planner.tables import even_counts
+from torchfedshard.exchange._planner.tables import even_counts, surplus
 
-_GRADES = 12
-"""In how many steps the moves that mend only part of a sample are let in."""
+_GRADES, _FINER_GRADES = 12, 8
+"""In how many steps the moves that mend only part of a sample are let in, and how many steps
+replace the one in which the budget runs out."""
 
 
 def changes_within(held: IntArray, max_moves: int | None) -> tuple[IntArray, bool]:
@@ -27,39 +28,67 @@ def changes_within(held: IntArray, max_moves: int | None) -> tuple[IntArray, boo
 
     whole, fraction = even_counts(held)
     budget = int(held.sum()) if max_moves is None else max_moves
-    changes = np.zeros_like(held)
-    for wanted, is_last in _stages(held, whole, fraction, budget):
-        room, missing = wanted - changes, held + changes == 0
-        step = room if is_last else _zero_sum_part(room, missing)
-        if _size(step) > budget:
-            step = _zero_sum_part(step, missing, budget)
-            is_last = False
-        changes += step
-        budget -= _size(step)
-        if is_last or budget < 2:
-            return changes, not is_last
-    return changes, True
+    # Up to here, a sample that leaves or arrives mends a whole sample of surplus or deficit.
+    sure = np.clip(held, whole, whole + (fraction > 0)) - held
+    start = np.zeros_like(held)
+    if budget < max(_size(sure), _size(-sure)):
+        start, _ = _extended(held, start, sure, budget)
+        if budget - _size(start) < 2:
+            return start, True
+    full = rounded_even_table(held, whole, fraction) - held
+    if budget >= _size(full):
+        return full, False
+
+    # A cell's last sample overshoots, and mends only the part that was left.
+    worth = np.where(full > sure, fraction, 1 - fraction)
+    grades = np.linspace(1, 0, _GRADES + 1)[1:-1]
+    changes, last = _by_grades(held, start, _stages(sure, full, worth, grades, budget), budget)
+    grades = np.linspace(min(last + 1 / _GRADES, 1), last, _FINER_GRADES + 1)[1:]
+    other, _ = _by_grades(held, start, _stages(sure, full, worth, grades, budget), budget)
+    return other if surplus(held + other) < surplus(held + changes) - 1e-6 else changes, True
 
 
 def _stages(
-    held: IntArray, whole: IntArray, fraction: FloatArray, budget: int
-) -> Iterator[tuple[IntArray, bool]]:
-    """Yield ever wider changes to choose from, the most useful first, and whether that is all."""
-    # Up to here, a sample that leaves or arrives mends a whole sample of surplus or deficit.
-    sure = np.clip(held, whole, whole + (fraction > 0)) - held
-    if budget < max(_size(sure), _size(-sure)):
-        yield sure, False
-    full = rounded_even_table(held, whole, fraction) - held
-    if budget < _size(full):
-        # A cell's last sample overshoots, and mends only the part that was left.
-        worth = np.where(full > sure, fraction, 1 - fraction)
-        partial = worth[full != sure]
-        grades = np.quantile(partial, np.linspace(1, 0, _GRADES + 1)[1:-1]) if len(partial) else ()
-        stages = (np.where(worth >= least, full, sure) for least in (*dict.fromkeys(grades), 0))
-        for stage, wider in pairwise(stages):
-            if _most_moves(wider).sum() > budget:  # Or the budget covers the next stage as well.
-                yield stage, False
-    yield full, True
+    sure: IntArray, full: IntArray, worth: FloatArray, grades: FloatArray, budget: int
+) -> Iterator[tuple[IntArray, float]]:
+    """Yield ever wider changes to choose from, each with its grade.
+
+    A grade is a quantile of ``worth``. The last stage, whose sums are zero, has the grade -1.
+    """
+    partial = worth[full != sure]
+    grade_of = dict(zip(np.quantile(partial, grades), grades, strict=True)) if len(partial) else {}
+    stages = (
+        (np.where(worth >= least, full, sure), grade)
+        for least, grade in [*grade_of.items(), (0, 0)]
+    )
+    for stage, (wider, _) in pairwise(stages):
+        if _most_moves(wider).sum() > budget:  # Or the budget covers the next stage as well.
+            yield stage
+    yield full, -1
+
+
+def _by_grades(
+    held: IntArray, changes: IntArray, stages: Iterator[tuple[IntArray, float]], budget: int
+) -> tuple[IntArray, float]:
+    """Extend the changes stage by stage. Return them, and the grade at which the budget ran out."""
+    last = 0.0
+    for wanted, grade in stages:
+        changes, is_cut_short = _extended(held, changes, wanted, budget, is_zero_sum=grade < 0)
+        last = max(last, grade * is_cut_short)
+        if budget - _size(changes) < 2:
+            break
+    return changes, last
+
+
+def _extended(
+    held: IntArray, changes: IntArray, wanted: IntArray, budget: int, is_zero_sum: bool = False
+) -> tuple[IntArray, bool]:
+    """Take the changes further towards ``wanted``, and say whether the budget cut that short."""
+    room, missing, left = wanted - changes, held + changes == 0, budget - _size(changes)
+    step = room if is_zero_sum else _zero_sum_part(room, missing)
+    if _size(step) > left:
+        return changes + _zero_sum_part(step, missing, left), True
+    return changes + step, False
 
 
 def _zero_sum_part(room: Array, missing: Array, budget: int | None = None) -> Array:

@@ -1,51 +1,68 @@
-"""Levels the rows of a large table with SciPy's maximum flow."""
+"""Shifts units between the rows of a large table with SciPy's maximum flow.
+
+A table has far more arcs than a flow needs, and building the graph takes most of the time. So each
+flow gets a sample of the arcs. That also bounds its memory, and how long Ctrl-C has to wait.
+"""
 
 import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import maximum_flow
 
+from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.exchange._planner.child_process import ChildProcess
 
-_MAX_ARCS_IN_PROCESS = 1_500_000
-"""A larger flow would keep Ctrl-C waiting."""
+_MAX_ARCS = 750_000
+"""In each direction."""
+_FEW_CELLS = 1_000
+"""Once a flow changes fewer, another would cost more than the paths that it saves."""
 _MAX_CAPACITY = 2**29
 """SciPy counts in 32 bits."""
 
 
-def levelling_changes(giving: Array, taking: Array, excess: IntArray) -> Array:
-    """Return changes from ``-giving`` to ``taking`` that shift the most ``excess`` between rows."""
-    if np.count_nonzero(giving) + np.count_nonzero(taking) <= _MAX_ARCS_IN_PROCESS:
-        return _in_steps(giving, taking, excess)
-    with ChildProcess() as child:
-        changes: Array = child.call(_in_steps, giving, taking, excess)
-    return changes
-
-
-def _in_steps(giving: Array, taking: Array, excess: IntArray) -> Array:
-    """A flow fills the first arcs that it finds. Small steps spread it over the columns."""
-    changes, step = np.zeros_like(giving), 1
-    while excess.any() and (more := _flow(giving + changes, taking - changes, step, excess)).nnz:
-        changes += more.astype(changes.dtype).toarray()
-        excess = excess + np.ravel(more.sum(axis=1))
+def level_by_flows(table: Array, lower: Array, upper: Array, excess: IntArray) -> None:
+    """Shift nearly all of the rows' ``excess`` that the bounds allow. In place."""
+    # A flow fills the first arcs that it finds. Small steps spread it over the columns.
+    step = 1
+    while excess.any():
+        wanted = 8.0 * step * (np.abs(excess) + 4)
+        giving = _arcs(table - lower, wanted, step)
+        taking = _arcs(upper - table, wanted, step)
+        row, column, change = _flow(giving, taking, excess, table.shape[1])
+        table[row, column] += change.astype(table.dtype)
+        np.add.at(excess, row, change)
+        if len(change) < _FEW_CELLS:
+            return
         step = min(2 * step, _MAX_CAPACITY)
-    return changes
 
 
-def _flow(giving: Array, taking: Array, step: int, excess: IntArray) -> csr_matrix:
-    """Return each cell's change. The nodes are the rows, the columns, a source and a sink."""
-    height, width = giving.shape
+def _arcs(room: Array, wanted: Array, step: int) -> tuple[Array, Array, Array]:
+    """Return the row, column and capacity of about ``wanted`` cells with room in each row."""
+    has_room = room > 0
+    present = np.maximum(np.count_nonzero(has_room, axis=1), 1)
+    wanted = np.minimum(wanted, present)
+    chances = wanted / present * min(_MAX_ARCS / wanted.sum(), 1)
+    # The draws repeat, but with a prime period, which no row lines up with.
+    draws = np.resize((256 * _native.uniforms(65_537, step)).astype(np.uint8), room.shape)
+    cells = np.flatnonzero(has_room & (draws <= (255 * chances).astype(np.uint8)[:, None]))
+    return *np.divmod(cells, room.shape[1]), np.minimum(room.take(cells).astype(np.int64), step)
+
+
+def _flow(
+    giving: tuple[Array, ...], taking: tuple[Array, ...], excess: IntArray, width: int
+) -> tuple[Array, Array, Array]:
+    """Return the cells that change. The nodes are the rows, the columns, a source and a sink."""
+    height = len(excess)
     source, sink = height + width, height + width + 1
-    giver, given = np.nonzero(giving)
-    taker, taken = np.nonzero(taking)
     over, short = np.flatnonzero(excess > 0), np.flatnonzero(excess < 0)
-    tails = np.concatenate([giver, height + taken, np.full_like(over, source), short], dtype="i4")
-    heads = np.concatenate([height + given, taker, over, np.full_like(short, sink)], dtype="i4")
-    room = np.concatenate([giving[giver, given], taking[taker, taken]], dtype=np.int64)
-    del giver, given, taker, taken
-    ends = np.minimum(np.concatenate([excess[over], -excess[short]]), _MAX_CAPACITY)
-    room = np.concatenate([np.minimum(room, step), ends], dtype=np.int32)
-    graph = csr_matrix((room, (tails, heads)), shape=(sink + 1, sink + 1))
+    tails = [giving[0], height + taking[1], np.full_like(over, source), short]
+    heads = [height + giving[1], taking[0], over, np.full_like(short, sink)]
+    room = np.concatenate([giving[2], taking[2], excess[over], -excess[short]])
+    graph = csr_matrix(
+        (np.minimum(room, _MAX_CAPACITY), (np.concatenate(tails), np.concatenate(heads))),
+        shape=(sink + 1, sink + 1),
+        dtype=np.int32,
+    )
     flow = maximum_flow(graph, source, sink).flow
     flow.eliminate_zeros()
-    return -flow[:height, height:source]
+    given = flow[:height, height:source].tocoo()
+    return given.row, given.col, -given.data

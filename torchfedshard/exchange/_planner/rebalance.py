@@ -11,19 +11,17 @@ import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray
 
-_MAX_ROWS_BY_PATHS = 16
-"""Paths spread a shift more evenly than a maximum flow does, but they grow with rows squared."""
+_MAX_ROWS_BY_PATHS, _MAX_EXCESS_BY_PATHS = 16, 1_500
+"""Paths spread a shift more evenly than a maximum flow does, but their number grows with the
+square of the rows. Past both of these limits, flows do the bulk and paths only the rest."""
 
 
 def level_rows(table: Array, lower: Array, upper: Array, excess: IntArray) -> None:
     """Shift each row's ``excess`` to rows that are short, as far as the bounds allow. In place."""
-    if len(table) > _MAX_ROWS_BY_PATHS and excess.any():
-        from torchfedshard.exchange._planner.max_flow import levelling_changes  # It imports SciPy.
+    if len(table) > _MAX_ROWS_BY_PATHS and np.maximum(excess, 0).sum() > _MAX_EXCESS_BY_PATHS:
+        from torchfedshard.exchange._planner.max_flow import level_by_flows  # It imports SciPy.
 
-        changes = levelling_changes(table - lower, upper - table, excess)
-        table += changes
-        excess += changes.sum(axis=1)
-        return
+        level_by_flows(table, lower, upper, excess)
     while excess.any():
         arcs = _arcs(table, lower, upper)
         is_open = np.ones(len(table), dtype=np.bool_)
@@ -74,8 +72,12 @@ def share_out(room: Array, total: IntArray | int, phase: Array | float = 0.5) ->
 
 
 def _arcs(table: Array, lower: Array, upper: Array) -> Array:
-    # BLAS multiplies floats far faster than NumPy does booleans.
-    arcs: Array = (table > lower).astype(np.float32) @ (table < upper).astype(np.float32).T > 0
+    # For each column, the rows that can take, as a set of bits. A row has arcs to their union.
+    can_take = np.zeros((table.shape[1], -(-len(table) // 64) * 64), dtype=np.bool_)
+    can_take[:, : len(table)] = (table < upper).T
+    takers = np.packbits(can_take).view(np.uint64).reshape(table.shape[1], -1).T.copy()
+    unions = [np.bitwise_or.reduce(takers.compress(row, axis=1), axis=1) for row in table > lower]
+    arcs = np.unpackbits(np.array(unions).view(np.uint8), axis=1, count=len(table)).view(np.bool_)
     np.fill_diagonal(arcs, False)
     return arcs
 
