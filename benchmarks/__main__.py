@@ -14,6 +14,9 @@ SUITES = (
     "loading",
     "transport",
     "reshuffling",
+    "orders",
+    "planning",
+    "auditing",
     "mindrecord",
 )
 

@@ -307,3 +307,13 @@ def test_a_stored_entry_of_each_version_opens(tmp_path, version):
     items = np.array([[200, 210, 220, 230], [0, 10, 20, 30]]).reshape(2, 1, 2, 2)
     assert_split(data.clients[0], items, np.float32([[0, 1], [0, 1]]))
     assert contents(data) == contents(stored_call(tmp_path / "fresh"))
+
+
+def test_a_target_transform_to_vectors_is_skipped_with_a_warning():
+    mnist = pytest.importorskip("torchvision.datasets").MNIST
+    dataset = mnist.__new__(mnist)
+    dataset.data, dataset.targets = torch.zeros(6, 2, 2, dtype=torch.uint8), torch.arange(6) % 3
+    dataset.transform, dataset.target_transform = None, lambda label: torch.eye(3)[label]
+    with pytest.warns(UserWarning, match="does not apply its target_transform"):
+        data = tfs.preprocess(dataset, dataset, partitioner=tfs.partition.by_id, use_cache=False)
+    assert data.test.data[1].tolist() == [0, 1, 2, 0, 1, 2]

@@ -1,6 +1,7 @@
 import copy
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler
@@ -177,3 +178,9 @@ def test_ids_are_checked_in_one_process_too():
     Sampler(2).check_ranks(ids=[Path("a"), Path("b")])
     with pytest.raises(ValueError, match="ids has 1 values"):
         Sampler(2).check_ranks(ids=["a"])
+
+
+def test_a_mock_can_stand_in_for_a_dataset():
+    dataset = mock.MagicMock()
+    dataset.__len__.return_value = 3
+    assert sorted(Sampler(dataset)) == [0, 1, 2]

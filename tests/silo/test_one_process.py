@@ -69,3 +69,14 @@ def test_a_launched_job_without_a_process_group_is_refused(monkeypatch):
 def test_the_result_has_no_constructor():
     with pytest.raises(TypeError, match="exchange_samples"):
         ExchangedDataset(WORDS)
+
+
+def test_the_loser_of_a_race_for_a_store_is_told_so(tmp_path):
+    def other_job(sent):
+        tfs.exchange_samples(["won"], [0], max_moves=0, store=tmp_path)
+        return True
+
+    with pytest.raises(ValueError, match=f"another job .* store='{tmp_path}'"):
+        tfs.exchange_samples(["lost"], [0], max_moves=0, store=tmp_path, approve=other_job)
+    assert [path.name for path in tmp_path.iterdir()] == ["exchanged"]
+    assert list(tfs.open_store(tmp_path, ["won"])) == ["won"]

@@ -39,5 +39,10 @@ def _datasets_among(values: Any, depth: int) -> Iterator[Any]:
             parts = value.values() if isinstance(value, dict) else value
             if depth and (len(parts) <= _FEW_PARTS or isinstance(next(iter(parts)), torch_dataset)):
                 yield from _datasets_among(parts, depth - 1)
-        elif hasattr(type(value), "__getitem__") and not isinstance(value, str | bytes):
+        elif _is_indexed(type(value)) and not isinstance(value, str | bytes):
             yield value
+
+
+def _is_indexed(kind: type) -> bool:
+    # Not hasattr, to which a mock's class would answer by making another mock, without end.
+    return any("__getitem__" in vars(base) for base in kind.__mro__)

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
 from torchfedshard.sampling._batching import FixedBatches
+from torchfedshard.sampling._callers import callers_in
 from torchfedshard.sampling._sampler import (
     DistributedShardSampler,
     is_ours,
@@ -22,6 +23,7 @@ from torchfedshard.sampling._token_sampler import TokenBatchSampler, batches_of
 from torchfedshard.sampling._tracker import LoaderPass
 
 _FORMAT_VERSION = 1
+_FABRIC = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 
 
 class Cursor:
@@ -106,6 +108,9 @@ class Cursor:
             was_read = latest is not None and (latest.ended or latest.steps > 1)
             if latest is not None and was_read and previous == count - 1:
                 tracker.set_epoch(latest.start.epoch + 1)
+                self._restarted_count = count
+            elif latest is not None and not was_read and count == 1 and callers_in(*_FABRIC):
+                tracker.set_epoch(latest.start.epoch)  # Fabric has counted a peek as an epoch.
                 self._restarted_count = count
             elif tracker.loaded is not None and count < max(tracker.loaded.epoch, 1):
                 tracker.unset_epoch()

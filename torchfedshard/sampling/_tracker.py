@@ -63,6 +63,7 @@ class EpochTracker:
         self._epoch_was_set = False
         self._restored_by_torchdata = False
         self._last_read_to_end: int | None = None
+        self._last_left_unended: int | None = None
         self._resumed_epoch: int | None = None
         self._is_load_late = self._warned = False
 
@@ -147,6 +148,7 @@ class EpochTracker:
         return point_after(start, available if consumed is None else consumed)
 
     def begin(self, counter: IntArray, point_after: PointAfter) -> Pass:
+        self._note_unended_pass()
         start = self.next_point()
         resumes = start.finished or start.is_midway
         if not resumes and start.epoch == self._resumed_epoch:
@@ -194,13 +196,28 @@ class EpochTracker:
         if finished_pass.steps:
             self._note_read_to_end(finished_pass.start.epoch)
 
+    def _note_unended_pass(self) -> None:
+        """A loop that counts its steps, as the transformers Trainer does, never ends a pass."""
+        last, epoch = self.current_pass, None
+        if last is not None and not last.ended and (count := int(last.counter[0])):
+            was_half_read = last.point_after(last.start, 2 * count).finished
+            epoch = last.start.epoch if was_half_read else None
+        # It takes two such passes, since workers may read that far ahead of a peek.
+        if epoch is not None and epoch == self._last_left_unended:
+            self._warn_of_same_order(epoch)
+        self._last_left_unended = epoch
+
     def _note_read_to_end(self, epoch: int) -> None:
-        if self._shuffles and epoch == self._last_read_to_end:
+        if epoch == self._last_read_to_end:
+            self._warn_of_same_order(epoch)
+        self._last_read_to_end = epoch
+
+    def _warn_of_same_order(self, epoch: int) -> None:
+        if self._shuffles:
             self._warn_once(
                 f"epoch {epoch} was read twice, in the same order; call set_epoch(epoch) before "
                 "each epoch"
             )
-        self._last_read_to_end = epoch
 
     def _warn_once(self, message: str) -> None:
         if not self._warned:

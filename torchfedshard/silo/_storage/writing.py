@@ -6,8 +6,8 @@ A store is written under a draft's name and then renamed, so it exists whole or 
 import os
 import re
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -90,26 +90,26 @@ class DiskWriter:
             ) from None
 
     def create(self, name: str, size: int | None = None) -> None:
-        path_of(self._folder, name).touch(exist_ok=False)
+        with self._explaining_errors(path := path_of(self._folder, name)):
+            path.touch(exist_ok=False)
 
     def write(self, name: str, offset: int, data: Array) -> None:
         path = path_of(self._folder, name)
-        try:
-            with path.open("r+b") as file:
-                file.seek(offset)
-                file.write(data.data)
-        except OSError as error:  # The error of a failed write does not name the file.
-            raise OSError(error.errno, error.strerror, str(path)) from error
+        with self._explaining_errors(path), path.open("r+b") as file:
+            file.seek(offset)
+            file.write(data.data)
 
     def window(self, name: str, offset: int, size: int) -> Array | None:
         return None
 
     def finish(self, description: dict[str, Any]) -> None:
-        write_manifest(self._folder, description)
-        self._draft.sync()
+        with self._explaining_errors(self._folder):
+            write_manifest(self._folder, description)
+            self._draft.sync()
 
     def commit(self) -> Mapping[str, Array]:
-        self._draft.commit()
+        with self._explaining_errors(self._folder):
+            self._draft.commit()
         self._folder = self._store / FINISHED
         return StoredFiles(self._store)
 
@@ -121,3 +121,16 @@ class DiskWriter:
             for entry in self._store.iterdir():
                 if _DRAFT.fullmatch(entry.name):
                     shutil.rmtree(entry, ignore_errors=True)
+
+    @contextmanager
+    def _explaining_errors(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if os.path.lexists(self._store / FINISHED):
+                raise ValueError(
+                    f"another job has meanwhile written its exchange to store={str(self._store)!r}, "
+                    "which is never overwritten; give each job its own folder"
+                ) from error
+            # The error of a failed write does not name the file.
+            raise OSError(error.errno, error.strerror, str(path)) from error
