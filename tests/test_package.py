@@ -78,8 +78,14 @@ def test_no_package_uses_the_private_members_of_another():
             elif isinstance(node, ast.ImportFrom) and node.module.count(".") > 1:
                 used |= {(package, each.name): f"{path}:{node.lineno}" for each in node.names}
     private = {key for key in used if re.match(r"_(?!_|fields$|asdict$|replace$)", key[1])}
-    lightnings_own = ("_combined_loader", "_data_fetcher", "_results")
-    private -= {("integrations", name) for name in lightnings_own}
+    frameworks_own = (
+        "_combined_loader",
+        "_data_fetcher",
+        "_results",
+        "_get_train_sampler",
+        "_indices",
+    )
+    private -= {("integrations", name) for name in frameworks_own}
     assert len(private) > 3
     assert {used[key] for key in private - defined} == set()
 

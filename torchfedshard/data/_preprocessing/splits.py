@@ -85,9 +85,7 @@ def _read_dataset(dataset: Any, rows: IntArray, name: str) -> Split:
             return _read_samples(dataset, rows, name)
     elif type(dataset).__name__ == "QMNIST" and not dataset.compat and not dataset.target_transform:
         labels = [int(row[0]) for row in labels]  # The digit; the rest describes its writer.
-    elif (
-        len(labels) and np.size(to_numpy(labels[0])) > 1
-    ):  # Such as one-hot rows, which no scheme takes.
+    elif len(labels) and np.size(to_numpy(labels[0])) > 1:  # No scheme takes one-hot rows.
         targets = np.asarray(to_numpy(_label_attribute(dataset)))
         skipped, labels = "target_transform", targets.reshape(len(targets), -1)[rows, 0]
     if skipped:

@@ -129,7 +129,7 @@ class DiskWriter:
         except OSError as error:
             if os.path.lexists(self._store / FINISHED):
                 raise ValueError(
-                    f"another job has meanwhile written its exchange to store={str(self._store)!r}, "
+                    f"another job has just written its exchange to store={str(self._store)!r}, "
                     "which is never overwritten; give each job its own folder"
                 ) from error
             # The error of a failed write does not name the file.
