@@ -17,7 +17,11 @@ void bind_apply(py::class_<Order>& type) {
       "apply",
       [](const Order& order, const py::array& block) {
         const auto values = span_of<int64_t>(block);
-        without_gil([&] { order.apply(values); });
+        without_gil([&] {
+          interruptible_blocks(0, values.size, [&](size_t first, size_t last) {
+            order.apply(values.slice(first, last));
+          });
+        });
         return block;
       },
       array_arg("block"));
@@ -39,7 +43,7 @@ template <double (Random::*Draw)()>
 py::array draws(size_t count, uint64_t key) {
   Output<double> out(count);
   without_gil([&] {
-    for (size_t i = 0; i < count; ++i) out.span[i] = (Random(subkey(key, i)).*Draw)();
+    interruptible_for(0, count, [&](size_t i) { out.span[i] = (Random(subkey(key, i)).*Draw)(); });
   });
   return out.array;
 }

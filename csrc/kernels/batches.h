@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <utility>
 
+#include "interrupt.h"
 #include "simd.h"
 
 namespace tfs {
@@ -28,8 +29,12 @@ TFS_INLINE void run_batch(size_t first, Load& load, Update& update, Store& store
 template <class Load, class Update, class Store>
 TFS_INLINE void in_batches(size_t first, size_t last, Load load, Update update, Store store) {
   constexpr size_t kBatch = 8;
-  for (; first + kBatch <= last; first += kBatch) {
-    detail::run_batch(first, load, update, store, std::make_index_sequence<kBatch>{});
+  while (first + kBatch <= last) {
+    const size_t end = std::min(last, first + InterruptScope::kStepsPerCheck);
+    check_interrupt(end - first);
+    for (; first + kBatch <= end; first += kBatch) {
+      detail::run_batch(first, load, update, store, std::make_index_sequence<kBatch>{});
+    }
   }
   for (; first < last; ++first) store(first, update(load(first)));
 }

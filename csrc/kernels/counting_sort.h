@@ -114,14 +114,15 @@ class CountingSort {
 
   bool count() {
     run_workers(tables_.size(), [&](size_t worker) {
-      tables_[worker].resize(width_ + 16);  // The slack keeps tables off each other's cache lines.
+      // The slack keeps tables off each other's cache lines.
+      interruptible_resize(tables_[worker], width_ + 16);
       scan(worker, [counts = tables_[worker].data()](size_t, size_t slot) { ++counts[slot]; });
     });
-    for (size_t slot = 0; slot <= width_; ++slot) {
+    interruptible_for(0, width_ + 1, [&](size_t slot) {
       size_t total = 0;
       for (const auto& table : tables_) total += table[slot];
       if (total > 0) occupied_.push_back(slot);
-    }
+    });
     return occupied_.empty() || occupied_.back() != width_;
   }
 

@@ -61,11 +61,12 @@ class Dictionary {
   }
 
   void grow() {
-    std::vector<Slot> old(2 * slots_.size());
+    std::vector<Slot> old;
+    interruptible_resize(old, 2 * slots_.size());
     old.swap(slots_);
-    for (const Slot& slot : old) {
-      if (slot.entry >= 0) probe(slot.hash, [](const Slot&) { return false; }) = slot;
-    }
+    interruptible_for(0, old.size(), [&](size_t i) {
+      if (old[i].entry >= 0) probe(old[i].hash, [](const Slot&) { return false; }) = old[i];
+    });
   }
 
   const uint8_t* rows_;
@@ -83,7 +84,7 @@ std::vector<int64_t> number_rows(const uint8_t* rows, size_t width, Span<int64_t
   run_workers(workers, [&](size_t worker) {
     Dictionary dictionary(rows, width);
     const auto [first, last] = range_of_worker(entries.size, worker, workers);
-    for (size_t row = first; row < last; ++row) entries[row] = dictionary.entry_of(row);
+    interruptible_for(first, last, [&](size_t row) { entries[row] = dictionary.entry_of(row); });
     found[worker] = dictionary.take_first_rows();
   });
 

@@ -2,9 +2,9 @@
 // same with every C++ library.
 #pragma once
 
-#include <numeric>
 #include <utility>
 
+#include "interrupt.h"
 #include "span.h"
 
 namespace tfs {
@@ -21,13 +21,13 @@ inline void mindspore_order(uint32_t seed, Span<int64_t> order) {
       if ((state - 1) / scale < bound) return (state - 1) / scale;
     }
   };
-  std::iota(order.begin(), order.end(), int64_t{0});
+  interruptible_for(0, order.size, [=](size_t i) { order[i] = static_cast<int64_t>(i); });
 
   // While size^2 fits the generator's range, one draw serves two swaps.
   constexpr size_t kLargestPaired = 46340;
   size_t i = 1;
   if (order.size > kLargestPaired) {
-    for (; i < order.size; ++i) std::swap(order[i], order[draw(i + 1)]);
+    interruptible_for(1, order.size, [&](size_t j) { std::swap(order[j], order[draw(j + 1)]); });
     return;
   }
   if (order.size > 0 && order.size % 2 == 0) std::swap(order[i++], order[draw(2)]);

@@ -87,7 +87,7 @@ class Router {
     };
     in_batches(0, codes.size, bucket_at, [=](size_t, size_t bucket) { ++starts[bucket + 2]; });
     for (size_t b = 2; b < starts_.size(); ++b) starts[b] += starts[b - 1];
-    positions_.resize(codes.size);
+    interruptible_resize(positions_, codes.size);
     in_batches(
         0, codes.size, bucket_at, [=](size_t bucket) { return starts[bucket + 1]++; },
         [positions = positions_.data()](size_t i, size_t at) { positions[at] = i; });
@@ -105,12 +105,14 @@ class Router {
       for (; run != runs.end() && run->cluster == cluster; ++run) {
         const auto count = static_cast<size_t>(run->count);
         require(count <= rest.size, "a run exceeds its cluster");
-        if (job_.key) random.shuffle_front(rest, count);
+        interruptible_blocks(0, job_.key ? count : 0, [&](size_t first, size_t last) {
+          random.shuffle_front(rest.slice(first, rest.size), last - first);
+        });
         const auto position_at = [rest](size_t i) { return rest[i]; };
         in_batches(0, count, position_at, [=](size_t, size_t position) { stays[position] = 0; });
         if (run->target >= 0) {
           int64_t* arrivals = place(run->target, count);
-          for (size_t i = 0; i < count; ++i) arrivals[i] = members[rest[i]];
+          interruptible_for(0, count, [=](size_t i) { arrivals[i] = members[rest[i]]; });
         }
         rest = rest.slice(count, rest.size);
         num_cut += count;
