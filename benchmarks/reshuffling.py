@@ -60,7 +60,7 @@ def timed(work: Callable[..., object], *arguments: object) -> float:
 
 
 def bytes_written() -> int:
-    """Linux counts here what is written to files, and not what is sent to sockets."""
+    """Linux counts here what is written to files, and also what gloo sends."""
     return int(re.findall(r"wchar: (\d+)", Path("/proc/self/io").read_text())[0])
 
 
@@ -112,12 +112,14 @@ def compare(scale: float) -> dict[str, float]:
     moving.set_epoch(next(epochs))  # From here, the background fetches one epoch.
     held = {*map(tuple, moving.origin.tolist())}
     time.sleep(3 * results["blocking"] + 0.1)
-    results["written"] = bytes_written() - before
+    written = bytes_written() - before
     moving.set_epoch(next(epochs))
     arrivals = [
         home for home, _ in {*map(tuple, moving.origin.tolist())} - held if home != dist.get_rank()
     ]
-    results["arrived"] = len(arrivals) * (images[0].nbytes + 8)
+    totals = torch.tensor([written, len(arrivals) * (images[0].nbytes + 8)])
+    dist.all_reduce(totals)  # What arrived on one rank was sent by the other.
+    results["written"], results["arrived"] = int(totals[0] - totals[1]), int(totals[1])
     moving.close()
     return results
 
