@@ -41,6 +41,7 @@ def test_an_audit_shows_whether_make_private_reads_other_clients(job, poisson_sa
     loader = tfs.ShardLoader(dataset, 20, sampler=sampler)
     assert audit_epoch(loader, dataset) == (100, 0)
 
+    loader.set_epoch(1)
     *_, private = opacus.PrivacyEngine().make_private(
         module=job["model"],
         optimizer=job["optimizer"],

@@ -64,6 +64,8 @@ class ShardTrainer(Trainer):
                 f"{type(self).__name__} overrides _get_train_sampler, which ShardTrainer would "
                 "ignore; describe the order with sampler_options"
             )
+        strategy = self.args.train_sampling_strategy
+        as_choice(strategy, "train_sampling_strategy", ("random", "sequential"))
         stock = super().get_train_dataloader()
         loader = make_loader(
             stock.dataset,
@@ -132,11 +134,8 @@ class ShardTrainer(Trainer):
 
     def _sampler_for(self, dataset: Any) -> DistributedShardSampler:
         args, replica_size = self.args, self._replica_size()
-        strategy = as_choice(
-            args.train_sampling_strategy, "train_sampling_strategy", ("random", "sequential")
-        )
         defaults = {
-            "shuffle": strategy == "random",
+            "shuffle": args.train_sampling_strategy == "random",
             "seed": args.seed if args.data_seed is None else args.data_seed,
         }
         if "group" not in self.sampler_options:

@@ -23,7 +23,7 @@ from framework_job import (
 )
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 
 import torchfedshard as tfs
 from torchfedshard.integrations.transformers import ShardTrainer
@@ -31,7 +31,7 @@ from torchfedshard.integrations.transformers import ShardTrainer
 SAMPLES = by_name(TRAIN_SET)
 
 
-def arguments_for(folder, **options):
+def arguments_for(folder, kind=TrainingArguments, **options):
     defaults = {
         "num_train_epochs": SETUP["short epochs"],
         "per_device_train_batch_size": BATCH,
@@ -39,7 +39,7 @@ def arguments_for(folder, **options):
         "seed": 0,
     }
     fixed = {"use_cpu": True, "ddp_backend": "gloo", "disable_tqdm": True}
-    return TrainingArguments(folder, **defaults | fixed | options)
+    return kind(folder, **defaults | fixed | options)
 
 
 def train(model, checkpoint, kind=ShardTrainer, dataset=SAMPLES, sampler=None, **options):
@@ -110,13 +110,18 @@ class TokenModel(Model):
         return {"loss": loss}
 
 
+class Mixed(ShardTrainer, Seq2SeqTrainer):
+    pass
+
+
 def losses():
-    arguments, found = arguments_for(FOLDER / "unused", per_device_eval_batch_size=4), {}
+    options, found = {"per_device_eval_batch_size": 4}, {}
+    arguments = arguments_for(FOLDER / "unused", Seq2SeqTrainingArguments, **options)
     trainer = ShardTrainer(Model(), arguments)
     for size in (1, 5, 8, 10):
         found[size] = trainer.evaluate(by_name(numbered(size)))["eval_loss"]
     tokens = [{"inputs": torch.tensor([x]), "labels": y} for x, y in SETUP["tokens"]]
-    return found | {"tokens": ShardTrainer(TokenModel(), arguments).evaluate(tokens)["eval_loss"]}
+    return found | {"tokens": Mixed(TokenModel(), arguments).evaluate(tokens)["eval_loss"]}
 
 
 def silos():
