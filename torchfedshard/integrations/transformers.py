@@ -134,7 +134,7 @@ class ShardTrainer(Trainer):
 
     def _sampler_for(self, dataset: Any) -> DistributedShardSampler:
         args, replica_size = self.args, self._replica_size()
-        defaults = {
+        defaults: dict[str, Any] = {
             "shuffle": args.train_sampling_strategy == "random",
             "seed": args.seed if args.data_seed is None else args.data_seed,
         }
