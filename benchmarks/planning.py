@@ -105,10 +105,8 @@ def growth(study: str, only: str) -> Iterator[list[str]]:
         if only in name:
             shapes = dict.fromkeys(shape for step in steps for shape in step)
             took = {shape: planning_seconds(shape, *problem) for shape in shapes}
-            yield [
-                name,
-                *(f"{took[a]:.2f} to {took[b]:.2f} s, {took[b] / took[a]:.0f}x" for a, b in steps),
-            ]
+            pairs = [(took[small], took[large]) for small, large in steps]
+            yield [name, *(f"{a:.2f} to {b:.2f} s, {b / a:.0f}x" for a, b in pairs)]
 
 
 def choosing(root: Path) -> Iterator[list[str]]:

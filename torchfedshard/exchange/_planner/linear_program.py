@@ -1,7 +1,6 @@
 """Plans under any limits, as a linear program for HiGHS whose solution is then made whole.
 
-The first variables are the flows of a :class:`Network`. The others cut each cell's final count
-into *segments* of rising cost.
+The first variables are the flows of a :class:`Network`. The others are the cells' segments.
 """
 
 from collections.abc import Iterator
@@ -13,16 +12,21 @@ from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
 from torchfedshard._core.arrays import FloatArray, IntArray
+from torchfedshard.exchange._planner.costs import (
+    MOVE_COST,
+    SURPLUS_COST,
+    Segments,
+    all_aims,
+    surplus_alone,
+)
 from torchfedshard.exchange._planner.limits import Limits
-from torchfedshard.exchange._planner.network import Network, summing
-from torchfedshard.exchange._planner.solver import Solver
+from torchfedshard.exchange._planner.min_cost_flow import min_cost_flow
+from torchfedshard.exchange._planner.network import Network, Optimum, summing
+from torchfedshard.exchange._planner.solver import Solver, solved
 from torchfedshard.exchange._planner.tables import even_counts
 
-# The aims in their order: a sample of surplus, a move, a missing cluster, an uneven fill.
-_SURPLUS_COST, _MOVE_COST, _MISSING_COST, _UNEVEN_COST = 1e6, 1e2, 5.0, 0.1
-_MAX_FILL_SEGMENTS = 8_000
-_MAX_SIMPLEX_CELLS, _MAX_SIMPLEX_FLOWS = 2_000, 5_000
-"""Simplex is quicker up to here, but its time grows with the square. Interior point's does not."""
+_MAX_SMALL_CELLS, _MAX_SMALL_FLOWS = 2_000, 5_000
+"""Beyond these, a program with a constraint for each cell is solved only where it must be."""
 _MAX_FRACTIONS = 100
 """Up to this many fractional flows are rounded by branch and bound."""
 _SMALL_NETWORK, _SMALL_PLAN = 1_000, 200
@@ -37,49 +41,53 @@ class Solution(NamedTuple):
     """With links, routes x clusters."""
     changes: IntArray
     relaxed_surplus: float
-    """Before rounding. No plan in whole samples has less."""
+    """Before rounding."""
+    least_surplus: float
+    """No plan in whole samples has less."""
     gain_of_a_move: float
-    """By how much one move fewer would raise that, at least."""
+    """By how much one move fewer would raise the relaxed surplus, at least."""
     binding_limits: list[str]
 
 
+def is_small(held: IntArray, limits: Limits) -> bool:
+    num_flows = 0 if limits.routes is None else len(limits.routes) * held.shape[1]
+    return held.size <= _MAX_SMALL_CELLS and num_flows <= _MAX_SMALL_FLOWS
+
+
 def least_surplus(held: IntArray, movable: IntArray, limits: Limits, solver: Solver) -> float:
-    """Return the least surplus if fractions of samples could move."""
-    segments = [(np.add(*even_counts(held)).ravel(), 0.0), (np.full(held.size, np.inf), 1.0)]
-    program = _Program.of(Network.of(held, movable, limits), held, segments, 0.0, solver)
-    return max(float(program.relax().fun) - _TOLERANCE, 0.0)
+    """Return the least surplus if fractions of samples could move. Only for a small problem."""
+    program = _Program.of(Network.of(held, movable, limits), held, surplus_alone(held), 0.0, solver)
+    return max(program.relax().cost - _TOLERANCE, 0.0)
 
 
 def solve(held: IntArray, movable: IntArray, limits: Limits, solver: Solver) -> Solution:
-    network = Network.of(held, movable, limits)
+    network, segments = Network.of(held, movable, limits), all_aims(held)
+    program = _Program.of(network, held, segments, MOVE_COST, solver)
+    if limits.routes is None and not is_small(held, limits):
+        optimum = min_cost_flow(held, movable, limits, network, segments, solver)
+    else:
+        optimum = program.relax()
     whole, fraction = even_counts(held)
-    whole, fraction = whole.ravel(), fraction.ravel()
-    segments = [
-        *_fill_segments(whole),
-        (whole + 1, _SURPLUS_COST * (1 - fraction) - _MISSING_COST * (whole == 0)),
-        (np.full(held.size, np.inf), _SURPLUS_COST),
-    ]
-    program = _Program.of(network, held, segments, _MOVE_COST, solver)
-    result = program.relax()
 
     def surplus_after(flows: Any) -> float:
-        over = held.ravel() + network.changes @ flows - whole
+        over = held + (network.changes @ flows).reshape(held.shape) - whole
         return float((np.clip(over, 0, 1) * (1 - fraction) + np.maximum(over - 1, 0)).sum())
 
-    relaxed = result.x[: network.num_flows]
-    found = min(_roundings(relaxed, network, program), key=lambda x: round(surplus_after(x), 6))
+    roundings = _roundings(optimum.flows, network, program)
+    found = min(roundings, key=lambda flows: round(surplus_after(flows), 6))
     flows = np.rint(found).astype(np.int64)
     if not network.allows(flows):
         raise RuntimeError("HiGHS returned a plan that breaks a limit; please report this")
 
     # A limit binds if one more sample of it would buy skew, and not only save a move.
-    prices = np.abs(result.ineqlin.marginals)
-    is_binding = prices > 10 * _MOVE_COST
+    is_binding = optimum.prices > 10 * MOVE_COST
+    most_moves = limits.max_moves or (movable if limits.max_sent is None else limits.max_sent).sum()
     return Solution(
         flows.reshape(-1, held.shape[1]),
         (network.changes @ flows).astype(np.int64).reshape(held.shape),
-        surplus_after(relaxed),
-        float(prices[is_binding & (network.cap_names == "max_moves")].sum() / _SURPLUS_COST),
+        surplus_after(optimum.flows),
+        max((optimum.cost - MOVE_COST * most_moves) / SURPLUS_COST - _TOLERANCE, 0.0),
+        float(optimum.prices[is_binding & (network.cap_names == "max_moves")].sum() / SURPLUS_COST),
         [name for name in dict.fromkeys(network.cap_names[is_binding].tolist()) if name],
     )
 
@@ -92,7 +100,7 @@ class _Program:
     constants: FloatArray
     capped: Any
     caps: IntArray
-    method: str
+    num_flows: int
     solver: Solver
 
     @classmethod
@@ -100,29 +108,26 @@ class _Program:
         cls,
         network: Network,
         held: IntArray,
-        segments: list[tuple[Any, Any]],
+        segments: Segments,
         move_cost: float,
         solver: Solver,
     ) -> "_Program":
-        """``segments`` are pairs of where each cell's segment ends, and its cost a sample."""
-        widths = np.diff([end for end, _ in segments], axis=0, prepend=0)
-        costs = np.array([np.broadcast_to(cost, held.size) for _, cost in segments])
+        widths = np.diff(segments.ends, axis=0, prepend=0)
         exists = widths > 0
         counts = summing(np.nonzero(exists)[1], held.size)
         no_caps = sparse.csr_matrix((len(network.caps), counts.shape[1]))
-        is_small = held.size <= _MAX_SIMPLEX_CELLS and network.num_flows <= _MAX_SIMPLEX_FLOWS
         return cls(
-            np.concatenate([move_cost * network.moved, costs[exists]]),
+            np.concatenate([move_cost * network.moved, segments.costs[exists]]),
             np.concatenate([np.full(network.num_flows, np.inf), widths[exists]]),
             sparse.bmat([[-network.changes, counts], [network.balances, None]], format="csr"),
             np.concatenate([held.ravel(), np.zeros(network.balances.shape[0])]),
             sparse.hstack([network.capped, no_caps], format="csr"),
             network.caps,
-            "highs" if is_small else "highs-ipm",
+            network.num_flows,
             solver,
         )
 
-    def relax(self) -> Any:
+    def relax(self) -> Optimum:
         result = self.solver(
             linprog,
             self.costs,
@@ -131,13 +136,13 @@ class _Program:
             A_eq=self.equations,
             b_eq=self.constants,
             bounds=np.column_stack([np.zeros_like(self.upper), self.upper]),
-            method=self.method,
         )
-        return _solved(result)
+        flows = solved(result).x[: self.num_flows]
+        return Optimum(flows, float(result.fun), -result.ineqlin.marginals)
 
     def branch(self, lower: FloatArray, upper: FloatArray) -> Any:
         """Search for whole flows within these bounds. The result's ``x`` may be ``None``."""
-        num_flows = len(lower)
+        num_flows = self.num_flows
         return self.solver(
             milp,
             self.costs,
@@ -152,17 +157,6 @@ class _Program:
             ],
             options={"node_limit": _MAX_NODES, "mip_rel_gap": 0},
         )
-
-
-def _fill_segments(whole: IntArray) -> list[tuple[Any, Any]]:
-    """Reward a cell's first sample most, then each by how far the cell is from its even count."""
-    segments: list[tuple[Any, Any]] = [(np.minimum(whole, 1), -_MISSING_COST)]
-    num_steps = min(max(_MAX_FILL_SEGMENTS // len(whole), 2), 48)
-    logarithm = np.log(np.maximum(whole, 1))
-    for step in range(1, num_steps + 1):
-        reward = _UNEVEN_COST * logarithm * (1 - step / num_steps)
-        segments.append((np.rint(whole ** (step / num_steps)), -reward))
-    return segments
 
 
 def _roundings(flows: FloatArray, network: Network, program: _Program) -> Iterator[FloatArray]:
@@ -207,10 +201,4 @@ def _rounded(
         bounds=np.column_stack([lower, upper]),
         method="highs-ds",
     )
-    return np.rint(_solved(result).x)
-
-
-def _solved(result: Any) -> Any:
-    if not result.success:
-        raise RuntimeError(f"HiGHS could not plan the exchange: {result.message}")
-    return result
+    return np.rint(solved(result).x)

@@ -5,13 +5,22 @@ leaves and what arrives, and routes are chosen later.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from torchfedshard._core.arrays import FloatArray, IntArray
 from torchfedshard.exchange._planner.limits import Limits
+
+
+class Optimum(NamedTuple):
+    """The best flows, in fractions of samples."""
+
+    flows: FloatArray
+    cost: float
+    prices: FloatArray
+    """How much one more sample of each cap would lower the cost."""
 
 
 @dataclass(frozen=True, eq=False)

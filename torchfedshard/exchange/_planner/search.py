@@ -6,10 +6,11 @@ import numpy as np
 
 from torchfedshard._core.arrays import IntArray
 from torchfedshard.exchange._moves import merged
+from torchfedshard.exchange._planner.budget import changes_within
 from torchfedshard.exchange._planner.child_process import ChildProcess
 from torchfedshard.exchange._planner.cycles import added_cycles
 from torchfedshard.exchange._planner.limits import Limits
-from torchfedshard.exchange._planner.linear_program import Solution, least_surplus, solve
+from torchfedshard.exchange._planner.linear_program import Solution, is_small, least_surplus, solve
 from torchfedshard.exchange._planner.solver import Solver
 from torchfedshard.exchange._planner.tables import (
     LEAST_GAIN,
@@ -27,7 +28,7 @@ def search(held: IntArray, movable: IntArray, limits: Limits, least: float | Non
     """``least`` is the least surplus in fractions of samples, if that is known."""
     with ChildProcess() as child:
         solver = Solver(child)
-        if least is None:
+        if least is None and is_small(held, limits):
             least = least_surplus(held, movable, limits, solver)
         solution = first = solve(held, movable, limits, solver)
         moves, after = _completed(held, movable, limits, solution)
@@ -44,8 +45,12 @@ def search(held: IntArray, movable: IntArray, limits: Limits, least: float | Non
             other_moves, other = _completed(held, movable, limits, solution)
             if other < after - 1e-6:
                 moves, after = other_moves, other
+    least_without_links = 0.0
+    if least is None:  # The program for fractions is slow to solve when it is large.
+        least = first.least_surplus
+        least_without_links = surplus(held + changes_within(held, None)[0])
     names = first.binding_limits
-    if not names and limits.routes is not None and least > 0:
+    if not names and limits.routes is not None and least > least_without_links:
         names = ["links"]
     return Plan(moves, after, least, names)
 

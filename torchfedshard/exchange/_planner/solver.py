@@ -28,3 +28,9 @@ class Solver(NamedTuple):
             if time.perf_counter() - start < _SECONDS_IN_PROCESS:
                 return result
         return self.child.call(function, costs, **keywords)
+
+
+def solved(result: Any) -> Any:
+    if not result.success:
+        raise RuntimeError(f"HiGHS could not plan the exchange: {result.message}")
+    return result
