@@ -2,8 +2,8 @@
 
     python -m benchmarks.accuracy --root DIR [--study NAME] [--results FILE] [--plot FILE]
 
-The ``test`` and ``dirichlet`` studies score on the test set. The ``tuning`` study, which chose the
-default of ``max_repeats``, scores on a held-out sixth of the training set alone.
+The ``tuning`` study, which chose the default of ``max_repeats``, scores on a held-out sixth of the
+training set alone. The others score on the test set.
 """
 
 import argparse
@@ -31,6 +31,7 @@ BATCH_SIZE = 50
 HELD_OUT = 1 / 6
 MAX_REPEATS = 50
 """The tuning study's choice, and the sampler's default."""
+PLANNED_BALANCED: dict[str, Any] = {"planned": True, "max_repeats": MAX_REPEATS}
 
 Layers = list[tuple[Tensor, Tensor]]
 """Each layer's weight, as inputs x outputs, and its bias."""
@@ -50,6 +51,8 @@ class Setting:
     """1 reads each sample once; anything else balances the classes."""
     scheme: str = "shards"
     held_out: bool = False
+    features: bool = False
+    """Whether the pixels choose the samples that move."""
 
 
 class Study(NamedTuple):
@@ -68,6 +71,14 @@ def by_max_repeats(share: float, **options: Any) -> dict[str, Setting]:
         f"`{cap}`": Setting(share, max_repeats=cap, held_out=True, **options)
         for cap in (1, 10, 30, 50, 100, None)
     }
+
+
+def by_choice(seeds: int, *shares: float, **options: Any) -> Study:
+    rows = {
+        name: by_share(*shares, features=features, **PLANNED_BALANCED, **options)
+        for name, features in (("Random members", False), ("`features`", True))
+    }
+    return Study("Samples that may move", range(seeds), rows)
 
 
 STUDIES = {
@@ -90,6 +101,8 @@ STUDIES = {
             | by_share(0.01, scheme="dirichlet", planned=True, max_repeats=MAX_REPEATS),
         },
     ),
+    "features": by_choice(5, 0.002, 0.01, 0.05),
+    "features-dirichlet": by_choice(3, 0.01, scheme="dirichlet"),
     "tuning": Study(
         "`max_repeats`",
         range(2),
@@ -203,7 +216,7 @@ class Lab:
             exchange = tfs.plan_exchange(shards, labels, max_moves=budget)
         else:
             exchange = random_exchange(shards, labels, budget, seed)
-        shards = exchange.apply(seed=seed)
+        shards = exchange.apply(seed=seed, features=self.train.images if setting.features else None)
 
         # With the fingerprint, a result is not reused once the planner gives another plan.
         run = asdict(setting) | {"seed": seed, "rounds": self.rounds, "shards": shards.fingerprint}

@@ -28,7 +28,7 @@ def test_outputs_recorded_from_shufflefl(case):
     def build(fractions):
         keys = range(transition.shape[1])
         return tfs.Exchange.from_transition(
-            shards, clusters, fractions, uplink=case["uplink"], keys=keys
+            shards, clusters, fractions, rounding="floor", uplink=case["uplink"], keys=keys
         )
 
     if not case["rows_at_most_one"]:

@@ -105,7 +105,7 @@ def random_case(seed, most_clients, most_clusters, most_samples):
 
 
 @pytest.mark.parametrize("seed", range(90))
-def test_tiny_plans_equal_the_exact_integer_programme(seed):
+def test_tiny_plans_equal_the_exact_integer_program(seed):
     shards, labels, limits = random_case(seed, 4, 4, 8)
     exchange, after = checked_plan(shards, labels, **limits)
     least_skew, fewest_moves = best_plan(shards, labels, limits, whole=True)
@@ -202,6 +202,39 @@ def test_one_way_links_need_a_whole_cycle():
     moved = [checked_plan(shards, labels, links=ring, max_moves=n)[0].num_moved for n in (2, 3, 5)]
     assert moved == [0, 3, 3]
     assert checked_plan(shards, labels, links=np.triu(np.ones((3, 3))))[0].num_moved == 0
+
+
+def gains(shards, labels, budgets, **limits):
+    afters = (checked_plan(shards, labels, max_moves=n, **limits)[1] for n in budgets)
+    return np.array([shards.skew(labels) - after.skew(labels) for after in afters]) * len(labels)
+
+
+def ring_with_extra_links(clients, extra, seed):
+    links = np.roll(np.eye(clients, dtype=bool), 1, axis=1)
+    links[tuple(np.random.default_rng(seed).integers(clients, size=(2, extra)))] = True
+    return links
+
+
+def test_a_larger_budget_is_no_worse_on_a_ring_with_extra_links():
+    labels = np.arange(6000) % 10
+    shards = tfs.partition.dirichlet(labels, 100, alpha=0.1, seed=2)
+    gained = gains(shards, labels, [3, 6, 7, 8], links=ring_with_extra_links(100, 100, 2))
+    assert gained == pytest.approx([3, 6, 6, 6])
+
+
+def test_a_larger_budget_is_no_worse_where_moves_mend_part_of_a_sample():
+    labels = np.arange(300) % 10
+    shards = tfs.partition.dirichlet(labels, 10, alpha=0.1)
+    assert np.diff(gains(shards, labels, [165, 166, 167, 180, 181, 182])).min() > -1e-9
+
+
+def test_the_one_short_cycle_of_a_large_ring_is_found():
+    # The whole ring gains 1 a move. The cycle of 4 gains less, as two of its clients only relay.
+    table = 6 * np.eye(2, dtype=int)[np.arange(1200) % 2]
+    links = np.roll(np.eye(1204, dtype=bool), 1, axis=1)
+    links[1199], links[1203] = np.arange(1204) == 0, np.arange(1204) == 1200
+    shards, labels = shards_of([*table, [6, 0], [3, 3], [0, 6], [3, 3]])
+    assert gains(shards, labels, [3, 4, 9], links=links) == pytest.approx([0, 2, 4])
 
 
 def test_a_large_network_with_many_fractions_is_rounded_within_its_limits():

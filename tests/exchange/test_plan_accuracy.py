@@ -12,7 +12,10 @@ def accuracy(repository, monkeypatch):
     monkeypatch.syspath_prepend(repository)
     from benchmarks import accuracy
 
-    return accuracy
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # As the benchmark does. More are far slower on a busy machine.
+    yield accuracy
+    torch.set_num_threads(threads)
 
 
 def test_the_written_out_step_is_torchs_sgd(accuracy):
@@ -43,7 +46,7 @@ def test_one_round_gains_from_a_planned_balanced_exchange(accuracy, fashion_mnis
     results = tmp_path / "results.jsonl"
     lab = accuracy.Lab(fashion_mnist_root, results, rounds=1)
     plain = lab.accuracy(accuracy.Setting(0, held_out=True), seed=0)
-    setting = accuracy.Setting(0.05, planned=True, max_repeats=accuracy.MAX_REPEATS, held_out=True)
+    setting = accuracy.Setting(0.05, held_out=True, features=True, **accuracy.PLANNED_BALANCED)
     planned = lab.accuracy(setting, seed=0)
     assert planned > plain + 15
     assert lab.accuracy(setting, seed=0) == planned

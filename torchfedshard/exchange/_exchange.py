@@ -157,7 +157,7 @@ class Exchange:
         """
         copy = as_flag(copy, "copy")
         if features is not None:
-            features = as_features(features, self._holdings.num_samples)
+            features = as_features(features, self._holdings)
         return partition_after(
             self._holdings, self._moves, self._offers, seed=seed, copy=copy, features=features
         )

@@ -9,7 +9,7 @@ from torchfedshard._core.seeds import derive_key
 from torchfedshard.exchange._holdings import Holdings
 
 
-def as_features(features: Any, num_samples: int | None) -> Array:
+def as_features(features: Any, holdings: Holdings) -> Array:
     """Return an array with one entry of any shape for each sample. A mapped file is not read."""
     expected = "features must be an array or tensor with one row of numbers for each sample"
     try:
@@ -18,8 +18,11 @@ def as_features(features: Any, num_samples: int | None) -> Array:
         raise ValueError(f"{expected}; this {type(features).__name__} is not: {error}") from error
     if array.ndim == 0 or array.dtype.kind not in "biuf":
         raise TypeError(f"{expected}, not a {type(features).__name__} of {array.dtype}")
-    if num_samples not in (None, len(array)) or 0 in array.shape[1:]:
-        raise ValueError(f"{expected}: its shape is {array.shape}, and clusters has {num_samples}")
+    size = holdings.num_samples
+    if size is None:
+        size = max(len(array), int(holdings.partition.indices.max(initial=-1)) + 1)
+    if len(array) != size or 0 in array.shape[1:]:
+        raise ValueError(f"{expected}: its shape is {array.shape}, and clusters has {size}")
     return array
 
 

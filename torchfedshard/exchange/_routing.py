@@ -49,10 +49,14 @@ def partition_after(
     members, runs = _Members.by_cluster(holdings), moves
     if features is not None:
         pool = _pool(members._replace(values=np.arange(len(members.values))), moves, offers, seed)
-        chosen = move_of_each_member(holdings, moves, features, pool, as_seed(seed or 0))
-        # The members of each move are now a group of their own, which its run takes whole.
+        chosen = move_of_each_member(
+            holdings, moves, features, pool, 0 if seed is None else as_seed(seed)
+        )
+        # The members of each move are now a group of their own, which its run takes whole and in
+        # order: a draw would depend on the move's number, and so on the other clients.
         members = members._replace(codes=chosen, num_codes=len(moves) + 1)
         runs = np.column_stack([sender, receiver, np.arange(len(moves)), count])
+        seed = None
     indices = _route(members, runs, targets, offsets[:-1], copy, seed, int(offsets[-1]))
     return from_flat(indices, offsets)
 
