@@ -41,7 +41,7 @@ def run(scale: float) -> Iterator[Row]:
     results = json.loads(job.stdout.splitlines()[-1])
     ours, fresh, reused = (Measurement(**results[name]) for name in ("ours", "fresh", "reused"))
     work = "`exchange_samples` of an `ArrayDataset`, 256 MB from each of 2 ranks"
-    yield Row(work, "a bare `all_to_all_single` into new memory", ours, fresh, within=2)
+    yield Row(work, "a bare `all_to_all_single` into new memory", ours, fresh, within=1.8)
     yield Row(work, "a bare `all_to_all_single` into a reused buffer", ours, reused)
 
 

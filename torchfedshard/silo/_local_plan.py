@@ -64,7 +64,7 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
         pool = exchange.pool(seed=request.seed)
         receivers = np.repeat(request.global_ranks, after.sizes)
         rows = np.column_stack([after.indices, receivers]).astype(np.int64, copy=False)
-        sent = rows[receivers != communicator.global_rank]
+        sent = rows.compress(receivers != communicator.global_rank, axis=0)
         return LocalPlan(after, sent, pool, exchange.pool_latency, holdings.keys, codes)
 
 

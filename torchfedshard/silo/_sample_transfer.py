@@ -119,7 +119,7 @@ class SampleTransfer:
             }
 
     def _metadata(self, positions: IntArray, lengths: IntArray) -> IntArray:
-        origin = self._request.lineage.origin[positions]
+        origin = self._request.lineage.origin.take(positions, axis=0)
         return np.column_stack([origin, self._plan.codes[positions], lengths])
 
     def _write_tables(

@@ -12,6 +12,8 @@ from torchfedshard._distributed.communicator import Communicator
 from torchfedshard.silo._encoding.raw import Piece, pieces_of
 
 CHUNK_BYTES = 2**23
+_BLOCK_BYTES = 2**19
+"""A chunk is filled in blocks, each checksummed while it is still in the cache of its core."""
 
 # Before each round, each rank tells each other rank these numbers.
 _SIZE, _CHECKSUM, _BUSY, _FAILED, _PROGRESS = _HEADER = range(5)
@@ -206,9 +208,11 @@ def _pack(readers: dict[int, _StreamReader], quotas: IntArray, out_buffer: Array
     """Fill ``out_buffer`` with the next round, and return the header for each rank."""
     out_headers, start = np.zeros((len(quotas), len(_HEADER)), np.int64), 0
     for receiver, reader in readers.items():
-        size = reader.read_into(out_buffer[start : start + quotas[receiver]].data)
-        chunk = out_buffer[start : start + size]
-        out_headers[receiver, [_SIZE, _CHECKSUM]] = size, crc32(chunk.data)
+        room, size, checksum = out_buffer[start : start + quotas[receiver]].data, 0, 0
+        while filled := reader.read_into(room[size : size + _BLOCK_BYTES]):
+            checksum = crc32(room[size : size + filled], checksum)
+            size += filled
+        out_headers[receiver, [_SIZE, _CHECKSUM]] = size, checksum
         start += size
     return out_headers
 
