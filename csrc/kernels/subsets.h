@@ -2,7 +2,9 @@
 #pragma once
 
 #include <numeric>
+#include <vector>
 
+#include "gather.h"
 #include "permutation.h"
 #include "random.h"
 
@@ -19,6 +21,23 @@ inline void draw_subsets(const Groups& groups, const Groups& subsets, uint64_t k
     std::iota(subset.begin(), subset.end(), int64_t{0});
     Permutation(static_cast<int64_t>(groups.size(g)), subkey(key, g)).apply(subset);
     for (int64_t& place : subset) place += static_cast<int64_t>(groups.start(g));
+  }
+}
+
+// items[places[i]] = the item that stood at places[order[i]]. `order` is overwritten.
+inline void permute_places(Span<int64_t> items, Span<const int64_t> places, Span<int64_t> order) {
+  constexpr size_t kLookAhead = 32;
+  require(places.size == order.size, "each place needs one entry of the order");
+  std::vector<int64_t> taken(places.size);
+  gather({items.data, items.size}, places, Span<int64_t>{taken.data(), taken.size()}, 1);
+  gather({taken.data(), taken.size()}, {order.data, order.size}, order, 1);
+  for (size_t i = 0; i < places.size; ++i) {
+    if (i + kLookAhead < places.size) {
+      prefetch(items.data, static_cast<uint64_t>(places[i + kLookAhead]));
+    }
+    const auto place = static_cast<uint64_t>(places[i]);
+    require(place < items.size, "a place lies outside the array");
+    items[place] = order[i];
   }
 }
 

@@ -243,6 +243,8 @@ VALID_CALLS = {
     "shuffle_groups": (ints(1, 2, 3), ints(0, 1, 3), 1, 2),
     "draw_from_mixes": (ints(0, 1, 3), ints(0, 2, 3), ints(0, 1, 0), np.array([0.5, 2]), 1),
     "swap_classes": (ints(0, 1, 1, 2), 2, 3, 1),
+    "permute_places": (ints(5, 6, 7), ints(2, 0), ints(1, 0)),
+    "copy_rows_of_two": (*[RECORDS.reshape(3, 7)] * 2, ints(5, 0), np.zeros(14, dtype=np.uint8)),
     "draw_subsets": (ints(0, 2, 5), ints(0, 1, 3), 1),
     "pack_by_size": (ints(3, 1, 2), 2),
     "take_rows": (np.ones((3, 40)), ints(2, -3)),

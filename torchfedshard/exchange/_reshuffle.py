@@ -81,7 +81,7 @@ class Reshuffle:
         if self._places is not None:
             places = gather(self._places, places)
         order = random_order(len(places), derive_key(self._seed, "reshuffle order", epoch))
-        indices[places] = gather(gather(indices, places), order)
+        _native.permute_places(indices, places, order)
 
 
 def _refuse_overlap(indices: IntArray) -> None:

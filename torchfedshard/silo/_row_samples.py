@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.data._array_dataset import ArrayDataset
 from torchfedshard.data._structure import map_columns, named_columns, samples_of
@@ -145,16 +146,19 @@ class _Column:
 
     def _bytes(self, positions: IntArray) -> Array:
         is_own = positions < len(self._kept)
+        rows = np.empty((len(positions), self.width), np.uint8)
+        if self.width and (table := self._own_table()) is not None:
+            places = positions + (len(table) - len(self._kept))
+            places[is_own] = self._kept[positions[is_own]]
+            _native.copy_rows_of_two(table, self._arrived, places, rows)
+            return rows
         if is_own.all():
             return self._own_bytes(self._kept[positions])
-        rows = np.empty((len(positions), self.width), np.uint8)
         rows[is_own] = self._own_bytes(self._kept[positions[is_own]])
         rows[~is_own] = self._arrived.take(positions[~is_own] - len(self._kept), axis=0)
         return rows
 
     def _own_bytes(self, indices: IntArray) -> Array:
-        if (table := self._own_table()) is not None:
-            return table.take(indices, axis=0)
         is_tensor = isinstance(self._own, torch.Tensor)
         picked = self._own[torch.from_numpy(indices) if is_tensor else indices]
         return bytes_of(picked).reshape(len(indices), self.width)

@@ -136,10 +136,9 @@ class Epochs:
             epoch, moves, streams = make_plan()
             counts = [len(places) for places in moves.incoming]
             sinks: Sequence[Any] = self._arrivals.sinks(self.current.table, counts)
-        Channel(communicator, _CHUNK_BYTES).send_streams(
-            self._setup.homes.routes(),
+        Channel(communicator, _CHUNK_BYTES).send(
             {receiver: self._until_stopped(stream) for receiver, stream in streams.items()},
-            dict(enumerate(sinks)),
+            {sender: sinks[sender] for sender in streams},  # The ranks of other silos.
         )
         with communicator.together():
             for sender, (places, sink) in enumerate(zip(moves.incoming, sinks, strict=True)):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchfedshard._core.arrays import Array, IntArray, offsets_of
+from torchfedshard._core.arrays import IntArray, offsets_of
 from torchfedshard._core.grouping import group
 from torchfedshard.partition._partition import Partition, from_flat
 
@@ -40,11 +40,6 @@ class Homes:
 
     def partition(self) -> Partition:
         return from_flat(np.arange(self.offsets[-1], dtype=np.int64), self.offsets.copy())
-
-    def routes(self) -> Array:
-        """Whether samples can travel, by sender and receiver. A silo's own are read in place."""
-        routes: Array = self.silos[:, None] != self.silos
-        return routes
 
     def rank_at(self, numbers: IntArray) -> IntArray:
         """Return the home of each sample, or the holder of each place."""

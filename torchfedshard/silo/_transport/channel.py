@@ -47,18 +47,6 @@ class Channel:
         self.communicator = communicator
         self._chunk_bytes = chunk_bytes
 
-    def send_streams(
-        self,
-        routes: Array,
-        streams: Mapping[int, Iterable[Piece | RowSelection]],
-        sinks: Mapping[int, Sink],
-        count_sent: Callable[[], int] = int,
-        show_sent: Callable[[int], object] = int,
-    ) -> None:
-        """Like :meth:`send`, where all ranks know ``routes``: who has a stream for whom."""
-        num_streams = np.column_stack([routes.sum(axis=1), routes.sum(axis=0)])
-        self._send(num_streams, streams, sinks, count_sent, show_sent)
-
     def send(
         self,
         streams: Mapping[int, Iterable[Piece | RowSelection]],
@@ -74,32 +62,9 @@ class Channel:
             count_sent: Returns how many samples this rank has sent.
             show_sent: Is called in each round with the sum of those counts over the ranks.
         """
-        own = np.full((self.communicator.size, 2), [len(streams), len(sinks)], np.int64)
-        self._send(self.communicator.swap_rows(own), streams, sinks, count_sent, show_sent)
-
-    def send_tables(
-        self, tables: Mapping[int, IntArray], senders: Iterable[int]
-    ) -> dict[int, IntArray]:
-        """Send each receiver its table of integers, and return those of ``senders``, flattened."""
-        collectors = {sender: _Collector() for sender in senders}
-        streams = {
-            receiver: pieces_of(table.astype("<i8", copy=False))
-            for receiver, table in tables.items()
-        }
-        self.send(streams, collectors)
-        return {sender: np.frombuffer(each.data, "<i8") for sender, each in collectors.items()}
-
-    def _send(
-        self,
-        num_streams: IntArray,
-        streams: Mapping[int, Iterable[Piece | RowSelection]],
-        sinks: Mapping[int, Sink],
-        count_sent: Callable[[], int],
-        show_sent: Callable[[int], object],
-    ) -> None:
-        """``num_streams`` has a row for each rank: how many streams it sends, and receives."""
         communicator, error = self.communicator, None
-        num_out, num_in = num_streams.T
+        own = np.full((communicator.size, 2), [len(streams), len(sinks)], np.int64)
+        num_out, num_in = communicator.swap_rows(own).T
         out_quotas = self._quotas(streams, np.maximum(num_out[communicator.rank], num_in))
         in_quotas = self._quotas(sinks, np.maximum(num_out, num_in[communicator.rank]))
         with communicator.together():
@@ -137,6 +102,18 @@ class Channel:
                 error = error or caught
             in_headers = next_headers
         communicator.raise_together(error)
+
+    def send_tables(
+        self, tables: Mapping[int, IntArray], senders: Iterable[int]
+    ) -> dict[int, IntArray]:
+        """Send each receiver its table of integers, and return those of ``senders``, flattened."""
+        collectors = {sender: _Collector() for sender in senders}
+        streams = {
+            receiver: pieces_of(table.astype("<i8", copy=False))
+            for receiver, table in tables.items()
+        }
+        self.send(streams, collectors)
+        return {sender: np.frombuffer(each.data, "<i8") for sender, each in collectors.items()}
 
     def _quotas(self, peers: Iterable[int], num_sharing: IntArray) -> IntArray:
         """Return the bytes a round for each rank: a route's share of its busier end's chunk."""
