@@ -12,10 +12,11 @@ SUITES = (
     "grouping",
     "partitioning",
     "loading",
+    "speed",
+    "gpu",
     "transport",
     "reshuffling",
     "orders",
-    "planning",
     "auditing",
     "mindrecord",
 )

@@ -32,22 +32,33 @@ def save_atomically(state: dict[str, Any], path: Path) -> None:
     partial.replace(path)
 
 
-def train(checkpoint: Path, epochs: int, save_every: int) -> None:
+def join_job() -> torch.device:
+    """Join the other ranks, and return this one's device: a GPU if there is one."""
+    gpus = torch.cuda.device_count()
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    # NCCL needs a GPU for each rank. Under gloo, ranks can share one.
+    dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    return torch.device("cuda" if gpus else "cpu")
+
+
+def train(checkpoint: Path, epochs: int, save_every: int, device: torch.device) -> None:
     pixels, digits = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(digits)
 
     # Where the ranks do not divide the samples, "pad" fills up with placeholders, not repeats.
     dataset = tfs.PaddedDataset(TensorDataset(images, labels))
     sampler = tfs.DistributedShardSampler(dataset, tail="pad")
+    workers = {"num_workers": 2, "persistent_workers": True}
     loader = tfs.ShardLoader(
-        dataset, 16, sampler=sampler, drop_last=False, num_workers=2, persistent_workers=True
+        dataset, 16, sampler=sampler, drop_last=False, device=device, **workers
     )
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     if checkpoint.exists():
-        saved = torch.load(checkpoint)
+        saved = torch.load(checkpoint, map_location="cpu")
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         loader.load_state_dict(saved["loader"])
@@ -74,7 +85,7 @@ def train(checkpoint: Path, epochs: int, save_every: int) -> None:
         save()
         if dist.get_rank() == 0:
             with torch.no_grad():
-                accuracy = (model(images).argmax(1) == labels).float().mean()
+                accuracy = (model(images.to(device)).argmax(1).cpu() == labels).float().mean()
             print(f"epoch {epoch}: training accuracy {accuracy:.3f}", flush=True)
 
 
@@ -86,8 +97,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=50)
     parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
     arguments = parser.parse_args()
-    dist.init_process_group("gloo")
-    train(arguments.checkpoint, arguments.epochs, arguments.save_every)
+    train(arguments.checkpoint, arguments.epochs, arguments.save_every, join_job())
     dist.destroy_process_group()
 
 

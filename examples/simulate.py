@@ -1,72 +1,91 @@
 """FedAvg with 100 clients, 10 a round, on any number of ranks. All give the same model.
 
-torchrun --standalone --nproc-per-node 2 examples/simulate.py
+    torchrun --standalone --nproc-per-node 2 examples/simulate.py
+
+A rank trains all its clients at once: their weights are stacked, and vmap runs the model on each.
 """
 
 import argparse
+from collections.abc import Iterable
+from functools import partial
 
 import torch
 import torch.distributed as dist
+from resume import join_job
 from sklearn.datasets import load_digits
-from torch import nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
-from torch.utils.data import DataLoader, TensorDataset
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
 
 import torchfedshard as tfs
 
-LOCAL_EPOCHS = 2
+LOCAL_EPOCHS, BATCH_SIZE, LEARNING_RATE = 2, 8, 0.2
 
 
-def train_client(
-    model: nn.Module, dataset: TensorDataset, sampler: tfs.DistributedShardSampler
-) -> None:
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
-    for epoch in range(LOCAL_EPOCHS):
-        sampler.set_epoch(epoch)
-        for images, labels in DataLoader(dataset, batch_size=8, sampler=sampler):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
-            optimizer.step()
+def train_clients(
+    model: nn.Module, steps: Iterable[tfs.CohortStep]
+) -> tuple[list[int], dict[str, Tensor]]:
+    """Run SGD from ``model`` on each client. Return the clients, and their stacked weights."""
+    forward = vmap(partial(functional_call, model))
+    clients: list[int] = []
+    stack = {name: value.new_empty(0, *value.shape) for name, value in model.named_parameters()}
+    for step in steps:
+        if not clients:
+            clients = step.clients.tolist()
+            stack = {
+                n: torch.stack([p.detach()] * len(clients)) for n, p in model.named_parameters()
+            }
+        # Clients that have finished are at the end, so a slice gives the weights of the others.
+        active = {n: p[: len(step.clients)].detach().requires_grad_() for n, p in stack.items()}
+        images, labels = step.batch
+        losses = nn.functional.cross_entropy(forward(active, images).mT, labels, reduction="none")
+        # Each client's mean over its real rows. In the sum, its gradient is its own.
+        loss = ((losses * step.mask).sum(1) / step.mask.sum(1)).sum()
+        loss.backward()
+        with torch.no_grad():
+            for value in active.values():
+                value.sub_(value.grad, alpha=LEARNING_RATE)
+    return clients, stack
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--clients", type=int, default=100)
     parser.add_argument("--clients-per-round", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--save", help="a file for the final model")
     args = parser.parse_args()
-    dist.init_process_group("gloo")
+    device = join_job()
 
     images, labels = map(torch.as_tensor, load_digits(return_X_y=True))
-    images = images.float() / 16
-    dataset = TensorDataset(images, labels)
     shards = tfs.partition.dirichlet(labels, args.clients, alpha=0.5, min_size=5, seed=args.seed)
+    images, labels = (images.float() / 16).to(device), labels.to(device)
+    dataset = tfs.ArrayDataset((images, labels))
     train_shards, test_shards = shards.split(0.2, seed=args.seed)
     schedule = tfs.ClientSchedule(train_shards, args.clients_per_round, seed=args.seed)
-    test = torch.cat([torch.tensor(indices) for indices in test_shards])
 
     torch.manual_seed(args.seed)
-    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
-    weights = parameters_to_vector(model.parameters()).detach()
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10)).to(device)
     for number in range(args.rounds):
+        steps = schedule.batches(number, dataset, BATCH_SIZE, epochs=LOCAL_EPOCHS)
+        clients, stack = train_clients(model, steps)
+        cohort, sizes = schedule.cohort(number), train_shards.sizes
+        shares = torch.tensor(sizes[clients] / sizes[cohort].sum(), device=device)
         # Summed in doubles, so that it hardly matters which rank adds which client.
-        average = torch.zeros_like(weights, dtype=torch.float64)
-        for turn in schedule.round(number):
-            vector_to_parameters(weights.clone(), model.parameters())
-            train_client(model, dataset, turn.sampler)
-            average += turn.weight * parameters_to_vector(model.parameters()).detach().double()
-        dist.all_reduce(average)
-        weights = average.float()
+        average = {n: torch.tensordot(shares, p.double(), dims=1) for n, p in stack.items()}
+        for value in average.values():
+            dist.all_reduce(value)
+        model.load_state_dict(average)
         if dist.get_rank() == 0 and (number + 1) % 10 == 0:
-            print(f"round {number + 1}/{args.rounds}: clients {schedule.cohort(number).tolist()}")
+            print(f"round {number + 1}/{args.rounds}: clients {cohort.tolist()}")
 
     if dist.get_rank() == 0:
-        vector_to_parameters(weights, model.parameters())
+        images, labels = dataset[test_shards.indices]
+        print(f"test accuracy {(model(images).argmax(1) == labels).float().mean():.3f}")
         if args.save:
-            torch.save(model.state_dict(), args.save)
-        print(f"test accuracy {(model(images[test]).argmax(1) == labels[test]).float().mean():.3f}")
+            torch.save(model.cpu().state_dict(), args.save)
     dist.destroy_process_group()
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
 
 import torchfedshard as tfs
 
@@ -30,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def load(name: str, root: str, train: bool) -> TensorDataset:
+def load(name: str, root: str, train: bool) -> tfs.ArrayDataset:
     if name == "digits":
         from sklearn.datasets import load_digits
 
@@ -43,7 +42,7 @@ def load(name: str, root: str, train: bool) -> TensorDataset:
         source = getattr(datasets, TORCHVISION[name])(root, train=train, download=True)
         images, labels, brightest = source.data, source.targets, 255
     pixels = torch.as_tensor(images).flatten(1).float() / brightest
-    return TensorDataset(pixels, torch.as_tensor(labels))
+    return tfs.ArrayDataset((pixels, torch.as_tensor(labels)))
 
 
 def reshuffle(shards: tfs.Partition, labels: torch.Tensor, max_moves: int | None) -> tfs.Exchange:
@@ -62,12 +61,11 @@ def average(model: nn.Module, weight: float) -> None:
 
 
 @torch.no_grad()
-def evaluate(model: nn.Module, dataset: TensorDataset, device: torch.device) -> float:
-    # "uneven" neither repeats nor drops, so each sample counts exactly once.
-    sampler = tfs.DistributedShardSampler(dataset, shuffle=False, tail="uneven")
+def evaluate(model: nn.Module, dataset: tfs.ArrayDataset, device: torch.device) -> float:
     correct = torch.zeros((), dtype=torch.int64, device=device)
-    for images, labels in DataLoader(dataset, batch_size=512, sampler=sampler):
-        correct += (model(images.to(device)).argmax(1) == labels.to(device)).sum()
+    # With train=False, the ranks together read each sample exactly once.
+    for images, labels in tfs.ShardLoader(dataset, 512, train=False, device=device):
+        correct += (model(images).argmax(1) == labels).sum()
     dist.all_reduce(correct)
     return correct.item() / len(dataset)
 
@@ -75,11 +73,12 @@ def evaluate(model: nn.Module, dataset: TensorDataset, device: torch.device) -> 
 def main() -> None:
     args = parse_arguments()
     local_rank = int(os.environ["LOCAL_RANK"])
-    on_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{local_rank}" if on_gpus else "cpu")
-    if on_gpus:
+    gpus = torch.cuda.device_count()
+    device = torch.device(f"cuda:{local_rank % gpus}" if gpus else "cpu")
+    if gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if on_gpus else "gloo")
+    # NCCL needs a GPU for each rank. Under gloo, ranks can share one.
+    dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
     rank, world_size = dist.get_rank(), dist.get_world_size()
 
     def report(text: object) -> None:
@@ -90,7 +89,7 @@ def main() -> None:
         if (local_rank == 0) == goes_first:
             train, test = (load(args.dataset, args.root, train) for train in (True, False))
         dist.barrier()
-    images, labels = train.tensors
+    images, labels = train.data
 
     # Every rank computes the same partition and exchange, without communicating.
     before = tfs.partition.dirichlet(labels, world_size, alpha=args.alpha, seed=args.seed)
@@ -105,7 +104,7 @@ def main() -> None:
     balance = labels if args.balance else None
     sampler = tfs.DistributedShardSampler(train, seed=args.seed, partition=shards, balance=balance)
     sampler.check_ranks()
-    loader = DataLoader(train, batch_size=32, sampler=sampler)
+    loader = tfs.ShardLoader(train, 32, sampler=sampler, drop_last=False, device=device)
 
     torch.manual_seed(args.seed)
     model = nn.Sequential(nn.Linear(images.shape[1], 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
@@ -113,11 +112,11 @@ def main() -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     rounds = args.rounds or (30 if args.dataset == "digits" else 5)
     for epoch in range(rounds):
-        sampler.set_epoch(epoch)
+        loader.set_epoch(epoch)
         total_loss = torch.zeros((), device=device)
         for inputs, targets in loader:
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(trained(inputs.to(device)), targets.to(device))
+            loss = nn.functional.cross_entropy(trained(inputs), targets)
             loss.backward()
             optimizer.step()
             total_loss += loss.detach()

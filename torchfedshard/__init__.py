@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from torchfedshard.sampling import (
         ClientSchedule,
         ClientTurn,
+        CohortStep,
         DistributedShardSampler,
         TokenBatchSampler,
     )
@@ -40,6 +41,7 @@ __all__ = [
     "ClientSchedule",
     "ClientTurn",
     "ClusterIndex",
+    "CohortStep",
     "DistributedShardSampler",
     "Exchange",
     "ExchangedDataset",
@@ -70,6 +72,7 @@ _LAZY_MODULES = {
     "AuditedDataset": "data._audited",
     "ClientSchedule": "sampling",
     "ClientTurn": "sampling",
+    "CohortStep": "sampling",
     "DistributedShardSampler": "sampling",
     "ExchangedDataset": "silo",
     "MindRecordDataset": "data._mindrecord_dataset",

@@ -1,8 +1,11 @@
 // Reading chosen rows of arrays.
 #include "../kernels/rows.h"
 
+#include <memory>
 #include <string_view>
+#include <utility>
 
+#include "../kernels/buffer_pool.h"
 #include "arrays.h"
 #include "module.h"
 
@@ -27,31 +30,87 @@ std::vector<int64_t> rows_in(const py::object& rows) {
   return chosen;
 }
 
-py::array take_from(const py::array& table, Span<const int64_t> rows) {
-  const py::dtype dtype = table.dtype();
-  require(table.ndim() > 0 && (table.flags() & py::array::c_style) != 0 &&
-              std::string_view("biufc").find(dtype.kind()) != std::string_view::npos,
-          "a table must be a contiguous array of numbers");
-  std::vector<py::ssize_t> shape(table.shape(), table.shape() + table.ndim());
-  const auto num_rows = static_cast<size_t>(shape[0]);
-  const size_t width = num_rows ? static_cast<size_t>(table.nbytes()) / num_rows : 0;
-  shape[0] = static_cast<py::ssize_t>(rows.size);
-  py::array out(dtype, std::move(shape));
-  const auto* from = static_cast<const uint8_t*>(table.data());
-  auto* to = static_cast<uint8_t*>(out.mutable_data());
-  without_gil([&] { gather_rows(from, num_rows, width, rows, to); });
-  return out;
+// Guarded by the GIL. It is never destroyed, since a batch may outlive the module.
+BufferPool& pool() {
+  static auto* const pool = new BufferPool;
+  return *pool;
 }
+
+py::array pooled_array(const py::dtype& dtype, const std::vector<py::ssize_t>& shape, size_t size) {
+  auto buffer = std::make_unique<Buffer>(pool().take(size));
+  const py::capsule owner(buffer.get(), [](void* freed) {
+    pool().give_back(std::move(*std::unique_ptr<Buffer>(static_cast<Buffer*>(freed))));
+  });
+  return py::array(dtype, shape, buffer.release()->bytes.get(), owner);
+}
+
+// An array whose rows can be copied as bytes.
+class Table {
+ public:
+  explicit Table(const py::handle& given) {
+    if (!py::isinstance<py::array>(given)) throw py::type_error("a table must be an array");
+    const auto table = py::reinterpret_borrow<py::array>(given);
+    dtype_ = table.dtype();
+    require(table.ndim() > 0 && (table.flags() & py::array::c_style) != 0 &&
+                std::string_view("biufc").find(dtype_.kind()) != std::string_view::npos,
+            "a table must be a contiguous array of numbers");
+    shape_.assign(table.shape(), table.shape() + table.ndim());
+    data_ = static_cast<const uint8_t*>(table.data());
+    num_rows_ = static_cast<size_t>(shape_[0]);
+    width_ = num_rows_ ? static_cast<size_t>(table.nbytes()) / num_rows_ : 0;
+  }
+
+  // Returns a new array for table[rows], and what to copy to fill it.
+  std::pair<py::array, RowCopy> prepare(Span<const int64_t> rows, bool pooled) {
+    shape_[0] = static_cast<py::ssize_t>(rows.size);
+    if (width_ > 0 && rows.size > SIZE_MAX / width_) throw std::bad_alloc();
+    const size_t size = rows.size * width_;
+    py::array out = pooled && BufferPool::serves(size) ? pooled_array(dtype_, shape_, size)
+                                                       : py::array(dtype_, shape_);
+    const RowCopy copy{data_, num_rows_, width_, rows, static_cast<uint8_t*>(out.mutable_data())};
+    return {std::move(out), copy};
+  }
+
+ private:
+  py::dtype dtype_;
+  std::vector<py::ssize_t> shape_;
+  const uint8_t* data_;
+  size_t num_rows_, width_;
+};
 
 // Returns wrap(table[rows]) for each table.
 py::tuple take_rows(const py::tuple& tables, const py::object& rows, const py::object& wrap) {
   const auto chosen = rows_in(rows);
   py::tuple batch(tables.size());
   for (size_t i = 0; i < tables.size(); ++i) {
-    if (!py::isinstance<py::array>(tables[i])) throw py::type_error("a table must be an array");
-    batch[i] = wrap(take_from(tables[i], {chosen.data(), chosen.size()}));
+    const auto prepared = Table(tables[i]).prepare({chosen.data(), chosen.size()}, false);
+    const RowCopy& copy = prepared.second;
+    without_gil([&] { gather_rows(copy.table, copy.num_rows, copy.width, copy.rows, copy.out); });
+    batch[i] = wrap(prepared.first);
   }
   return batch;
+}
+
+// Returns a list for each table: table[batch] for each batch of `rows`, in an array of its own.
+py::list take_batches(const py::tuple& tables, const py::array& rows, const py::array& offsets,
+                      size_t threads) {
+  const auto chosen = span_of<const int64_t>(rows);
+  const OwnedGroups owned(offsets);
+  const Groups batches = owned.over(chosen.size);
+  std::vector<RowCopy> copies;
+  py::list columns;
+  for (const py::handle given : tables) {
+    Table table(given);
+    py::list column;
+    for (size_t batch = 0; batch < batches.count(); ++batch) {
+      const auto [out, copy] = table.prepare(batches.of(chosen, batch), true);
+      column.append(out);
+      copies.push_back(copy);
+    }
+    columns.append(column);
+  }
+  without_gil([&] { gather_all(copies, threads); });
+  return columns;
 }
 
 // Fills `out` with table[rows], for a table of bytes.
@@ -69,6 +128,8 @@ void copy_rows(const py::array& table, const py::array& rows, const py::array& o
 
 void bind_rows(py::module_& module) {
   module.def("take_rows", take_rows, py::arg("tables"), py::arg("rows"), py::arg("wrap"));
+  module.def("take_batches", take_batches, py::arg("tables"), array_arg("rows"),
+             array_arg("offsets"), py::arg("threads"));
   module.def("copy_rows", copy_rows, array_arg("table"), array_arg("rows"), array_arg("out"));
 }
 

@@ -123,6 +123,7 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
     rng = np.random.default_rng(0)
     labels = rng.integers(300, size=420_000)
     transition = rng.dirichlet(np.ones(7), size=(7, 300))
+    rows = np.tile(labels, 8)
 
     def results(threads):
         monkeypatch.setenv("TORCHFEDSHARD_NUM_THREADS", str(threads))
@@ -135,6 +136,7 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
             exchange.apply(seed=1),
             exchange.pool(seed=1).tolist(),
             shards.skew(labels),
+            _native.take_batches((transition[0],), rows, ints(0, len(rows)), threads)[0][0].sum(),
         )
 
     on_one_thread, meter = results(1), CpuMeter()
@@ -146,6 +148,22 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
     if sys.platform == "linux":  # Elsewhere the clocks may be too coarse.
         shares = {name: meter.share_of_other_threads(name) for name in threaded}
         assert min(shares.values()) > 0.1, shares
+
+
+@pytest.mark.parametrize("width", [0, 1, 3, 4, 8, 64, 3_000, 3_136, 70_400])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_take_batches_equals_indexing(width, threads):
+    rng = np.random.default_rng(width)
+    table = rng.integers(256, size=(50, width), dtype=np.uint8)
+    rows = rng.integers(-50, 50, size=(18_000_000 if threads > 1 else 900_000) // max(width, 64))
+    offsets = ints(0, 0, 5, len(rows) - 1, len(rows))
+    (batches,) = _native.take_batches((table,), rows, offsets, threads)
+    for batch, chosen in zip(batches, np.split(rows, offsets[1:-1]), strict=True):
+        assert np.array_equal(batch, table[chosen])
+        assert not isinstance(batch.base, np.ndarray)
+    rows[-2] = 50
+    with pytest.raises(IndexError):
+        _native.take_batches((table,), rows, offsets, threads)
 
 
 @pytest.mark.parametrize("written", [3, 9, 5_000, -(2**62)])
@@ -248,6 +266,7 @@ VALID_CALLS = {
     "draw_subsets": (ints(0, 2, 5), ints(0, 1, 3), 1),
     "pack_by_size": (ints(3, 1, 2), 2),
     "take_rows": (np.ones((3, 40)), ints(2, -3)),
+    "take_batches": (np.ones((3, 40)), ints(2, -3, 1), ints(0, 1, 3), 2),
     "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),
     "find_records": (RECORDS, 0, len(RECORDS), 2),
     "find_fields": (FIELDS, ints(0, len(FIELDS)).reshape(1, 2), 2),
@@ -307,6 +326,8 @@ def test_damaged_arguments_raise_or_return(name):
         ]
         if name == "take_rows":
             return _native.take_rows((copies[0],), copies[1], np.sum)
+        if name == "take_batches":
+            copies[0] = (copies[0],)
         result = getattr(_native, name)(*copies)
         return result.apply(ints(0, 4)) if hasattr(result, "apply") else result
 

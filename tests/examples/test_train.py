@@ -1,8 +1,14 @@
+import copy
 import re
+import runpy
 
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+import torchfedshard as tfs
 
 
 def accuracy(job):
@@ -39,3 +45,29 @@ def test_simulation_gives_one_model_at_any_world_size(torchrun, repository, tmp_
         job = torchrun(ranks, repository / "examples/simulate.py", f"--save={tmp_path}/{ranks}.pt")
         assert accuracy(job) >= 0.85
     torch.testing.assert_close(torch.load(tmp_path / "1.pt"), torch.load(tmp_path / "2.pt"))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_stacked_round_gives_the_weights_of_clients_in_turn(repository, monkeypatch, device):
+    monkeypatch.syspath_prepend(repository / "examples")
+    example = runpy.run_path(repository / "examples/simulate.py")
+    torch.manual_seed(0)
+    data = torch.randn(200, 5, device=device), torch.randint(3, (200,), device=device)
+    dataset = tfs.ArrayDataset(data)
+    schedule = tfs.ClientSchedule(tfs.partition.dirichlet(data[1], 9, alpha=0.5), 6)
+    model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).to(device)
+    clients, stack = example["train_clients"](model, schedule.batches(0, dataset, 8, epochs=2))
+
+    assert sorted(clients) == schedule.cohort(0).tolist()
+    for turn in schedule.round(0):
+        local = copy.deepcopy(model)
+        optimizer = torch.optim.SGD(local.parameters(), lr=example["LEARNING_RATE"])
+        for epoch in range(2):
+            turn.sampler.set_epoch(epoch)
+            for inputs, targets in DataLoader(dataset, 8, sampler=turn.sampler):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(local(inputs), targets).backward()
+                optimizer.step()
+        own = {name: values[clients.index(turn.client)] for name, values in stack.items()}
+        torch.testing.assert_close(own, dict(local.state_dict()))
+    assert example["train_clients"](model, [])[1]["0.bias"].shape == (0, 7)

@@ -10,11 +10,19 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import plain_scalar
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error, reads_as
+from torchfedshard._reading.arrays import Arrays, arrays_of
+from torchfedshard._reading.readers import (
+    BatchReader,
+    as_rows,
+    batch_reader,
+    outside_error,
+    reads_as,
+)
+from torchfedshard._reading.structure import map_columns, named_columns, samples_of
+from torchfedshard.data._array_batches import as_arrays
 from torchfedshard.data._columns import as_columns
 from torchfedshard.data._gather import as_tensor, gatherer
 from torchfedshard.data._mapped import MappedView
-from torchfedshard.data._structure import map_columns, named_columns, samples_of
 
 
 class ArrayDataset(Dataset[Any]):
@@ -117,16 +125,25 @@ class ArrayDataset(Dataset[Any]):
             batch = self._gather(rows)
         except IndexError:
             raise outside_error(as_rows(rows), self._size) from None
-        if self._batch_transform is None:
-            return batch
-        return map_columns(
-            lambda column: _transformed(column, len(rows)), self._batch_transform(batch)
-        )
+        return batch if self._batch_transform is None else self._transform(batch, len(rows))
+
+    def _transform(self, batch: Any, size: int) -> Any:
+        assert self._batch_transform is not None
+        return map_columns(lambda column: _transformed(column, size), self._batch_transform(batch))
 
 
 @batch_reader.register(ArrayDataset)
 def _array_reader(dataset: ArrayDataset) -> BatchReader | None:
     return dataset._batch if reads_as(dataset, ArrayDataset) else None
+
+
+@arrays_of.register(ArrayDataset)
+def _arrays(dataset: ArrayDataset) -> Arrays | None:
+    if not reads_as(dataset, ArrayDataset):
+        return None
+    return as_arrays(
+        dataset._data, None if dataset._batch_transform is None else dataset._transform
+    )
 
 
 def _transformed(column: Any, size: int) -> Any:

@@ -11,7 +11,7 @@ from torchfedshard._core.arguments import as_flag, check_map_style
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group
-from torchfedshard.data._batches import BatchReader, Rows, as_rows, batch_reader, reads_as
+from torchfedshard._reading.readers import BatchReader, Rows, as_rows, batch_reader, reads_as
 from torchfedshard.data._read_counts import ReadCounts
 from torchfedshard.sampling._local import local_data_within
 

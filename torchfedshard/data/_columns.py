@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from torchfedshard._core.arrays import Array
-from torchfedshard.data._structure import is_text, rebuilt
+from torchfedshard._reading.structure import is_text, rebuilt
 
 _EXACT_INTEGERS = 2.0**53  # Past it, float64 no longer tells neighbouring integers apart.
 

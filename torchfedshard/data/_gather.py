@@ -8,8 +8,9 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.data._batches import as_rows
-from torchfedshard.data._structure import rebuilt
+from torchfedshard._reading.device import upload
+from torchfedshard._reading.readers import as_rows
+from torchfedshard._reading.structure import rebuilt
 
 Gather = Callable[[Sequence[int] | IntArray], Any]
 
@@ -17,13 +18,13 @@ Gather = Callable[[Sequence[int] | IntArray], Any]
 def gatherer(data: Any) -> Gather:
     """Return a function from rows to their batch, which has the structure of ``data``."""
     if not isinstance(data, tuple | dict):
-        if _table_of(data) is None:
-            return _indexer(data)
+        if table_of(data) is None:
+            return indexer(data)
         gather_one = _native_gatherer([data])
         return lambda rows: gather_one(rows)[0]
 
     parts = list(data.values() if isinstance(data, dict) else data)
-    if all(_table_of(part) is not None for part in parts):
+    if all(table_of(part) is not None for part in parts):
         gather = _native_gatherer(parts)
         return gather if type(data) is tuple else lambda rows: rebuilt(data, list(gather(rows)))
     gatherers = [gatherer(part) for part in parts]
@@ -37,7 +38,7 @@ def as_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(native.view(native.dtype.str))
 
 
-def _table_of(column: Any) -> Array | None:
+def table_of(column: Any) -> Array | None:
     """Return a column as an array that the kernel can read, if it is one."""
     if isinstance(column, torch.Tensor):
         try:
@@ -60,7 +61,7 @@ def _native_gatherer(columns: list[Any]) -> Gather:
         nonlocal tables, addresses
         # Spawning a worker moves a tensor to shared memory, and leaves its array dangling.
         if (current := [*map(data_ptr, tensors)]) != addresses:
-            tables, addresses = tuple(map(_table_of, columns)), current
+            tables, addresses = tuple(map(table_of, columns)), current
         try:
             return take_rows(tables, rows, from_numpy)
         except (TypeError, ValueError):  # The rows are not plain ints, or are a strided array.
@@ -69,10 +70,18 @@ def _native_gatherer(columns: list[Any]) -> Gather:
     return gather
 
 
-def _indexer(column: Any) -> Gather:
+def indexer(column: Any) -> Gather:
+    """Return a function from rows to their batch, for a column that the kernel cannot read."""
     if isinstance(column, torch.Tensor):
-        return lambda rows: column[torch.from_numpy(as_rows(rows).copy())]
+        return lambda rows: _index_tensor(column, as_rows(rows))
     array = np.asarray(column)
     if array.dtype.kind not in "biufc":
         return lambda rows: array[as_rows(rows)].tolist()
     return lambda rows: as_tensor(array[as_rows(rows)])
+
+
+def _index_tensor(column: torch.Tensor, rows: IntArray) -> torch.Tensor:
+    # On a GPU, a bad index would be found later, and leave the device unusable.
+    if not column.is_cpu and ((rows < -len(column)) | (rows >= len(column))).any():
+        raise IndexError("an index lies outside the array")
+    return column[upload(rows, column.device)]

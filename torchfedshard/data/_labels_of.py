@@ -11,7 +11,7 @@ from tqdm import tqdm
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, offsets_of
 from torchfedshard._core.labels import as_labels
-from torchfedshard.data._batches import as_rows, read_samples
+from torchfedshard._reading.readers import as_rows, read_samples
 from torchfedshard.data._padded import PaddedDataset
 from torchfedshard.data._stored_labels import label_key, reading_class, stored_labels
 

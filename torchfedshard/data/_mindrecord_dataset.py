@@ -12,8 +12,14 @@ from torchfedshard._core.arguments import plain_scalar
 from torchfedshard._core.arrays import Array
 from torchfedshard._formats.mindrecord.decode import Values
 from torchfedshard._formats.mindrecord.reader import MindRecordReader
-from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error, reads_as
-from torchfedshard.data._structure import is_text
+from torchfedshard._reading.readers import (
+    BatchReader,
+    as_rows,
+    batch_reader,
+    outside_error,
+    reads_as,
+)
+from torchfedshard._reading.structure import is_text
 
 
 class MindRecordDataset:

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import IntArray, to_numpy
-from torchfedshard.data._batches import (
+from torchfedshard._reading.readers import (
     BatchReader,
     Rows,
     as_rows,
@@ -17,8 +17,8 @@ from torchfedshard.data._batches import (
     read_samples,
     reads_as,
 )
+from torchfedshard._reading.structure import rebuilt
 from torchfedshard.data._gather import as_tensor
-from torchfedshard.data._structure import rebuilt
 
 
 class PaddedDataset(Dataset[tuple[Any, bool]]):

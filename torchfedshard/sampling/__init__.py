@@ -2,6 +2,13 @@
 
 from torchfedshard.sampling._sampler import DistributedShardSampler
 from torchfedshard.sampling._schedule import ClientSchedule, ClientTurn
+from torchfedshard.sampling._stacking import CohortStep
 from torchfedshard.sampling._token_sampler import TokenBatchSampler
 
-__all__ = ["ClientSchedule", "ClientTurn", "DistributedShardSampler", "TokenBatchSampler"]
+__all__ = [
+    "ClientSchedule",
+    "ClientTurn",
+    "CohortStep",
+    "DistributedShardSampler",
+    "TokenBatchSampler",
+]

@@ -1,22 +1,25 @@
 """Simulates many clients on a few ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from torchfedshard import _native
-from torchfedshard._core.arguments import as_int
-from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.arguments import as_int, check_map_style
+from torchfedshard._core.arrays import FloatArray, IntArray, concatenated_ranges, offsets_of
 from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.seeds import as_seed, derive_key
 from torchfedshard._distributed.ranks import Group, confirm_ranks, ranks_of_reader
+from torchfedshard._reading.device import Device, as_device
 from torchfedshard.partition._partition import Partition, extent_of, from_flat
 from torchfedshard.sampling._cohort import CohortRule
 from torchfedshard.sampling._sampler import DistributedShardSampler
 from torchfedshard.sampling._source import partition_at
+from torchfedshard.sampling._stacking import CohortStep, stacked_steps, step_rows
 
 
 @dataclass(frozen=True)
@@ -85,16 +88,62 @@ class ClientSchedule:
 
     def round(self, r: int) -> list[ClientTurn]:
         """Return this rank's turns in round ``r``: none, if there are more ranks than clients."""
-        confirm_ranks(self._ranks, "schedule")
         r = as_int(r, "round")
+        partition, clients, weights = self._own_clients(r)
+        return [
+            ClientTurn(client, weight, self._sampler(partition, client, r))
+            for client, weight in zip(clients.tolist(), weights.tolist(), strict=True)
+        ]
+
+    def batches(
+        self, r: int, dataset: Any, batch_size: int, *, epochs: int = 1, device: Device = None
+    ) -> Iterator[CohortStep]:
+        """Yield this rank's turns in round ``r`` side by side, for ``torch.func.vmap``.
+
+        Each client gets the batches of its ``turn.sampler``, epoch after epoch, the short last one
+        included. Clients come longest first and drop off the end as they finish, so a step's
+        clients are a prefix of the first step's. A rank without turns gets no step.
+
+        Args:
+            r: The round.
+            dataset: The map-style dataset that the partition indexes. An ``ArrayDataset`` without
+                a ``batch_transform`` is read fastest.
+            batch_size: Samples in each client's batch.
+            epochs: How many local epochs each client takes.
+            device: Where each step's ``batch`` and ``mask`` arrive.
+
+        Raises:
+            ValueError: The dataset is too short for the partition, or its samples differ in shape.
+
+        Example:
+            >>> schedule = ClientSchedule(Partition.from_indices([[0], [1, 2, 3]]), 2)
+            >>> for step in schedule.batches(0, range(4), 2):
+            ...     print(step.clients, tuple(step.batch.shape), step.mask.tolist())
+            [1 0] (2, 2) [[True, True], [True, False]]
+            [1] (1, 2) [[True, False]]
+        """
+        r = as_int(r, "round")
+        check_map_style(dataset)
+        batch_size = as_int(batch_size, "batch_size", minimum=1)
+        epochs = as_int(epochs, "epochs", minimum=1)
+        partition, clients, _ = self._own_clients(r)
+        if len(dataset) < extent_of(partition):
+            raise ValueError(
+                f"dataset has {len(dataset)} samples, but the partition has the index "
+                f"{extent_of(partition) - 1}; pass the dataset that the partition was made for"
+            )
+        clients = clients[np.argsort(-partition.sizes[clients], kind="stable")]
+        orders = self._orders(partition, clients, r, epochs)
+        steps = step_rows(orders, partition.sizes[clients], batch_size)
+        return stacked_steps(clients, steps, dataset, as_device(device))
+
+    def _own_clients(self, r: int) -> tuple[Partition, IntArray, FloatArray]:
+        """Return the round's partition, this rank's clients, and their weights."""
+        confirm_ranks(self._ranks, "schedule")
         cohort, partition = self.cohort(r), self._in_round(r)[0]
         sizes = partition.sizes[cohort]
         mine = _native.pack_by_size(sizes, self._ranks.world_size) == self._ranks.rank
-        weights = sizes[mine] / sizes.sum()
-        return [
-            ClientTurn(client, weight, self._sampler(partition, client, r))
-            for client, weight in zip(cohort[mine].tolist(), weights.tolist(), strict=True)
-        ]
+        return partition, cohort[mine], sizes[mine] / sizes.sum()
 
     def _in_round(self, r: int) -> tuple[Partition, CohortRule]:
         if callable(self._partition) and r != self._latest[0]:
@@ -115,7 +164,32 @@ class ClientSchedule:
         return DistributedShardSampler(
             extent_of(partition) if self._balance is None else len(self._balance.codes),
             num_replicas=1,
-            seed=derive_key(self._seed, "client order", r, client),
+            seed=self._seed_of(client, r),
             partition=from_flat(members, np.array([0, len(members)], dtype=np.int64)),
             balance=self._balance,
         )
+
+    def _seed_of(self, client: int, r: int) -> int:
+        return derive_key(self._seed, "client order", r, client)
+
+    def _orders(self, partition: Partition, clients: IntArray, r: int, epochs: int) -> IntArray:
+        """Return a row for each local epoch: what the clients' samplers yield, end to end."""
+        sizes = partition.sizes[clients]
+        bounds = offsets_of(sizes)
+        spans = list(zip(clients.tolist(), pairwise(bounds.tolist()), strict=True))
+        orders = np.tile(concatenated_ranges(np.zeros_like(sizes), sizes), (epochs, 1))
+        if self._balance is not None:
+            for client, (start, end) in spans:
+                sampler = self._sampler(partition, client, r)
+                for epoch in range(epochs):
+                    sampler.set_epoch(epoch)
+                    orders[epoch, start:end] = list(sampler)
+            return orders
+        # The native order of source 0. Building a sampler costs more than reading a small client.
+        for client, (start, end) in spans:
+            seed = self._seed_of(client, r)
+            for epoch in range(epochs):
+                key = derive_key(seed, "order", epoch, 0)
+                _native.Permutation(end - start, key).apply(orders[epoch, start:end])
+        members: IntArray = partition.indices[orders + np.repeat(partition.offsets[clients], sizes)]
+        return members

@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import MAX_INDEX, IntArray
-from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error
+from torchfedshard._reading.readers import BatchReader, as_rows, batch_reader, outside_error
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._row_samples import RowSamples
 

@@ -1,15 +1,20 @@
 """Checks the arguments of our loaders, and turns them into those of ``DataLoader``."""
 
 import inspect
+import multiprocessing
 import reprlib
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import TensorDataset
 
 from torchfedshard._core.arguments import as_flag, as_int, check_map_style
+from torchfedshard._core.wrappers import datasets_within
 from torchfedshard._distributed.ranks import Group, ranks_of_reader
+from torchfedshard._reading.structure import named_columns
+from torchfedshard.data._array_dataset import ArrayDataset
 from torchfedshard.data._loading.collate import Collate, check_names
 from torchfedshard.data._mindrecord_dataset import MindRecordDataset
 from torchfedshard.data._padded import PaddedDataset
@@ -62,6 +67,14 @@ def loader_arguments(
             _check_has_batches(len(sampler), batch_size, drop_last)
         options |= {"batch_size": batch_size, "sampler": sampler, "drop_last": drop_last}
 
+    if (options.get("num_workers") or options.get("pin_memory")) and (
+        device := _device_of(dataset)
+    ):
+        _refuse_forked_workers(options, device)
+        options["pin_memory"] = (
+            False  # Only host memory can be pinned, and nothing is to be copied.
+        )
+
     collate = _collate_for(dataset, columns, dtype, options.get("collate_fn"))
     if collate.columns is not None and type(dataset) is MindRecordDataset:
         dataset = dataset._narrowed(collate.columns)
@@ -103,6 +116,31 @@ def _check_has_batches(num_samples: int, batch_size: int, drop_last: bool) -> No
         raise ValueError(
             f"this rank has {num_samples} samples, fewer than batch_size={batch_size}, so training "
             "would have no batches; lower batch_size, or pass drop_last=False"
+        )
+
+
+def _device_of(dataset: Any) -> torch.device | None:
+    """Return the device of the dataset's arrays, if any is off the host."""
+    for part in datasets_within(dataset, lambda each: isinstance(each, ArrayDataset)):
+        if isinstance(part, ArrayDataset | TensorDataset):
+            data = part.data if isinstance(part, ArrayDataset) else part.tensors
+            for _, column in named_columns(data, "data"):
+                if isinstance(column, torch.Tensor) and not column.is_cpu:
+                    return column.device
+    return None
+
+
+def _refuse_forked_workers(options: dict[str, Any], device: torch.device) -> None:
+    context = options.get("multiprocessing_context") or multiprocessing
+    method = context if isinstance(context, str) else context.get_start_method(allow_none=True)
+    if (
+        options.get("num_workers")
+        and (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+    ):
+        raise ValueError(
+            f"dataset has arrays on {device}, which the forked processes of "
+            f"num_workers={options['num_workers']} cannot read; leave num_workers out, and the "
+            "batches are gathered on that device"
         )
 
 

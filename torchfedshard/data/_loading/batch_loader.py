@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset
 
-from torchfedshard.data._batches import (
+from torchfedshard._reading.readers import (
     BatchReader,
     Rows,
     as_rows,
     batch_reader,
+    is_plain_subset,
     read_samples,
-    reads_as,
 )
 from torchfedshard.data._loading.collate import Collate
 
@@ -71,7 +71,7 @@ class _Batches(Dataset[Any]):
     def __getitem__(self, indices: Rows) -> Any:
         if self.read is not None and (batch := self.read(indices)) is not None:
             return self._collate.finish(batch)
-        return self._collate(_read_samples(self._dataset, as_rows(indices).tolist()))
+        return self._collate(read_samples(self._dataset, as_rows(indices).tolist()))
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -84,29 +84,11 @@ class _Batches(Dataset[Any]):
         return _Batches, (self._dataset, self._collate)
 
 
-@batch_reader.register(Subset)
-def _subset_reader(subset: Subset[Any]) -> BatchReader | None:
-    if not reads_as(subset, Subset) or (read := batch_reader(subset.dataset)) is None:
-        return None
-    indices = as_rows(subset.indices)
-    return lambda rows: read(indices[as_rows(rows)])
-
-
 def _only_forwards(dataset: Any) -> bool:
     """Whether torch would call a ``__getitems__`` that a wrapper forwards, and skip the wrapper."""
-    if _is_plain_subset(dataset):
+    if is_plain_subset(dataset):
         return _only_forwards(dataset.dataset)
     return hasattr(dataset, "__getitems__") and not hasattr(type(dataset), "__getitems__")
-
-
-def _read_samples(dataset: Any, indices: list[int]) -> list[Any]:
-    if _is_plain_subset(dataset):
-        return _read_samples(dataset.dataset, [dataset.indices[index] for index in indices])
-    return read_samples(dataset, indices)
-
-
-def _is_plain_subset(dataset: Any) -> bool:
-    return isinstance(dataset, Subset) and reads_as(dataset, Subset)
 
 
 def _same(batch: Any) -> Any:

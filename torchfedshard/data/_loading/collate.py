@@ -1,17 +1,16 @@
 """Turns a batch's samples into what the training loop gets."""
 
-import copy
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
-from torchfedshard.data._structure import is_text, named_columns, parts_of, rebuilt
+from torchfedshard._reading.collate import as_collated, collated
+from torchfedshard._reading.structure import is_text, parts_of, rebuilt, refilled
 
-_ONLY_TENSORS = frozenset([torch.Tensor])
+_RAGGED_REMEDY = "pass a collate_fn that pads them, or leave that column out with columns=[...]"
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,13 @@ class Collate:
     def __call__(self, samples: list[Any]) -> Any:
         if self.columns is not None:
             samples = [self._picked(sample) for sample in samples]
-        return self._cast((self.collate_fn or _collated)(samples))
+        if self.collate_fn is None:
+            return self._cast(collated(samples, _RAGGED_REMEDY))
+        return self._cast(self.collate_fn(samples))
 
     def finish(self, batch: Any) -> Any:
         """Give a batch that was read whole the form that its samples would be collated to."""
-        return self._cast(_as_collated(batch if self.columns is None else self._picked(batch)))
+        return self._cast(as_collated(batch if self.columns is None else self._picked(batch)))
 
     def _cast(self, batch: Any) -> Any:
         if self.dtype is None:
@@ -68,54 +69,10 @@ def check_names(names: Sequence[Any], sample: Any, argument: str) -> None:
             raise ValueError(f"{argument} has {name!r}, but the columns are {present}")
 
 
-def _as_collated(batch: Any) -> Any:
-    """Give a batch that was read whole the very types that ``default_collate`` gives."""
-    if type(batch) is tuple and _ONLY_TENSORS.issuperset(map(type, batch)):
-        return list(batch)  # The usual case, where the checks below would show in an epoch's time.
-    if type(batch) is torch.Tensor:
-        return batch
-    if isinstance(batch, np.ndarray):
-        return torch.from_numpy(batch)
-    parts = parts_of(batch)
-    if parts is None:
-        return list(batch) if is_text(batch) else batch
-    if isinstance(batch, Mapping):
-        return {name: _as_collated(part) for name, part in batch.items()}
-    parts = [tuple(part) if is_text(part) else _as_collated(part) for part in parts]
-    return type(batch)(*parts) if hasattr(batch, "_fields") else parts
-
-
-def _collated(samples: list[Any]) -> Any:
-    try:
-        return default_collate(samples)
-    except RuntimeError as error:
-        if difference := _first_difference(samples):
-            raise ValueError(
-                f"the samples are ragged: {difference}, so they cannot be stacked; pass a "
-                "collate_fn that pads them, or leave that column out with columns=[...]"
-            ) from error
-        raise
-
-
-def _first_difference(samples: list[Any]) -> str | None:
-    def shapes_of(sample: Any) -> dict[str, tuple[int, ...]]:
-        columns = named_columns(sample, "sample")
-        return {name: tuple(getattr(value, "shape", ())) for name, value in columns}
-
-    first = shapes_of(samples[0])
-    for shapes in map(shapes_of, samples[1:]):
-        for name in first | shapes:
-            if name not in first or name not in shapes:
-                return f"only some have {name}"
-            if first[name] != shapes[name]:
-                return f"{name} has the shapes {first[name]} and {shapes[name]} in one batch"
-    return None
-
-
 def _cast_named(batch: Any, dtypes: dict[Any, torch.dtype]) -> Any:
     check_names(list(dtypes), batch, "dtype")
     items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
-    return _refilled(
+    return refilled(
         batch,
         [
             _cast(part, dtypes[name], floats_only=False) if name in dtypes else part
@@ -130,16 +87,7 @@ def _cast(value: Any, dtype: torch.dtype, *, floats_only: bool) -> Any:
     if isinstance(value, torch.Tensor):
         return value.to(dtype) if value.is_floating_point() or not floats_only else value
     if (parts := parts_of(value)) is not None:
-        return _refilled(value, [_cast(part, dtype, floats_only=floats_only) for part in parts])
+        return refilled(value, [_cast(part, dtype, floats_only=floats_only) for part in parts])
     if not floats_only and is_text(value):
         raise TypeError(f"dtype asks for a column of strings as {dtype}; name only numbers")
     return value
-
-
-def _refilled(container: Any, parts: list[Any]) -> Any:
-    """Like ``rebuilt``, but keeps the class of a mapping that a ``collate_fn`` returned."""
-    if type(container) is dict or not isinstance(container, MutableMapping):
-        return rebuilt(container, parts)
-    duplicate = copy.copy(container)
-    duplicate.update(zip(container, parts, strict=True))
-    return duplicate

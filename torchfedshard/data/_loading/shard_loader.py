@@ -5,8 +5,12 @@ from typing import Any
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._distributed.ranks import Group
+from torchfedshard._reading.arrays import Arrays, arrays_of
+from torchfedshard._reading.device import Device, OnDevice, as_device
+from torchfedshard._reading.read_ahead import read_ahead
 from torchfedshard.data._loading.arguments import loader_arguments
 from torchfedshard.data._loading.batch_loader import BatchLoader
+from torchfedshard.data._loading.collate import Collate
 from torchfedshard.sampling._cursor import Cursor, cursor_for
 from torchfedshard.sampling._tracker import LoaderPass
 
@@ -15,7 +19,8 @@ class ShardLoader(BatchLoader):
     """A ``DataLoader`` over this rank's share of ``dataset`` that can save and load its position.
 
     It gives the batches of :func:`make_loader`. Call :meth:`set_epoch` before each training epoch.
-    Building it never communicates with other ranks.
+    Building it never communicates with other ranks. Without workers, it gathers several batches of
+    an ``ArrayDataset`` at once, so change the arrays only between epochs.
 
     Args:
         dataset: Any map-style dataset.
@@ -28,6 +33,7 @@ class ShardLoader(BatchLoader):
         dtype: The type for all floating columns, or a dict from column to type.
         drop_last: Leave out a last batch that is short; by default, in training only.
         group: The process group or one-dimensional ``DeviceMesh`` whose ranks share the dataset.
+        device: Where batches arrive. Copies to a GPU overlap the training step.
         **loader_options: For ``DataLoader``: ``num_workers``, ``pin_memory``, ``collate_fn`` and
             so on. ``shuffle`` overrides what ``train`` implies.
 
@@ -53,9 +59,13 @@ class ShardLoader(BatchLoader):
         dtype: Any = None,
         drop_last: bool | None = None,
         group: Group = None,
+        device: Device = None,
         **loader_options: Any,
     ) -> None:
         options = loader_options | {"batch_sampler": batch_sampler}
+        self._device = as_device(device)
+        if self._device is not None and self._device.type == "cuda" and options.get("num_workers"):
+            options.setdefault("pin_memory", True)  # Then torch pins on a thread of its own.
         super().__init__(
             **loader_arguments(
                 dataset, batch_size, train, sampler, columns, dtype, drop_last, group, options
@@ -116,7 +126,7 @@ class ShardLoader(BatchLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._cursor is None:
-            return super().__iter__()
+            return self._on_device(super().__iter__())
         return _Pass(self, self._cursor, endless=False)
 
     def _resumable(self) -> Cursor:
@@ -137,8 +147,32 @@ class ShardLoader(BatchLoader):
         batches = self._batches()
         self._indices.upcoming = indices if batches is not None else (i.tolist() for i in indices)
         if self._persistent is not None:
-            return iter(self._persistent)
-        return iter(self._inner_loader(batches, self._indices))
+            return self._on_device(iter(self._persistent))
+        return self._on_device(iter(self._inner_loader(batches, self._indices)))
+
+    def _on_device(self, batches: Iterator[Any]) -> Iterator[Any]:
+        # Without workers, reading ahead would move the dataset's random draws before the step's.
+        ahead = self.num_workers > 0
+        return batches if self._device is None else OnDevice(batches, self._device, ahead=ahead)
+
+    def _arrays(self) -> Arrays | None:
+        """Return the dataset's arrays if the fast path gives what the ordinary one would."""
+        is_plain = isinstance(self.collate_fn, Collate) and self.collate_fn.collate_fn is None
+        wants_pinned = self.pin_memory and self._device is None
+        if not is_plain or wants_pinned or self.num_workers:
+            return None
+        return arrays_of(self.dataset)
+
+    def _read_arrays(self, arrays: Arrays, indices: Iterator[Any]) -> Iterator[Any]:
+        collate = self.collate_fn
+        assert isinstance(collate, Collate)
+        keeps_all = collate.columns is None and collate.dtype is None
+        finish = arrays.collate if keeps_all else collate.finish
+        return read_ahead(arrays, indices, finish, self._device)
+
+    def _draw_seed(self) -> None:
+        """Move torch's generator on, as the start of a stock iterator does."""
+        iter(self._inner_loader(None, ()))
 
 
 class _Indices:
@@ -164,6 +198,7 @@ class _Pass(Iterator[Any]):
         self._endless = endless
         self._pass: LoaderPass | None = None
         self._batches: Iterator[Any] = iter(())
+        self._arrays: Arrays | None = None
         self._taken = 0
 
     def __len__(self) -> int:
@@ -181,8 +216,12 @@ class _Pass(Iterator[Any]):
             self._batches = iter(())
             self._cursor.end(this_pass)
             raise
-        except Exception:  # As in any DataLoader, a loop that goes on has skipped that batch.
-            self._taken += 1
+        except BaseException as error:
+            # As in any DataLoader, a loop that goes on has skipped the batch that failed.
+            self._taken += isinstance(error, Exception)
+            if self._arrays is not None:  # But not those that were gathered with it.
+                rest = self._cursor.batches(this_pass, self._taken)
+                self._batches = self._loader._read_arrays(self._arrays, rest)
             raise
         this_pass.steps = self._taken = self._taken + 1
         return batch
@@ -195,5 +234,13 @@ class _Pass(Iterator[Any]):
             self._tracker.loader_pass = self._pass
             return self._pass
         self._tracker.loader_pass = self._pass
-        self._batches = self._loader._read(self._cursor.batches(self._pass, self._taken))
+        indices, self._arrays = (
+            self._cursor.batches(self._pass, self._taken),
+            self._loader._arrays(),
+        )
+        if self._arrays is None:
+            self._batches = self._loader._read(indices)
+        else:
+            self._loader._draw_seed()
+            self._batches = self._loader._read_arrays(self._arrays, indices)
         return self._pass

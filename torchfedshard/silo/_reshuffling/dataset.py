@@ -18,8 +18,14 @@ from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
 from torchfedshard._core.files import PathLike, as_path
 from torchfedshard._distributed.communicator import Communicator
 from torchfedshard._distributed.ranks import Group, as_process_group, has_process_group
-from torchfedshard.data._batches import BatchReader, as_rows, batch_reader, outside_error, reads_as
-from torchfedshard.data._structure import named_columns
+from torchfedshard._reading.readers import (
+    BatchReader,
+    as_rows,
+    batch_reader,
+    outside_error,
+    reads_as,
+)
+from torchfedshard._reading.structure import named_columns
 from torchfedshard.sampling._local import LocalData, local_data
 from torchfedshard.silo._reshuffling.agreement import agree_on_setup
 from torchfedshard.silo._reshuffling.arrivals import NUMBER, EncodedArrivals, RowArrivals

@@ -1,6 +1,8 @@
 """Columns nested in tuples, lists and dicts: the shape that samples and batches share."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 
@@ -18,6 +20,15 @@ def rebuilt(container: Any, parts: Any) -> Any:
     if hasattr(container, "_fields"):
         return type(container)(*parts)
     return tuple(parts) if isinstance(container, tuple) else list(parts)
+
+
+def refilled(container: Any, parts: list[Any]) -> Any:
+    """Like ``rebuilt``, but keeps the class of a mapping that a ``collate_fn`` returned."""
+    if type(container) is dict or not isinstance(container, MutableMapping):
+        return rebuilt(container, parts)
+    duplicate = copy.copy(container)
+    duplicate.update(zip(container, parts, strict=True))
+    return duplicate
 
 
 def parts_of(value: Any) -> Any:
@@ -47,8 +58,14 @@ def named_columns(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 def samples_of(batch: Any) -> list[Any]:
     """Split a batch into its samples."""
-    parts = parts_of(batch)
+    return list(zip_columns(batch))
+
+
+def zip_columns(value: Any) -> Iterator[Any]:
+    """Yield ``value`` with each column's first item in its place, then its second, and so on."""
+    parts = parts_of(value)
     if parts is None:
-        return list(batch)
-    rows = zip(*map(samples_of, parts), strict=True)
-    return list(rows) if type(batch) is tuple else [rebuilt(batch, row) for row in rows]
+        column: Iterable[Any] = value
+        return iter(column)
+    rows = zip(*map(zip_columns, parts), strict=True)
+    return rows if type(value) is tuple else map(partial(rebuilt, value), rows)

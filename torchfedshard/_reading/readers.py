@@ -6,6 +6,7 @@ from functools import singledispatch
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Subset
 
 from torchfedshard._core.arrays import IntArray, to_numpy
 
@@ -23,6 +24,18 @@ def batch_reader(dataset: Any) -> BatchReader | None:
     return None
 
 
+@batch_reader.register(Subset)
+def _subset_reader(subset: Subset[Any]) -> BatchReader | None:
+    if not is_plain_subset(subset) or (read := batch_reader(subset.dataset)) is None:
+        return None
+    indices = as_rows(subset.indices)
+    return lambda rows: read(indices[as_rows(rows)])
+
+
+def is_plain_subset(dataset: Any) -> bool:
+    return isinstance(dataset, Subset) and reads_as(dataset, Subset)
+
+
 def reads_as(dataset: Any, base: Any) -> bool:
     """Whether ``dataset`` reads as the class ``base`` does; a subclass may have its own way."""
     kind = type(dataset)
@@ -31,6 +44,8 @@ def reads_as(dataset: Any, base: Any) -> bool:
 
 def read_samples(dataset: Any, indices: list[int]) -> list[Any]:
     """Return these samples, in one call if the dataset's class offers it."""
+    if is_plain_subset(dataset):
+        return read_samples(dataset.dataset, [dataset.indices[index] for index in indices])
     if getattr(type(dataset), "__getitems__", None) is None:
         return [dataset[index] for index in indices]
     return list(dataset.__getitems__(indices))

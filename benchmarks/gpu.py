@@ -1,0 +1,78 @@
+"""What a training loop feels on a GPU: an epoch from the device or the host, and a round."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchfedshard as tfs
+from benchmarks.harness import Measurement, Row, UnavailableError, agree, measure
+from benchmarks.training import (
+    Round,
+    Samples,
+    by_hand,
+    check_batches,
+    drain,
+    mlp,
+    next_epoch,
+    random_samples,
+)
+
+
+def run(scale: float) -> Iterator[Row]:
+    if not torch.cuda.is_available():
+        raise UnavailableError("it needs a CUDA GPU")
+    yield from rows_on(torch.device("cuda"), scale)
+
+
+def rows_on(device: torch.device, scale: float) -> Iterator[Row]:
+    size = round(50_000 * scale)
+    images = torch.randint(256, (size, 3, 32, 32), dtype=torch.uint8), torch.randint(10, (size,))
+    for batch_size in (64, 512):
+        yield from _epochs(images, batch_size, device)
+
+    clients = max(2, round(100 * scale))
+    inputs, targets = random_samples(600 * clients, 784)
+    shards = tfs.partition.iid(len(targets), clients)
+    job = Round((inputs.to(device), targets.to(device)), shards, clients, batch_size=20)
+    model = mlp(784, 200, 200, 10).to(device)
+    agree(job.stacking_agrees(model), "the weights")
+    times = _measure(device, partial(job.stacked, model), partial(job.in_turn, model))
+    work = "On a GPU, a round of 100 clients of 600 samples, an MLP 784-200-200-10, batch 20"
+    yield Row(work, "clients in turn", *times, faster_by=20)
+
+
+def _epochs(data: Samples, batch_size: int, device: torch.device) -> Iterator[Row]:
+    work = f"On a GPU, an epoch of 50,000 x 3 x 32 x 32 bytes, batch {batch_size}"
+    resident = data[0].to(device), data[1].to(device)
+    gathered = tfs.ShardLoader(tfs.ArrayDataset(resident), batch_size, drop_last=False)
+    check_batches(gathered, data)
+    times = _measure(
+        device, lambda: drain(next_epoch(gathered)), lambda: drain(by_hand(resident, batch_size))
+    )
+    yield Row(f"{work}, on the device", "`index_select` by hand", *times, faster_by=1)
+
+    copied = tfs.ShardLoader(tfs.ArrayDataset(data), batch_size, drop_last=False, device=device)
+    check_batches(copied, data)
+    workers = {"num_workers": 8, "pin_memory": True, "persistent_workers": True}
+    stock = DataLoader(TensorDataset(*data), batch_size, shuffle=True, **workers)
+    times = _measure(
+        device,
+        lambda: drain(next_epoch(copied)),
+        lambda: drain([part.to(device, non_blocking=True) for part in batch] for batch in stock),
+    )
+    peer = "a pinned `DataLoader` with 8 workers, and `.to`"
+    yield Row(f"{work}, from the host with `device=`", peer, *times, faster_by=5)
+
+
+def _measure(
+    device: torch.device, ours: Callable[[], object], peer: Callable[[], object]
+) -> list[Measurement]:
+    def finished(work: Callable[[], object]) -> None:
+        work()
+        torch.get_device_module(device).synchronize()
+
+    return list(
+        measure({"ours": partial(finished, ours), "peer": partial(finished, peer)}).values()
+    )

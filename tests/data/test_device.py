@@ -1,0 +1,194 @@
+"""ShardLoader(device=), and arrays that live on a device. Without a GPU, on the meta device."""
+
+import gc
+import multiprocessing
+from collections import OrderedDict, UserDict
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import Subset, TensorDataset
+
+import torchfedshard as tfs
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
+X = torch.arange(60.0).view(20, 3)
+
+
+@pytest.fixture(params=["meta", CUDA])
+def device(request):
+    return request.param
+
+
+def assert_on(device, tensors, expected):
+    for tensor, wanted in zip(tensors, expected, strict=True):
+        assert (tensor.device.type, tensor.shape) == (device, wanted.shape)
+        assert tensor.is_meta or tensor.cpu().equal(wanted)
+
+
+@dataclass(frozen=True)
+class Record:
+    x: torch.Tensor
+    note: str
+
+
+def nested(samples):
+    x = torch.stack(samples)
+    others = x[:1].expand(4, 3), x.to_sparse(), pack_sequence(samples), np.ones(2), ["a", "b"], 7
+    return OrderedDict(deep=[(x, UserDict(x=x))], record=Record(x, "kept"), others=others)
+
+
+def test_nested_batches_arrive_in_their_own_types(device):
+    batch = next(iter(tfs.ShardLoader(X, 4, train=False, collate_fn=nested, device=device)))
+    ((x, mapping),), record = batch["deep"], batch["record"]
+    expanded, sparse, packed, array, *plain = batch["others"]
+    assert (type(batch), type(mapping), record.note) == (OrderedDict, UserDict, "kept")
+    assert_on(device, [x, mapping["x"], record.x, expanded], [X[:4]] * 3 + [X[[0] * 4]])
+    assert (sparse.device.type, packed.data.device.type) == (device, device)
+    assert packed.batch_sizes.is_cpu
+    assert (type(array), plain) == (np.ndarray, [["a", "b"], 7])
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_any_dataset_arrives_and_resumes(device, workers):
+    loader = tfs.ShardLoader(list(X), 6, train=False, device=device, **workers)
+    assert_on(device, islice(loader, 2), X.split(6)[:2])
+    loader.load_state_dict(loader.state_dict())
+    assert_on(device, loader, X.split(6)[2:])
+    assert_on(device, loader, X.split(6))
+
+
+def test_a_foreign_sampler_and_the_cpu(device):
+    batches = iter(tfs.ShardLoader(tfs.ArrayDataset(X), 2, sampler=[5, 0, 3, 1], device=device))
+    assert len(batches) == 2
+    assert_on(device, batches, [X[[5, 0]], X[[3, 1]]])
+    assert_on("cpu", tfs.ShardLoader(tfs.ArrayDataset(X), 6, train=False, device="cpu"), X.split(6))
+
+
+class FailsAtOne:
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        return torch.zeros(index + 1 + 0 // (index - 1))
+
+
+def test_an_error_that_was_read_ahead_waits_for_its_batch_and_workers_end(device):
+    before = set(multiprocessing.active_children())
+    batches = iter(tfs.ShardLoader(FailsAtOne(), 1, train=False, num_workers=1, device=device))
+    assert next(batches).shape == (1, 1)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert [batch.shape for batch in batches] == [(1, 3)]
+    gc.collect()
+    assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("options", [{}, {"pin_memory": True}, {"device": "same"}])
+@pytest.mark.filterwarnings("error")
+def test_arrays_on_the_device_are_gathered_there(device, options):
+    options = {name: device if value == "same" else value for name, value in options.items()}
+    seen, resident = [], X.to(device)
+
+    def noted(batch):
+        seen.append(batch.device.type)
+        return batch
+
+    for dataset in (
+        tfs.ArrayDataset(resident),
+        tfs.ArrayDataset(resident, batch_transform=noted),
+        Subset(tfs.ArrayDataset(resident), range(-20, 0)),
+    ):
+        batches = list(tfs.ShardLoader(dataset, 6, train=False, **options))
+        assert_on(device, batches, X.split(6))
+        assert all(batch.untyped_storage().nbytes() == batch.nbytes for batch in batches)
+    assert seen == [device] * 4
+    padded = tfs.ShardLoader(tfs.PaddedDataset(dataset), 6, train=False, **options)
+    assert_on(device, [x for x, _ in padded], X.split(6))
+
+
+def test_a_bad_index_never_reaches_the_device(device):
+    with pytest.raises(IndexError, match="index 20 is outside"):
+        tfs.ArrayDataset(X.to(device))[[0, 20]]
+
+
+@pytest.mark.parametrize("make", [tfs.ShardLoader, tfs.make_loader])
+def test_forked_workers_are_refused_for_arrays_on_a_device(device, make):
+    arrays = tfs.ArrayDataset({"y": np.arange(20), "x": X.to(device)})
+    for dataset in (arrays, Subset(arrays, [0, 1]), TensorDataset(X.to(device))):
+        with pytest.raises(ValueError, match=f"arrays on {device}.*leave num_workers out"):
+            make(dataset, 2, num_workers=1, multiprocessing_context="fork")
+    assert make(arrays, 2, num_workers=1, multiprocessing_context="spawn").num_workers == 1
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "message"),
+    [
+        ("gpu", ValueError, "device must be a torch device.*'gpu'"),
+        (1.5, TypeError, "device must be a torch device"),
+        ("cuda:99", ValueError, r"device is cuda:99, but torch finds \d+ CUDA"),
+    ],
+)
+def test_a_bad_device_is_refused(given, error, message):
+    with pytest.raises(error, match=message):
+        tfs.ShardLoader(range(4), 2, device=given)
+
+
+def keep_busy():
+    """Queue some milliseconds of work, so that the host runs ahead of the GPU."""
+    square = torch.ones(4096, 4096, device="cuda")
+    return square @ square
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("own_stream", [False, True])
+@pytest.mark.parametrize("kind", ["arrays", "transform", "workers"])
+def test_a_slow_step_reads_its_own_batch_in_bounded_memory(kind, own_stream):
+    x = torch.arange(600, dtype=torch.int32)[:, None].repeat(1, 2**17)  # 300 MiB
+    dataset = tfs.ArrayDataset(x, batch_transform=torch.clone if kind == "transform" else None)
+    loader = tfs.ShardLoader(
+        dataset, 4, train=False, device="cuda", num_workers=int(kind == "workers")
+    )
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+        keep_busy()
+        torch.cuda.reset_peak_memory_stats()
+        before, extremes = torch.cuda.memory_reserved(), []
+        for batch in loader:
+            keep_busy()
+            extremes.append(torch.stack(batch.aminmax(dim=1)))
+        assert torch.cat(extremes, dim=1).tolist() == [list(range(600))] * 2
+    assert torch.cuda.max_memory_reserved() - before < x.nbytes * 0.75
+
+
+@pytest.mark.cuda
+def test_arrays_on_the_gpu_are_gathered_without_waiting_for_it():
+    dataset = tfs.ArrayDataset(X.cuda())
+    schedule = tfs.ClientSchedule(tfs.partition.iid(20, 4), 3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        batches = list(tfs.ShardLoader(dataset, 6, train=False, device="cuda"))
+        batches += [x for x, _ in tfs.ShardLoader(tfs.PaddedDataset(dataset), 6, train=False)]
+        steps = list(schedule.batches(0, dataset, 5))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_on("cuda", batches, X.split(6) * 2)
+    assert steps[0].mask.is_cuda
+
+
+@pytest.mark.cuda
+def test_spawned_workers_read_arrays_on_the_gpu():
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "device": "cuda"}
+    loader = tfs.ShardLoader(tfs.ArrayDataset(X.cuda()), 6, train=False, **options)
+    assert_on("cuda", loader, X.split(6))
+
+
+@pytest.mark.cuda(2)
+@pytest.mark.parametrize("home", ["cpu", "cuda:0"])
+def test_batches_arrive_on_a_gpu_that_is_not_the_current_one(home):
+    batches = list(tfs.ShardLoader(tfs.ArrayDataset(X.to(home)), 6, train=False, device="cuda:1"))
+    assert {batch.device.index for batch in batches} == {1}
+    assert_on("cuda", batches, X.split(6))

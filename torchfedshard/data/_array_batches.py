@@ -1,0 +1,70 @@
+"""Gathers many batches from some arrays in one call."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfedshard import _native
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard._core.threads import thread_count
+from torchfedshard._reading.arrays import Arrays, split_column
+from torchfedshard._reading.collate import as_collated
+from torchfedshard._reading.device import upload
+from torchfedshard._reading.structure import map_columns, named_columns, zip_columns
+from torchfedshard.data._gather import indexer, table_of
+
+_BLOCK_BYTES = 64 << 10
+"""Small batches lie side by side in blocks of this size, as allocating is slower than filling."""
+
+
+def as_arrays(data: Any, transform: Callable[[Any, int], Any] | None) -> Arrays | None:
+    """Return ``None`` if a column has a gradient: each training step may change it."""
+    columns = [column for _, column in named_columns(data, "data")]
+    tensors = [column for column in columns if isinstance(column, torch.Tensor)]
+    if any(tensor.requires_grad for tensor in tensors):
+        return None
+    devices, threads = {tensor.device for tensor in tensors if not tensor.is_cpu}, thread_count()
+    row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in columns)
+
+    def take(rows: IntArray, sizes: list[int]) -> Iterator[Any]:
+        # Anew each time: spawning a worker moves a tensor to shared memory.
+        tables = [table_of(column) for column in columns]
+        plain = tuple(table for table in tables if table is not None)
+        gathered = iter(_take_tables(plain, rows, sizes, row_bytes, threads))
+        rows_on = {device: upload(rows, device) for device in devices}
+        is_plain = (table is not None for table in tables)
+
+        def batches_of(column: Any) -> Iterator[Any]:
+            if next(is_plain):
+                return map(torch.from_numpy, next(gathered))
+            if isinstance(column, torch.Tensor) and not column.is_cpu:
+                return iter(split_column(column[rows_on[column.device]], sizes))
+            return iter(split_column(indexer(column)(rows), sizes))
+
+        return zip_columns(map_columns(batches_of, data))
+
+    is_flat = type(data) is tuple and all(table_of(part) is not None for part in data)
+    collate = list if is_flat and transform is None else as_collated
+    return Arrays(take, transform, collate, row_bytes, on_host=not devices)
+
+
+def _take_tables(
+    tables: tuple[Array, ...], rows: IntArray, sizes: list[int], row_bytes: int, threads: int
+) -> Sequence[Iterable[Array]]:
+    """Return the batches of each table. A tensor made from one has a storage of just that batch."""
+    size = sizes[0]
+    per_block = _BLOCK_BYTES // max(1, size * row_bytes)
+    if per_block < 2 or sizes.count(size) < len(sizes):
+        offsets = np.array([0, *accumulate(sizes)], dtype=np.int64)
+        return _native.take_batches(tables, rows, offsets, threads)
+
+    def batches_in(block: Array) -> Array:
+        return block.reshape(len(block) // size, size, *block.shape[1:])
+
+    offsets = np.array([*range(0, len(rows), per_block * size), len(rows)], dtype=np.int64)
+    columns = _native.take_batches(tables, rows, offsets, threads)
+    return [chain.from_iterable(map(batches_in, blocks)) for blocks in columns]
