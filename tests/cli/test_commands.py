@@ -221,7 +221,7 @@ MATCHING = "partition labels.csv --scheme matching --like shards"
         (f"{PARTITION} by_id --seed 0", "by_id does not take --seed"),
         (f"{PARTITION} iid --clients 2 --self-balancing", "does not take --self-balancing"),
         (f"{PARTITION} from_counts --counts counts.npy --clients 2", "does not take --clients"),
-        (f"{PARTITION} from_counts --counts labels.csv", "numbers with no header"),
+        (f"{PARTITION} from_counts --counts labels.csv", "line 2: --counts needs numbers"),
         (f"{PARTITION} iid --clients 2 --sizes zipf:1", "--sizes must be weights"),
         (f"{PARTITION} iid --clients 2 --sizes 1,2,3", "sizes must have shape (2,)"),
         (f"{PARTITION} iid --clients 2000000000 --sizes dirichlet:1", "there are 200"),
@@ -231,7 +231,7 @@ MATCHING = "partition labels.csv --scheme matching --like shards"
         (f"{PARTITION} by_id --column nurse", "no column 'nurse'"),
         (f"{PARTITION} dirichlet --clients 2 --alpha 1,x", "'1,x' is not a number"),
         (f"{PARTITION} iid --clients 2 --total 201", "total=201 exceeds"),
-        (f"{PARTITION} iid --clients 2 --columns 0,1", "--columns is for"),
+        (f"{PARTITION} iid --clients 2 --columns 0,1", "leave it out of --columns"),
         (f"{PARTITION} {MULTILABEL}", "as --columns A,B"),
         (
             f"{PARTITION} {MULTILABEL} --columns site",

@@ -13,6 +13,8 @@ from torchfedshard._formats.labels import limits
 CLEAN = "file,age,label\na.png,31.5,cat\nb.png,4,sea lion\nc.png,7,cat\n"
 LABELS = ["cat", "sea lion", "cat"]
 HEADERLESS = CLEAN.partition("\n")[2]
+CELEBA = "3\nRound Smiling Young\n01.jpg -1  1  1\n02.jpg  1 -1  1\n03.jpg  1  1 -1\n"
+PETS = "#Image CLASS\n#a note\npet_1 1\npet_2 2\npet_3 1\n"
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -83,6 +85,23 @@ def test_a_table_reads_the_same_however_it_was_saved(read, variant, column):
         ("a/x.jpg 3\nb/my cat, 2.jpg 0\nb/z.jpg   1 \n", {"name": "l.txt"}, [3, 0, 1]),
         ("a/x.mp4 3\nb/y.mp4 0\n", {}, [3, 0]),
         ("a.jpg,cat\nb.jpg,dog\n", {}, ["cat", "dog"]),
+        ("Pets, 2024\n" + HEADERLESS, {"column": 2, "header": False}, LABELS),
+        ("Pets,\n,\ntom,cat\nrex,dog\n", {"column": 1, "header": False}, ["cat", "dog"]),
+        ("name,label\nfirst,a\nsecond,b\ntotal,a\n", {}, ["a", "b", "a"]),
+        (CELEBA, {"name": "l.txt", "column": "Smiling"}, [1, -1, 1]),
+        (CELEBA, {"name": "l.txt", "column": 2, "header": False}, [1, -1, 1]),
+        (
+            '"age" "kind"\n"1" 4 "cat"\n"2" 5 "dog"\n',
+            {"name": "r", "column": "kind"},
+            ["cat", "dog"],
+        ),
+        (PETS, {"name": "l.txt", "column": 1}, [1, 2, 1]),
+        (PETS.replace("a note", "note"), {"name": "l.txt", "column": "class"}, [1, 2, 1]),
+        ("#love,pos\nhello,neg\nhi,pos\n", {"column": 1}, ["pos", "neg", "pos"]),
+        ("#,Name,Type\n1,Ivy,grass\n2,Sam,fire\n", {"column": "#"}, [1, 2]),
+        ("# id,label\n0,1\n1,0\n2,1\n", {"column": "label"}, [1, 0, 1]),
+        ("# id,kind\n0,1\n1,0\n2,1\n", {"column": 1, "header": True}, [1, 0, 1]),
+        ("x,y\n0.5,1\n0.7,0\n", {}, [1, 0]),
         ("# 1 2,5\nx,6\n", {"column": 1}, [5, 6]),
         ("clip/a 300 5\nclip/b 120 6\n", {"name": "l.txt", "column": 2}, [5, 6]),
         ('text\tlabel\n"Yes\t1\nNo"\t0\n"So" it is\t"2"\n', {"name": "l.tsv"}, [1, 0, 2]),
@@ -139,7 +158,17 @@ def test_a_stray_text_among_numbers_is_kept_with_a_warning(read):
         (CLEAN.replace("sea lion", ""), None, "line 3: the label is empty"),
         (CLEAN.replace("b.png", "b,c.png"), None, "line 3: expected 3 cells.*found 4"),
         (CLEAN.replace("b.png,", ""), None, "line 3: expected 3 cells.*found 2"),
-        (CLEAN.replace("file,", ""), "label", "line 1: expected 3 cells"),
+        (CLEAN.replace("age,", ""), "label", "line 1: expected 3 cells"),
+        ("image,x,y,w,h\na.png,1,2,3,4\n", None, "y may be a coordinate; name the label's column"),
+        ("file,kind\na.png,cat\nb.png,dog\nfile,kind\nc.png,cat\n", None, "may be a header or"),
+        ("id,kind\n1,cat\n2,dog\nid,kind\n3,cat\n", 1, "may be a header or a sample"),
+        ("file,0\na.png,1\nb.png,0\n", 1, "may be a header or a sample"),
+        ("0\ncat\ndog\ncat\n", None, "line 1: '0' may be a header or a sample"),
+        ("y\nn\nn\n", None, "'y' may be a column name or a label"),
+        ("7,target\n8,nontarget\n", None, "'target' may be a column name or a label"),
+        ("a.png,class\nb.png,module\n", None, "'class' may be a column name or a label"),
+        ("Pets\na.png,cat\nb.png,cat\n", 1, "pass header=False or --no-header"),
+        ("#N/A\n1\n2\n", None, "may be a header or a sample"),
         (CLEAN.replace("b.png", '"b.png'), None, "line 3: .*close its quotes"),
         ('id,label\n1,"cat\n2,dog"\n3,cat\n', None, "line 3: .*stray quote"),
         (CLEAN + CLEAN, None, "line 5: the header is repeated"),
@@ -157,6 +186,26 @@ def test_a_stray_text_among_numbers_is_kept_with_a_warning(read):
 def test_what_could_lose_or_shift_a_row_is_refused(read, content, column, message):
     with pytest.raises(ValueError, match=message):
         read(content, column)
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "expected", "message"),
+    [
+        ("label\n1.1\n1.10\n2\n", {}, [1.1, 1.1, 2], "both 1.1 and 1.10"),
+        ("image,x,y\na.png,3,4\n", {}, [4], "y may be a coordinate"),
+        ("id,label\na,1\ntotal,3\n", {"header": True}, [1, 3], "a row of totals"),
+        ("tom\nrex,dog\nkit,cat\n", {"column": 1, "header": False}, ["dog", "cat"], "as a title"),
+    ],
+)
+def test_what_is_read_in_doubt_warns(read, content, options, expected, message):
+    with pytest.warns(UserWarning, match=message) as caught:
+        assert read(content, **options) == expected
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_first_sample_without_a_label_is_no_title(read):
+    with pytest.raises(ValueError, match="line 1: the label is empty"):
+        read("a.png,\nb.png,cat\nc.png,dog\n", 1, header=False)
 
 
 def test_a_header_with_one_name_of_two_is_not_taken_for_a_title(read):

@@ -14,7 +14,7 @@ import numpy as np
 
 from torchfedshard._core.arrays import Array, group_numbers
 from torchfedshard._core.files import as_path, atomic_write
-from torchfedshard.cli._files import add_label_arguments, labels_from, refuse_overwriting
+from torchfedshard.cli._files import add_label_arguments, optional_labels_from, refuse_overwriting
 from torchfedshard.partition import Partition
 from torchfedshard.partition._partition import at_members
 
@@ -45,8 +45,8 @@ def add_parser(subparsers: Any) -> None:
 def _run(args: argparse.Namespace) -> None:
     if args.format == "json" and args.labels is not None:
         raise ValueError("--format json holds only indices; drop --labels, or use --format csv")
-    refuse_overwriting(args.output, args.file, args.labels)
-    partition, labels = Partition.load(args.file), labels_from(args)
+    refuse_overwriting(args.output, args.file, *args.labels or ())
+    partition, labels = Partition.load(args.file), optional_labels_from(args)
     pieces = _as_json(partition) if args.format == "json" else _as_csv(partition, labels)
     with atomic_write(args.output) if args.output else nullcontext(sys.stdout.buffer) as file:
         for piece in pieces:

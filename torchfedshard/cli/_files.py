@@ -6,15 +6,29 @@ from pathlib import Path
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
+from torchfedshard._formats.labels.folders import is_part
 from torchfedshard._formats.labels.mindrecord import may_share_set
 from torchfedshard._formats.labels.read import read_labels
+from torchfedshard._formats.labels.values import one_hot_classes
+from torchfedshard.cli._multi_hot import read_hot_table
 
 
 def add_label_arguments(parser: argparse.ArgumentParser, *, optional: str | None = None) -> None:
     """Add LABELS or, given the help for an ``optional`` one, ``--labels``."""
-    formats = ".npy, IDX, CSV, TSV, a text list, Parquet, LEAF JSON, MindRecord or an ImageFolder"
-    name = "--labels" if optional else "labels"
-    parser.add_argument(name, type=as_path, metavar="LABELS", help=optional or formats)
+    if optional:
+        meaning = f"{optional}; repeat it for several files"
+        parser.add_argument("--labels", action="append", type=as_path, help=meaning)
+    else:
+        meaning = (
+            "a table, JSON, .npy, .npz, .mat, IDX, Parquet, Feather or MindRecord file; several "
+            "such files; a folder of parts; or an ImageFolder"
+        )
+        parser.add_argument("labels", nargs="+", type=as_path, metavar="LABELS", help=meaning)
+    parser.add_argument(
+        "--columns",
+        metavar="A,B,...",
+        help="the one-hot or multi-hot columns of LABELS: names, numbers, or ranges such as 1-40",
+    )
     parser.add_argument(
         "--column",
         type=lambda text: int(text) if re.fullmatch(r"-?[0-9]+", text) else text,
@@ -28,11 +42,21 @@ def add_label_arguments(parser: argparse.ArgumentParser, *, optional: str | None
     )
 
 
-def labels_from(args: argparse.Namespace) -> Array | None:
+def labels_from(args: argparse.Namespace, *, multilabel: bool = False) -> Array:
+    """Return one label for each sample or, with ``multilabel``, a samples x labels table."""
+    source = args.labels if len(args.labels) > 1 else args.labels[0]
+    if args.columns is None and not multilabel:
+        return read_labels(source, args.column, header=args.header)
+    table = read_hot_table(source, args.column, args.columns, args.header)
+    return table if multilabel else one_hot_classes(table, args.labels[0])
+
+
+def optional_labels_from(args: argparse.Namespace, *, multilabel: bool = False) -> Array | None:
     if args.labels is not None:
-        return read_labels(args.labels, args.column, header=args.header)
-    if args.column is not None or args.header is not None:
-        raise ValueError("--column and --header describe a label file; pass --labels too")
+        return labels_from(args, multilabel=multilabel)
+    if multilabel or (args.column, args.columns, args.header) != (None, None, None):
+        flags = "--multilabel, --columns, --column and --header"
+        raise ValueError(f"{flags} describe a label file; pass --labels too")
     return None
 
 
@@ -48,8 +72,8 @@ def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
 
 
 def _is_inside(file: Path, folder: Path) -> bool:
-    """Tell whether the file is where a folder of LEAF files or of classes keeps its samples."""
+    """Tell whether the file is where a folder of parts or of classes keeps its samples."""
     folders = list(file.parent.resolve().parents)
-    if file.suffix == ".json":
+    if file.suffix == ".json" or is_part(file):
         folders.append(file.parent)
     return any(map(folder.samefile, folders))

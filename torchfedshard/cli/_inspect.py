@@ -9,8 +9,7 @@ from typing import Any
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.extras import import_extra
 from torchfedshard._core.files import as_path, atomic_write
-from torchfedshard.cli._files import add_label_arguments, labels_from, refuse_overwriting
-from torchfedshard.cli._multi_hot import add_columns_argument, multi_hot_from
+from torchfedshard.cli._files import add_label_arguments, optional_labels_from, refuse_overwriting
 from torchfedshard.partition import Partition
 from torchfedshard.partition._plot import KINDS
 
@@ -23,7 +22,6 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("file", type=as_path, metavar="FILE", help="a partition file")
     add_label_arguments(parser, optional="a label file, for classes per client and skew")
     parser.add_argument("--multilabel", action="store_true", help="LABELS has multi-hot rows")
-    add_columns_argument(parser)
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.add_argument(
         "--plot", type=as_path, metavar="OUT", help="write a picture: .png, .svg or .pdf"
@@ -34,10 +32,10 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    refuse_overwriting(args.plot, args.file, args.labels)
+    refuse_overwriting(args.plot, args.file, *args.labels or ())
     _check_picture_flags(args)
     partition, multilabel = Partition.load(args.file), args.multilabel or args.columns is not None
-    labels = multi_hot_from(args) if multilabel else labels_from(args)
+    labels = optional_labels_from(args, multilabel=multilabel)
     summary = partition.summary(labels, multilabel=multilabel)
     if args.plot is not None and labels is not None:
         options = {"kind": args.kind or "bars", "normalize": args.normalize}

@@ -1,35 +1,27 @@
-"""Reads a samples x labels table, from a ``.npy`` matrix or from columns of any label file."""
+"""Reads a samples x labels table: a matrix, a column of vectors, or several columns."""
 
-import argparse
 import re
 import reprlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array
-from torchfedshard._formats.labels.npy import map_npy
-from torchfedshard._formats.labels.read import read_labels
+from torchfedshard._formats.labels.columns import ColumnKey
+from torchfedshard._formats.labels.read import read_labels, read_values
 
 
-def add_columns_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--columns",
-        metavar="A,B,...",
-        help="the multi-hot columns of LABELS: names, numbers from 0, or ranges such as 1-40",
-    )
-
-
-def multi_hot_from(args: argparse.Namespace) -> Array:
-    if args.labels is None:
-        raise ValueError("--multilabel and --columns describe a label file; pass --labels too")
-    if args.column is None and args.columns is not None:
-        return np.stack([_read_column(args, column) for column in _columns(args.columns)], axis=1)
-    if args.column is None and args.labels.suffix.lower() == ".npy":
-        return map_npy(args.labels)
+def read_hot_table(
+    source: Path | list[Path], column: ColumnKey, columns: str | None, header: bool | None
+) -> Array:
+    if columns is None and (table := read_values(source, column, header)).ndim == 2:
+        return table
+    if columns is not None and column is None:
+        return np.stack([_read_column(source, each, header) for each in _columns(columns)], axis=1)
     raise ValueError(
-        "multi-hot labels are a whole .npy matrix, or one column for each label; "
-        f"list those of {args.labels} as --columns A,B,..., and leave out --column"
+        "multi-hot labels are a matrix, a column of vectors, or one column for each label; "
+        f"list those of {source} as --columns A,B,..., and leave out --column"
     )
 
 
@@ -42,13 +34,13 @@ def _columns(text: str) -> Iterator[int | str]:
             yield column
 
 
-def _read_column(args: argparse.Namespace, column: int | str) -> Array:
-    values = read_labels(args.labels, column, header=args.header)
+def _read_column(source: Path | list[Path], column: int | str, header: bool | None) -> Array:
+    values = read_labels(source, column, header=header)
     for yes, no in ((1, 0), (1, -1), ("True", "False"), ("true", "false")):
         if ((values == yes) | (values == no)).all():
             return np.asarray(values == yes)
     raise ValueError(
-        f"column {column!r} of {args.labels} has the values "
+        f"column {column!r} of {source} has the values "
         f"{reprlib.repr(np.unique(values).tolist())}, but a multi-hot column has 0 and 1, "
         "-1 and 1, or False and True; leave it out of --columns"
     )

@@ -5,9 +5,7 @@ from typing import Any
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
-from torchfedshard._formats.labels.read import read_labels
-from torchfedshard.cli._files import add_label_arguments, refuse_overwriting
-from torchfedshard.cli._multi_hot import add_columns_argument, multi_hot_from
+from torchfedshard.cli._files import add_label_arguments, labels_from, refuse_overwriting
 from torchfedshard.cli._schemes import add_scheme_arguments, partitioner_from
 
 
@@ -15,7 +13,6 @@ def add_parser(subparsers: Any) -> None:
     purpose = "split the samples of a label file among clients"
     parser = subparsers.add_parser("partition", help=purpose, description=purpose)
     add_label_arguments(parser)
-    add_columns_argument(parser)
     parser.add_argument(
         "-o", "--output", required=True, type=as_path, metavar="FILE", help="the file to write"
     )
@@ -25,14 +22,9 @@ def add_parser(subparsers: Any) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     partitioner = partitioner_from(args)
-    refuse_overwriting(args.output, args.labels, args.counts, args.like, args.like_labels)
+    refuse_overwriting(args.output, *args.labels, args.counts, args.like, args.like_labels)
     multilabel = args.scheme == "multilabel_dirichlet"
-    if multilabel:
-        labels = multi_hot_from(args)
-    elif args.columns is None:
-        labels = read_labels(args.labels, args.column, header=args.header)
-    else:
-        raise ValueError("--columns is for --scheme multilabel_dirichlet; the others take --column")
+    labels = labels_from(args, multilabel=multilabel)
     if args.scheme == "by_value" and labels.dtype.kind in "OU":
         labels = _as_numbers(labels)
     partition = partitioner(labels)

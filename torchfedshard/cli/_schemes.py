@@ -2,18 +2,14 @@
 
 import argparse
 import inspect
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from torchfedshard import partition
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
-from torchfedshard._formats.labels.npy import map_npy
 from torchfedshard._formats.labels.read import read_labels
+from torchfedshard.cli._counts import read_counts
 from torchfedshard.partition import Partition
 
 
@@ -59,7 +55,7 @@ _ARGUMENTS: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "size_exponent": (float, "E", "the power law of the client sizes"),
     "sorted_fraction": (float, "F", "the share of the samples that goes out in shards"),
     "classes_per_client": (int, "N", "how many classes each client gets"),
-    "counts": (as_path, "FILE", "a clients x labels table: .npy, or CSV without a header"),
+    "counts": (as_path, "FILE", "a clients x labels table: .npy, or a text table"),
     "strictness": (float, "S", "from 0 (random) to 1 (disjoint ranges)"),
     "like": (as_path, "FILE", "the partition file whose label mixes to follow"),
     "like_labels": (as_path, "LABELS", "the labels of the set that --like splits"),
@@ -86,6 +82,11 @@ def add_scheme_arguments(parser: argparse.ArgumentParser) -> None:
             {"action": "store_true"} if kind is bool else {"type": kind, "metavar": placeholder}
         )
         group.add_argument(*flags, dest=name, default=None, help=f"{meaning} ({scope})", **how)
+    group.add_argument(
+        "--counts-header",
+        action=argparse.BooleanOptionalAction,
+        help="whether --counts starts with column names, where that is not evident",
+    )
 
 
 def partitioner_from(args: argparse.Namespace) -> Callable[[Any], Partition]:
@@ -100,8 +101,8 @@ def partitioner_from(args: argparse.Namespace) -> Callable[[Any], Partition]:
     required = [name for name, it in parameters.items() if it.default is inspect.Parameter.empty]
     if missing := [_flag(name) for name in required if name not in given]:
         raise ValueError(f"--scheme {args.scheme} needs {' and '.join(missing)}")
-    if "counts" in given:
-        given["counts"] = _read_counts(given["counts"])
+    if args.counts_header is not None and "counts" not in given:
+        raise ValueError("--counts-header describes the file of --counts; leave it out")
     if "like" in given:
         column, header = getattr(args, "column", None), getattr(args, "header", None)
         given["like"] = Partition.load(args.like)
@@ -112,6 +113,8 @@ def partitioner_from(args: argparse.Namespace) -> Callable[[Any], Partition]:
         options = dict(given)
         if "sizes" in options:
             options["sizes"] = _weights(args.sizes, args.num_clients, args.seed or 0, len(labels))
+        if "counts" in options:
+            options["counts"] = read_counts(args.counts, args.counts_header, labels)
         # iid needs only the count, so it takes fractional values too.
         return scheme(len(labels) if scheme is partition.iid else labels, **options)
 
@@ -144,20 +147,3 @@ def _weights(text: str, num_clients: int, seed: int, num_samples: int) -> Any:
     raise ValueError(
         f"--sizes must be weights such as 1,1,2, or dirichlet:ALPHA, or lognormal:SIGMA, not {text}"
     )
-
-
-def _read_counts(path: Path) -> Array:
-    if path.suffix.lower() == ".npy":
-        table = np.array(map_npy(path))
-        if table.ndim != 2:
-            raise ValueError(f"--counts {path} has the shape {table.shape}, not clients x labels")
-        return table
-    with path.open(encoding="utf-8-sig") as file, warnings.catch_warnings():
-        warnings.simplefilter("error")  # NumPy only warns of an empty file.
-        try:
-            return np.loadtxt(file, delimiter=",", quotechar='"', ndmin=2)
-        except (ValueError, UserWarning) as error:
-            raise ValueError(
-                f"--counts {path} must be a .npy file, or UTF-8 rows of comma-separated numbers "
-                f"with no header: {error}"
-            ) from None

@@ -9,11 +9,13 @@ from typing import TypeAlias
 import numpy as np
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._core.warn import warn
 from torchfedshard._formats.labels.limits import check_rows
 
 ColumnKey: TypeAlias = str | int | None
 
 _USUAL_NAMES = ("label", "labels", "target", "targets", "class", "y")
+_BESIDE_COORDINATES = ("w", "h", "width", "height", "category")
 _HOW = "column= or --column"
 
 
@@ -30,6 +32,8 @@ def choose_column(column: ColumnKey, names: Sequence[str], path: Path) -> int:
         return numbered_column(column, len(names), path)
     positions = positions_of(column, names)
     if len(positions) == 1:
+        if column is None and names[positions[0]].strip().casefold() == "y":
+            _check_for_coordinates(names, path)
         return positions[0]
     if positions:
         matches = listed([names[position] for position in positions])
@@ -46,6 +50,16 @@ def choose_column(column: ColumnKey, names: Sequence[str], path: Path) -> int:
     )
 
 
+def _check_for_coordinates(names: Sequence[str], path: Path) -> None:
+    """Beside an ``x`` and further columns, ``y`` may be a position and not the label."""
+    found = {name.strip().casefold() for name in names} - {""}
+    if "x" in found and len(found) > 2:
+        problem = f"{path} has {listed(names)}, so y may be a coordinate; name the label's column"
+        if not found.isdisjoint(_BESIDE_COORDINATES):
+            raise ValueError(f"{problem} with {_HOW}")
+        warn(f"{problem} with {_HOW}, also if it is y")
+
+
 def numbered_column(column: ColumnKey, width: int, path: Path) -> int:
     if column is None and width == 1:
         return 0
@@ -59,22 +73,26 @@ def numbered_column(column: ColumnKey, width: int, path: Path) -> int:
 
 
 def column_of_array(array: Array, column: ColumnKey, path: Path) -> Array:
-    """Return a copy of one column of a vector, a table or a structured array."""
+    """Return a copy of one column of a table or a structured array, or by default of it all."""
     if array.dtype.names:
         array = array[array.dtype.names[choose_column(column, array.dtype.names, path)]]
         column = None
-    position = column_of_shape(array.shape, column, path)
+    check_shape(array.shape, path)
+    if column is None:
+        return np.array(array)
+    position = numbered_column(column, math.prod(array.shape[1:]), path)
     return np.array(array if array.ndim == 1 else array[:, position])
 
 
-def column_of_shape(shape: tuple[int, ...], column: ColumnKey, path: Path) -> int:
+def check_shape(shape: tuple[int, ...], path: Path) -> None:
     if len(shape) not in (1, 2):
         raise ValueError(
             f"{path} holds an array of shape {shape}, but labels have one or two dimensions; "
             "pass the file of labels, not of samples"
         )
     check_rows(shape[0], path)
-    return numbered_column(column, math.prod(shape[1:]), path)
+    if math.prod(shape[1:]) == 0:
+        raise ValueError(f"{path} has no labels: its array has the shape {shape}")
 
 
 def listed(names: Sequence[str]) -> str:

@@ -1,10 +1,11 @@
-"""Finds a text table's header and label column, and refuses where a sample could be lost."""
+"""Finds a text table's header and label column, and asks where a sample could be lost or added."""
 
 import re
-import reprlib
-from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
+from torchfedshard._core.warn import warn
 from torchfedshard._formats.labels.columns import (
     ColumnKey,
     choose_column,
@@ -12,100 +13,80 @@ from torchfedshard._formats.labels.columns import (
     numbered_column,
     positions_of,
 )
-from torchfedshard._formats.labels.rows import PATH_LIKE, Row, most_common_width
+from torchfedshard._formats.labels.rows import PATH_LIKE, Row, most_common_width, row_error
 from torchfedshard._formats.labels.values import is_number
 
-_MISSING = frozenset(("na", "n/a", "nan", "none", "null", "inf", "unknown", "missing"))
-_NAME = re.compile(r"[^\W\d]")
-_SAY_WHICH = (
-    "pass header=True or --header if the file has a header, else header=False or --no-header"
-)
+HASH_COMMENT = r"#(?![A-Z/0#]+[!?]?(?:[,;|\t]|$)).*"
+"""Not a spreadsheet's #N/A or #DIV/0!, which stands for a value."""
+_ROW_NAMES = re.compile(r"\W*(file|image|img|path|name|id\b|index)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Layout:
-    """What the top of a table shows."""
-
+class Layout(NamedTuple):
     position: int
     width: int
     is_single_column: bool
     header: Row | None
-    rows: list[Row]  # The rest of the top, below the header.
+    rows: list[Row]
+    """The rest of the table's top, from the first sample on."""
 
 
-def find_layout(top: list[Row], column: ColumnKey, header: bool | None, path: Path) -> Layout:
-    filled = [row for row in top if _used_width(row[1])]
-    if not filled:
+def find_layout(
+    comments: list[Row], top: list[Row], column: ColumnKey, header: bool | None, path: Path
+) -> Layout:
+    width, used = _widths(top)
+    if not width:
         raise ValueError(f"{path} has no labels: it is empty, or starts with blank lines only")
-    usual = most_common_width(cells for _, cells in filled)[0]
-    used = max(_used_width(cells) for _, cells in filled if len(cells) == usual)
-    names = None if header is False else _find_header(top, used, column, bool(header))
-    rows = top[top.index(names) + 1 :] if names else top
-    width = most_common_width(cells for _, cells in rows if _used_width(cells))[0]
-    if names:
-        cells = names[1]
-        if not width:
-            raise ValueError(f"{path} has no labels below its header")
-        if _used_width(cells) > width or len(cells) < used:
-            raise width_error(names, width, path)
-        position = choose_column(column, [name.strip() for name in cells[:used]], path)
-        if isinstance(column, int) and used == 2 and not positions_of(None, cells):
-            _refuse_half_named_header(top[: top.index(names)], path)
-    else:
-        position = _position_without_header(filled, column, header, used, width, path)
-    return Layout(position, width, used == 1, names, rows)
+    notes = list(takewhile(lambda row: _is_note(row[1], top, width), top))
+    top, notes = top[len(notes) :], [row for row in comments + notes if len(row[1]) == width]
+    names = None if header is False else _find_header(notes, top, used, column, bool(header))
+    rows = [row for row in top if not names or row[0] > names[0]]
+    width = _widths(rows)[0]
+    if not width:
+        raise ValueError(f"{path} has no labels below its header")
+    if names is None:
+        position = _position_without_header(rows, column, header, path)
+        rows = _below_titles(rows, position, path) if header is False and used > 1 else rows
+        return Layout(position, width, used == 1, None, rows)
+
+    cells = names[1]
+    if len(cells) == used - 1 and not _ROW_NAMES.match(cells[0]) and _has_row_names(rows):
+        cells = ["", *cells]  # As R writes it, and CelebA.
+    if _used_width(cells) > width or len(cells) < used:
+        raise width_error(names, width, path)
+    position = choose_column(column, [name.strip() for name in cells[:used]], path)
+    above = [row for row in top if row[0] == names[0] - 1 and len(row[1]) == 2 and any(row[1])]
+    if above and isinstance(column, int) and used == 2 and not positions_of(None, cells):
+        remedy = "name both columns, or put a blank line below the title"
+        problem = f"{listed(above[0][1])} may be a title or the header; {remedy}"
+        raise row_error(path, above[0][0], problem)
+    return Layout(position, width, used == 1, (names[0], cells), rows)
 
 
-def starts_with_header(texts: list[str], first_recurs: bool, layout: Layout, path: Path) -> bool:
-    """Judge the first row of a table where no column name was recognised.
-
-    Args:
-        texts: The distinct cells of the label column, the first row's first.
-        first_recurs: Whether another row has the first row's label.
-        layout: The top of the table.
-        path: The file, for errors.
-    """
-    (line, first), *below = [row for row in layout.rows if row[1]]
-    if first_recurs or is_number(texts[0]):
-        if not _looks_like_numbered_names(first, [cells for _, cells in below]):
-            return False
-    elif _is_name_above_numbers(texts):
-        if texts[0].casefold() not in _MISSING and _NAME.match(texts[0]):
-            return True
-    elif len(first) > 1 and _is_file_name_like(first[0], [cells[0] for _, cells in below]):
-        return False
-    raise ValueError(
-        f"{path}, line {line}: {listed(first)} may be a header or a sample; {_SAY_WHICH}"
-    )
+def kind_of(cell: str) -> str:
+    """Return "number", a file name's suffix, or "" for other text."""
+    suffix = re.search(r"\.[A-Za-z]\w*$", cell := cell.strip())
+    return "number" if is_number(cell) else suffix[0] if suffix else ""
 
 
-def check_inferred_header(texts: list[str], layout: Layout, column: ColumnKey, path: Path) -> None:
-    """Refuse a header that the labels below it put in doubt."""
-    assert layout.header is not None
-    line, names = layout.header
-    name = names[layout.position].strip()
-    if not isinstance(column, str) and name in texts:
-        raise ValueError(
-            f"{path}, line {line}: {name!r} may be a column name or a label; {_SAY_WHICH}"
-        )
-    if _is_name_above_numbers(texts):
-        raise ValueError(
-            f"{path}, below line {line}: {reprlib.repr(texts[0])} stands between the header and a "
-            "column of numbers; remove it if it is no sample, else pass header=True or --header"
-        )
+def column_kinds(rows: list[list[str]]) -> list[str]:
+    """Return the kind that all cells of each column have, or "" where they differ."""
+    kinds = (set(map(kind_of, cells)) for cells in zip(*rows, strict=False))
+    return [found.pop() if len(found) == 1 else "" for found in kinds]
 
 
-def _is_name_above_numbers(texts: list[str]) -> bool:
-    return len(texts) > 1 and not is_number(texts[0]) and all(map(is_number, texts[1:]))
+def stands_out(cells: list[str], below: list[list[str]]) -> bool:
+    """Whether a row has plain text above a column of numbers or of file names."""
+    pairs = zip(cells, column_kinds(below), strict=False)
+    return any(kind and not kind_of(cell) for cell, kind in pairs)
 
 
 def width_error(row: Row, width: int, path: Path) -> ValueError:
-    line, cells = row
-    return ValueError(
-        f"{path}, line {line}: expected {width} cell{'s' * (width != 1)} as in the other rows, "
-        f"but found {len(cells)}: {listed(cells)}; fix the row, or put text with separators in "
-        "double quotes. Below a title, name the column"
+    problem = (
+        f"expected {width} cell{'s' * (width != 1)} as in the other rows, but found {len(row[1])}: "
+        f"{listed(row[1])}; fix the row, or put text with separators in double quotes. Below a "
+        "title, name the column, or pass header=False or --no-header if there is no header"
     )
+    return row_error(path, row[0], problem)
 
 
 def _used_width(cells: list[str]) -> int:
@@ -113,67 +94,71 @@ def _used_width(cells: list[str]) -> int:
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-def _find_header(top: list[Row], used: int, column: ColumnKey, has_header: bool) -> Row | None:
+def _widths(rows: list[Row]) -> tuple[int, int]:
+    """Return how many cells most rows have, and how many of those are in use."""
+    width = most_common_width(cells for _, cells in rows if _used_width(cells))[0]
+    return width, max((_used_width(cells) for _, cells in rows if len(cells) == width), default=0)
+
+
+def _is_note(cells: list[str], top: list[Row], width: int) -> bool:
+    """Whether a row starts with # and is unlike the samples, which may start with # too."""
+    samples = [each for _, each in top if len(each) == width and each[0][:1] != "#"]
+    is_comment = bool(cells and samples and re.match(HASH_COMMENT, cells[0]))
+    is_plain = not any(kind_of(cell.lstrip("#")) for cell in cells)
+    return is_comment and (len(cells) != width or (is_plain and stands_out(cells, samples)))
+
+
+def _has_row_names(rows: list[Row]) -> bool:
+    names = [cells[0] for _, cells in rows if cells]
+    return len(set(names)) == len(names) and (names[0] == "1" or not any(map(is_number, names)))
+
+
+def _find_header(
+    notes: list[Row], top: list[Row], used: int, column: ColumnKey, has_header: bool
+) -> Row | None:
     """Return the row that names the column, looking past nothing but titles."""
-    candidates = _possible_headers(top, used)
-    for row in candidates:
+    if used == 1:  # A title looks like a label here, so it needs a blank line below it.
+        pairs = zip([(0, []), *top], top, strict=False)
+        rows = [row for above, row in pairs if any(row[1]) and not _used_width(above[1])][:2]
+    else:
+        is_full = (sum(map(bool, map(str.strip, cells))) >= used for _, cells in top)
+        end = next((n for n, full in enumerate(is_full, 1) if full), len(top))
+        rows = [row for row in top[:end] if _used_width(row[1]) > 1]
+    first, *below = [cells for _, cells in top if cells] or [[]]
+    is_sample = any(map(kind_of, first)) and not stands_out(first, below)
+    if notes and (is_sample or (has_header and notes[-1][1][0].startswith("#"))):
+        rows = notes  # As np.savetxt writes a header.
+    for row in rows + notes:
         cells = row[1][column : column + 1] if isinstance(column, int) else row[1]
         if positions_of(column if isinstance(column, str) else None, cells):
             return row
-    return candidates[0] if has_header and candidates else None
-
-
-def _possible_headers(top: list[Row], used: int) -> list[Row]:
-    if used == 1:  # A title looks like a label here, so it needs a blank line below it.
-        starts = [
-            row
-            for above, row in zip([(0, []), *top], top, strict=False)
-            if _used_width(row[1]) and not _used_width(above[1])
-        ]
-        return starts[:2]
-    candidates = []
-    for row in top:
-        if _used_width(row[1]) > 1:
-            candidates.append(row)
-        if sum(bool(cell.strip()) for cell in row[1]) >= used:  # A full row is not a title.
-            break
-    return candidates
-
-
-def _refuse_half_named_header(above: list[Row], path: Path) -> None:
-    """Right above two columns, ``name,`` may be the header, and the next row a sample."""
-    if above and len(above[-1][1]) > 1 and _used_width(above[-1][1]):
-        line, cells = above[-1]
-        raise ValueError(
-            f"{path}, line {line}: {listed(cells)} may be a title or the header; name both "
-            "columns, or put a blank line below the title"
-        )
+    return rows[0] if has_header and rows else None
 
 
 def _position_without_header(
-    filled: list[Row], column: ColumnKey, header: bool | None, used: int, width: int, path: Path
+    rows: list[Row], column: ColumnKey, header: bool | None, path: Path
 ) -> int:
-    if isinstance(column, int) or (column is None and used == 1):
-        return numbered_column(column or 0, width, path)
-    if column is None and used == 2 and PATH_LIKE.search(filled[-1][1][0]):
-        return 1
-    if header is False:
+    (width, used), filled = _widths(rows), [cells for _, cells in rows if _used_width(cells)]
+    if column is None and (used == 1 or (used == 2 and PATH_LIKE.search(filled[-1][0]))):
+        return used - 1
+    if isinstance(column, int) or header is False:
         return numbered_column(column, width, path)
-    first = next((cells for _, cells in filled if len(cells) == width), filled[0][1])
-    choose_column(column, first, path)
+    choose_column(column, next(cells for cells in filled if len(cells) == width), path)
     raise ValueError(f"{path} has no header among its first rows; pick a column by number from 0")
 
 
-def _is_file_name_like(name: str, others: list[str]) -> bool:
-    suffix = Path(name).suffix
-    return bool(PATH_LIKE.match(suffix)) and all(Path(other).suffix == suffix for other in others)
-
-
-def _looks_like_numbered_names(first: list[str], below: list[list[str]]) -> bool:
-    """Spot headers such as ``id,2024``, and the ``,0`` or ``0,1,2`` that pandas writes."""
-    if len(first) > 1 and first == [str(number) for number in range(len(first))]:
-        return True
-    return len(below) > 1 and any(
-        not is_number(name.strip()) and all(is_number(cell.strip()) for cell in cells)
-        for name, *cells in zip(first, *below, strict=False)
-    )
+def _below_titles(rows: list[Row], position: int, path: Path) -> list[Row]:
+    """Skip the opening rows without a label, unless they start as the samples do."""
+    width = _widths(rows)[0]
+    has_label = [len(cells) == width and bool(cells[position].strip()) for _, cells in rows]
+    start = has_label.index(True) if any(has_label) else 0
+    kind = column_kinds([cells for _, cells in rows[start:] if any(cells)])[0]
+    titles = [row for row in rows[:start] if _used_width(row[1])]
+    if not titles or any(kind and kind_of(cells[0]) == kind for _, cells in titles):
+        return rows
+    if not kind and _used_width(rows[start - 1][1]):
+        warn(
+            f"{path}, line {titles[-1][0]}: {listed(titles[-1][1])} is skipped as a title; give "
+            "it a label if it is a sample, or else put a blank line below it"
+        )
+    return rows[start:]

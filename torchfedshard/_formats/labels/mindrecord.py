@@ -21,7 +21,7 @@ def may_share_set(source: Path, other: Path) -> bool:
     return all(is_mindrecord(path, bytes(map_file(path)[0][:9])) for path in paths)
 
 
-def read_mindrecord(path: Path, column: ColumnKey) -> Array:
-    reader = MindRecordReader(path)
+def read_mindrecord(files: Path | list[Path], column: ColumnKey, first: Path) -> Array:
+    reader = MindRecordReader(files)
     names = list(reader.schema)
-    return reader.read_column(names[choose_column(column, names, path)])
+    return reader.read_column(names[choose_column(column, names, first)])

@@ -3,118 +3,165 @@
 import array
 import re
 import reprlib
-import warnings
 from collections.abc import Iterable
-from itertools import chain, filterfalse, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._core.warn import warn
 from torchfedshard._formats.labels.columns import ColumnKey, listed
 from torchfedshard._formats.labels.header import (
+    HASH_COMMENT,
     Layout,
-    check_inferred_header,
+    column_kinds,
     find_layout,
-    starts_with_header,
+    stands_out,
     width_error,
 )
-from torchfedshard._formats.labels.rows import Row, long_cells_allowed, rows_of
-from torchfedshard._formats.labels.text import open_text
+from torchfedshard._formats.labels.rows import Row, most_common_width, open_rows, row_error
 from torchfedshard._formats.labels.values import from_texts, is_number
 
 _TOP_ROWS = 100
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_TOTALS = ("total", "totals", "grand total")
+_NAME = re.compile(r"(?!(na|n/a|nan|none|null|inf|unknown|missing)$)[^\W\d]", re.IGNORECASE)
+_OPPOSITES = {"y": ("n",), "target": ("nontarget", "non-target", "non_target")}
+_SAY_WHICH = "pass header=True or --header if there is a header, else header=False or --no-header"
 
 
-def read_table(path: Path, column: ColumnKey, header: bool | None) -> Array:
-    with open_text(path) as file, long_cells_allowed():
-        rows = rows_of(file, path)
-        layout = find_layout(list(islice(rows, _TOP_ROWS)), column, header, path)
-        texts, codes = _read_column(chain(layout.rows, rows), layout, path)
-    if header is None and layout.header is not None:
-        check_inferred_header(texts, layout, column, path)
-    elif header is None and starts_with_header(texts, not codes[1:].all(), layout, path):
-        texts, codes = texts[1:], codes[1:] - 1
-    _warn_of_text_among_numbers(texts, path)
-    labels: Array = from_texts(texts)[codes]
-    return labels
+def read_table(paths: list[Path], column: ColumnKey, header: bool | None) -> Array:
+    texts: list[str] = []
+    parts = []
+    for path in paths:
+        with open_rows(path) as (comments, rows):
+            layout = find_layout(comments, list(islice(rows, _TOP_ROWS)), column, header, path)
+            own, codes, last = _read_column(chain(layout.rows, rows), layout, path)
+        _check_for_totals(last, layout, codes[-1] in codes[:-1], header, path)
+        if header is None and layout.header is not None:
+            _check_header(layout.header, own, layout, column, path)
+        elif header is None and _starts_with_header(own, not codes[1:].all(), layout, path):
+            own, codes = own[1:], codes[1:] - 1
+        parts.append(codes + len(texts))
+        texts += own
+    return np.take(from_texts(texts, paths[0]), np.concatenate(parts))
 
 
-def _read_column(rows: Iterable[Row], layout: Layout, path: Path) -> tuple[list[str], Array]:
-    """Return the distinct labels in order of appearance, and each row's position among them."""
+def read_cells(path: Path, header: bool | None) -> tuple[list[str] | None, list[Row]]:
+    """Return the header, if any, and the rows of a table of numbers, such as counts."""
+    with open_rows(path, ignore=HASH_COMMENT) as (_, lines):
+        rows = [(line, [c.strip() for c in cells]) for line, cells in lines if any(cells)]
+    width = most_common_width(cells for _, cells in rows)[0]
+    rows = list(dropwhile(lambda row: _is_title(row[1], width), rows))
+    if odd := [row for row in rows if len(row[1]) != width]:
+        raise width_error(odd[0], width, path)
+    if not any(is_number(cell) for _, cells in rows for cell in cells):
+        raise ValueError(f"{path} has no rows of numbers")
+    (line, first), below = rows[0], [cell for _, cells in rows[1:] for cell in cells]
+    if header is None:
+        numbers = list(map(is_number, first))
+        header = not any(numbers) or (not first[0] and _is_numbered(first[1:]))
+        if not header and (_is_numbered(first) or not all(numbers)):
+            remedy = "fix the row, or pass --counts-header or --no-counts-header"
+            doubt = row_error(path, line, f"{listed(first)} may be a header or a client; {remedy}")
+            if not all(numbers) or not set(below) <= set(first):
+                raise doubt
+            warn(f"{doubt}. It is read as a client, since the others have the same numbers")
+    return (first, rows[1:]) if header else (None, rows)
+
+
+def _read_column(rows: Iterable[Row], layout: Layout, path: Path) -> tuple[list[str], Array, Row]:
+    """Return the distinct labels in order, each row's position among them, and the last row."""
     position, width = layout.position, layout.width
     names = layout.header[1] if layout.header and not layout.is_single_column else None
     code_of: dict[str, int] = {}
-    codes = array.array("I")
-    last: Row = (0, [""])
-    gap = None  # The line of an empty row, which only matters if a sample follows it.
+    codes, last, gap = array.array("I"), None, 0  # An empty row matters only before a sample.
     for row in rows:
         line, cells = row
         text = cells[position].strip() if len(cells) == width else ""
         if not text:
-            if _is_empty_row(row, layout, path):
-                gap = gap or line
-            continue
+            # A lone "" is how pandas writes a missing value.
+            if len(cells) != 1 and not any(map(str.strip, cells)):
+                gap = gap or line * bool(cells or layout.is_single_column)
+                continue
+            if len(cells) != width:
+                raise width_error(row, width, path)
+            raise row_error(path, line, "the label is empty; fill it in, or remove that row")
         if gap:
-            raise ValueError(
-                f"{path}, line {gap}: the row is empty, so it may be a sample without a label; "
-                "remove it, or give it a label"
-            )
+            problem = "the row is empty, so it may be a sample without a label"
+            raise row_error(path, gap, f"{problem}; remove it, or give it a label")
         if cells == names:
-            raise ValueError(f"{path}, line {line}: the header is repeated; remove that row")
-        code = code_of.get(text)
-        if code is None:
+            raise row_error(path, line, "the header is repeated; remove that row")
+        if (code := code_of.get(text)) is None:
             _check_text(text, line, path)
             code = code_of[text] = len(code_of)
         codes.append(code)
         last = row
-    _check_last_row(last, layout, path)
-    return list(code_of), np.frombuffer(codes, dtype=np.uintc)
-
-
-def _is_empty_row(row: Row, layout: Layout, path: Path) -> bool:
-    """Judge a row without a label: False if it cannot be a sample, and an error if it is one."""
-    line, cells = row
-    if not cells:
-        return layout.is_single_column
-    # A lone "" is how pandas writes a missing value.
-    if len(cells) > 1 and not any(map(str.strip, cells)):
-        return True
-    if len(cells) != layout.width:
-        raise width_error(row, layout.width, path)
-    raise ValueError(f"{path}, line {line}: the label is empty; fill it in, or remove that row")
+    if last is None:
+        raise ValueError(f"{path} has no labels")
+    return list(code_of), np.frombuffer(codes, dtype=np.uintc), last
 
 
 def _check_text(text: str, line: int, path: Path) -> None:
-    if text.isprintable():
-        return
-    if _UNDECODED.search(text):
-        raise ValueError(f"{path}, line {line}: the label is not UTF-8; save the file as UTF-8")
-    if "\n" in text or "\0" in text or "\ufeff" in text:
+    if re.search("[\udc80-\udcff]", text):
+        raise row_error(path, line, "the label is not UTF-8; save the file as UTF-8")
+    if re.search("[\n\0\ufeff]", text):
+        problem = f"the label {reprlib.repr(text)} has a line break, a NUL or a byte-order mark"
+        raise row_error(path, line, f"{problem}; look for a stray quote, or for joined files")
+
+
+def _check_for_totals(
+    last: Row, layout: Layout, label_recurs: bool, header: bool | None, path: Path
+) -> None:
+    line, cells = last
+    is_total = cells[0].strip(" :").casefold() in ("total", "totals", "grand total")
+    is_class = label_recurs and not is_number(cells[layout.position].strip())
+    is_alone = all(row[1][:1] != cells[:1] for row in layout.rows if row is not last)
+    if is_total and is_alone and layout.position and not is_class:
+        problem = f"{cells[0]!r} looks like a row of totals, not a sample; remove it"
+        if header is None:
+            raise row_error(path, line, f"{problem}. To keep it, {_SAY_WHICH}")
+        warn(f"{path}, line {line}: {problem}")
+
+
+def _check_header(row: Row, texts: list[str], layout: Layout, key: ColumnKey, path: Path) -> None:
+    """Refuse a header that was found by a name, if the rows below put it in doubt."""
+    (line, cells), below = row, [cells for _, cells in layout.rows if cells]
+    name, labels = cells[layout.position].strip(), {text.casefold() for text in texts}
+    has_opposite = not labels.isdisjoint(_OPPOSITES.get(name.casefold(), ()))
+    is_label = name in texts or (has_opposite and not stands_out(cells, below))
+    names_a_file = column_kinds([cells, *below])[0][:1] == "."
+    if not isinstance(key, str) and (is_label or names_a_file):
+        raise row_error(path, line, f"{name!r} may be a column name or a label; {_SAY_WHICH}")
+    if len(texts) > 1 and not is_number(texts[0]) and all(map(is_number, texts[1:])):
         raise ValueError(
-            f"{path}, line {line}: the label {reprlib.repr(text)} has a line break, a NUL or a "
-            "byte-order mark; look for a stray quote, or for files that were joined"
+            f"{path}, below line {line}: {reprlib.repr(texts[0])} stands between the header and a "
+            "column of numbers; remove it if it is no sample, else pass header=True or --header"
         )
 
 
-def _warn_of_text_among_numbers(texts: list[str], path: Path) -> None:
-    """A lone "n/a" among numbers is more often a missing value than a class."""
-    words = list(islice(filterfalse(is_number, texts), 3))
-    if 0 < len(words) < min(3, len(texts) - len(words)):
-        warnings.warn(
-            f"{path} has {listed(words)} among numbers, so every label is read as text, and each "
-            "distinct text is a class; fix those rows if their labels are missing",
-            stacklevel=4,
-        )
+def _starts_with_header(texts: list[str], label_recurs: bool, layout: Layout, path: Path) -> bool:
+    """Judge the first row where no column name was recognised. ``texts`` has its label first."""
+    (line, first), *rest = [row for row in layout.rows if row[1]]
+    # Files that were joined repeat their header.
+    below = [cells for _, cells in rest if cells != first or layout.is_single_column]
+    numbers = list(map(is_number, texts))
+    # pandas names a lone column 0, and people name one by its year.
+    may_be_name = re.fullmatch(r"0|\d{4}", texts[0]) and numbers[1:] and not any(numbers[1:])
+    if label_recurs or (numbers[0] and not may_be_name):
+        if not _is_numbered(first) and not (len(below) > 1 and stands_out(first, below)):
+            return False
+    elif len(texts) > 1 and all(numbers[1:]):
+        if _NAME.match(texts[0]):
+            return True
+    elif first[1:] and column_kinds([first, *below])[0][:1] == ".":
+        return False
+    raise row_error(path, line, f"{listed(first)} may be a header or a sample; {_SAY_WHICH}")
 
 
-def _check_last_row(row: Row, layout: Layout, path: Path) -> None:
-    line, cells = row
-    if layout.position == 0 or cells[0].strip(" :").casefold() not in _TOTALS:
-        return
-    if not any(above[1][:1] == cells[:1] for above in layout.rows if above is not row):
-        raise ValueError(
-            f"{path}, line {line}: {cells[0]!r} looks like a row of totals, not a sample; remove it"
-        )
+def _is_title(cells: list[str], width: int) -> bool:
+    return bool(_NAME.match(cells[0])) and sum(map(bool, cells)) < min(width, 3)
+
+
+def _is_numbered(cells: list[str]) -> bool:
+    """Spot the ``0,1,2`` that pandas writes for columns without names."""
+    return len(cells) > 1 and cells == [str(number) for number in range(len(cells))]
