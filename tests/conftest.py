@@ -53,10 +53,18 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda(count=1): the test needs this many GPUs")
+    config.option.loadscopereorder = False  # pytest-xdist would undo the order below.
     if config.getoption("--strict-skips"):
         config.pluginmanager.register(StrictSkips())
-    # Or each launcher would import torch anew, as would each DataLoader worker from Python 3.14 on.
-    multiprocessing.set_forkserver_preload(["torch.distributed.run"])
+    # Or each launcher and rank would import them anew, as would each worker from Python 3.14 on.
+    slow_imports = ["torch.distributed.run", "torch._dynamo", "torchvision", "sklearn.datasets"]
+    multiprocessing.set_forkserver_preload(slow_imports)
+
+
+def pytest_collection_modifyitems(items):
+    """Start the files with jobs first, so that no worker is left alone with one at the end."""
+    with_jobs = {item.path for item in items if "torchrun" in getattr(item, "fixturenames", ())}
+    items.sort(key=lambda item: item.path not in with_jobs)
 
 
 def pytest_runtest_setup(item):
@@ -73,11 +81,16 @@ def skip_without_gpus(count=1):
 
 # As text, because another process cannot import this file to find a function.
 RUN_LAUNCHER = """
-import os, torch.distributed.run
+import gc, importlib, os, sys, torch.distributed.run
 os.environ.clear()
 os.environ.update(env)
 for descriptor, path in enumerate(logs, 1):
     os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+sys.path[:0] = folders
+torch.set_num_threads(1)
+for module in preload:
+    importlib.import_module(module)
+gc.freeze()
 torch.distributed.run.main(arguments)
 """
 
@@ -89,55 +102,46 @@ class Torchrun:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         self.env = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 
-    def start(self, *arguments, env=None):
-        """Return the running launcher; ``arguments`` are torchrun's own command line."""
-        return subprocess.Popen(
-            [sys.executable, "-m", "torch.distributed.run", *map(str, arguments)],
-            env=os.environ | self.env | (env or {}),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+    def start(self, *arguments, env=None, preload=None):
+        """Return the running launcher; ``arguments`` are torchrun's own command line.
 
-    def finish(self, launcher, *, check=True, timeout=240):
-        try:
-            stdout, stderr = launcher.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            launcher.terminate()  # torchrun then ends its ranks.
-            stdout, stderr = launcher.communicate()
-            pytest.fail(f"the job hung:\n{stdout}\n{stderr}")
-        return completed(launcher.args, launcher.returncode, stdout, stderr, check)
-
-    def __call__(self, num_ranks, script, *arguments, env=None, check=True, timeout=240):
-        """Run ``script`` on ``num_ranks`` ranks, and return the completed process.
-
-        The launcher is forked from a server that has imported torch, which saves seconds on each
-        job. The ranks are new interpreters, as always.
+        Imports would take most of a job's time, so the launcher is forked from a server that has
+        torch. Given ``preload``, it imports those modules too and forks its ranks. Otherwise they
+        are new interpreters, as a test of how they start or exit needs.
         """
-        options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_ranks}"]
-        arguments = [*options, str(script), *map(str, arguments)]
-        env = os.environ | self.env | (env or {})
+        forked = [] if preload is None else ["--run-path", "--start-method=fork"]
+        arguments = [*forked, *map(str, arguments)]
+        logs = [NamedTemporaryFile("r") for _ in range(2)]  # noqa: SIM115
+        names = {
+            "arguments": arguments,
+            "env": os.environ | self.env | (env or {}),
+            "logs": [log.name for log in logs],
+            "preload": preload or (),
+            "folders": [str(Path(word).parent) for word in arguments if word.endswith(".py")][:1],
+        }
         context = multiprocessing.get_context("forkserver")
-        with NamedTemporaryFile("r") as out, NamedTemporaryFile("r") as err:
-            names = {"arguments": arguments, "env": env, "logs": [out.name, err.name]}
-            launcher = context.Process(target=exec, args=(RUN_LAUNCHER, names))
-            launcher.start()
+        launcher = context.Process(target=exec, args=(RUN_LAUNCHER, names))
+        launcher.start()
+        return launcher, arguments, logs
+
+    def finish(self, job, *, check=True, timeout=240):
+        launcher, arguments, (out, err) = job
+        with out, err:
             try:
                 launcher.join(timeout)
             finally:
                 if hung := launcher.is_alive():
-                    launcher.terminate()
+                    launcher.terminate()  # torchrun then ends its ranks.
                     launcher.join()
             stdout, stderr = out.read(), err.read()
-        if hung:
-            pytest.fail(f"the job hung:\n{stdout}\n{stderr}")
-        return completed(arguments, launcher.exitcode, stdout, stderr, check)
+        if hung or (check and launcher.exitcode != 0):
+            pytest.fail(f"the job {'hung' if hung else 'failed'}:\n{stdout}\n{stderr}")
+        return subprocess.CompletedProcess(arguments, launcher.exitcode, stdout, stderr)
 
-
-def completed(arguments, status, stdout, stderr, check):
-    if check and status != 0:
-        pytest.fail(f"the job failed:\n{stdout}\n{stderr}")
-    return subprocess.CompletedProcess(arguments, status, stdout, stderr)
+    def __call__(self, num_ranks, *command, env=None, preload=(), **options):
+        """Run a script with its arguments on one node, and return the completed process."""
+        node = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={num_ranks}"]
+        return self.finish(self.start(*node, *command, env=env, preload=preload), **options)
 
 
 @pytest.fixture(scope="session")

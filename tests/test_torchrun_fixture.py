@@ -1,8 +1,15 @@
 """The ``torchrun`` fixture passes a job's surroundings on, and notices a failure or a hang."""
 
+from functools import partial
+
 import pytest
 
 SHELL = ("--no-python", "sh", "-c")  # Ranks that start at once.
+
+
+@pytest.fixture
+def torchrun(torchrun):
+    return partial(torchrun, preload=None)
 
 
 def test_each_job_gets_the_present_folder_and_variables(torchrun, tmp_path, monkeypatch):

@@ -23,7 +23,8 @@ def label_counts(job):
 
 @pytest.mark.parametrize(("ranks", "flags"), [(1, []), (2, []), (3, ["--ddp"])])
 def test_trains_on_the_digits(torchrun, repository, ranks, flags):
-    job = torchrun(ranks, repository / "examples/train.py", *flags)
+    preload = None if ranks == 2 else ()  # The README's command starts its ranks anew.
+    job = torchrun(ranks, repository / "examples/train.py", *flags, preload=preload)
     assert accuracy(job) >= 0.90
     before, after = label_counts(job)
     assert before.shape == (ranks, 10)

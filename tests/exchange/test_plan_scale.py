@@ -97,7 +97,8 @@ def test_too_many_clients_need_no_plan_if_there_is_no_skew():
 
 
 INTERRUPTED = """
-import os, sys, time
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 import numpy as np, scipy.optimize, torchfedshard as tfs
 clients, clusters, size = {sizes}
 labels = np.arange(size) % clusters

@@ -90,7 +90,7 @@ def launch(torchrun, tmp_path_factory):
     on_cpu = {"ACCELERATE_USE_CPU": "true", "LT_ACCELERATOR": "cpu"}
 
     def reports(num_ranks):
-        torchrun(num_ranks, job, folder, env=on_cpu)
+        torchrun(num_ranks, job, folder, env=on_cpu, preload=["transformers.trainer", "datasets"])
         paths = (folder / f"rank {rank} of {num_ranks}.json" for rank in range(num_ranks))
         return [json.loads(path.read_text()) for path in paths]
 

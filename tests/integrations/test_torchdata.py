@@ -155,10 +155,12 @@ def test_rank_zeros_state_resumes_another_ranks_client(name):
     loader.load_state_dict(state)
     assert read(loader, 1) == order(1, rank=1, partition=SHARDS)[len(seen) :]
 
-    resized = make_loader(LOADERS[name], num_replicas=4, partition=SHARDS)
-    resized.load_state_dict(state)
-    with pytest.raises(ValueError, match="resume on 2 ranks"):
-        read(resized, 1)
+    unread = {*order(1, rank=1, partition=SHARDS)[len(seen) :], *SHARDS[0]} - {*seen}
+    resized = [make_loader(LOADERS[name], 4, rank, partition=SHARDS) for rank in range(4)]
+    for loader in resized:
+        loader.load_state_dict(state)
+    assert {index for loader in resized[2:] for index in read(loader, 1)} == unread - {*SHARDS[0]}
+    assert {index for loader in resized[:2] for index in read(loader, 1)} >= unread & {*SHARDS[0]}
 
 
 @pytest.mark.parametrize("name", ["plain", "workers", "persistent"])

@@ -19,7 +19,7 @@ def run_checks(torchrun, jobs, tmp_path):
 
     def run(num_ranks, *modules, backend="gloo", killed=()):
         arguments = jobs / "silo_job.py", backend, tmp_path, *modules
-        job = torchrun(num_ranks, *arguments, check=not killed)
+        job = torchrun(num_ranks, *arguments, check=not killed, preload=["datasets"])
         source = "".join((jobs / f"{module}.py").read_text() for module in modules)
         checks = re.findall(r"^def (check_\w+)", source, re.MULTILINE)
         assert checks

@@ -141,7 +141,7 @@ def test_a_store_that_another_job_finishes_first_is_not_replaced(tmp_path, store
         fsync(descriptor)
 
     monkeypatch.setattr("os.fsync", finish_other_job)
-    with pytest.raises(OSError, match="exchanged"):
+    with pytest.raises(ValueError, match=r"another job has just written .*late"):
         tfs.exchange_samples(OWN, [0] * 4, store=late)
     assert [path.name for path in late.iterdir()] == ["exchanged"]
     assert tfs.open_store(late, OWN)[0] == "b"

@@ -157,7 +157,8 @@ class Exchange:
         """
         copy = as_flag(copy, "copy")
         if features is not None:
-            features = as_features(features, self._holdings)
+            largest = int(self._holdings.partition.indices.max(initial=-1))
+            features = as_features(features, self._holdings.num_samples, largest + 1)
         return partition_after(
             self._holdings, self._moves, self._offers, seed=seed, copy=copy, features=features
         )

@@ -9,8 +9,11 @@ from torchfedshard._core.seeds import derive_key
 from torchfedshard.exchange._holdings import Holdings
 
 
-def as_features(features: Any, holdings: Holdings) -> Array:
-    """Return an array with one entry of any shape for each sample. A mapped file is not read."""
+def as_features(features: Any, size: int | None, at_least: int = 0) -> Array:
+    """Return an array with one entry of any shape for each sample. A mapped file is not read.
+
+    ``size`` is unknown for an exchange that an earlier release pickled.
+    """
     expected = "features must be an array or tensor with one row of numbers for each sample"
     try:
         array = np.asarray(to_numpy(features))
@@ -18,9 +21,7 @@ def as_features(features: Any, holdings: Holdings) -> Array:
         raise ValueError(f"{expected}; this {type(features).__name__} is not: {error}") from error
     if array.ndim == 0 or array.dtype.kind not in "biuf":
         raise TypeError(f"{expected}, not a {type(features).__name__} of {array.dtype}")
-    size = holdings.num_samples
-    if size is None:
-        size = max(len(array), int(holdings.partition.indices.max(initial=-1)) + 1)
+    size = max(len(array), at_least) if size is None else size
     if len(array) != size or 0 in array.shape[1:]:
         raise ValueError(f"{expected}: its shape is {array.shape}, and clusters has {size}")
     return array

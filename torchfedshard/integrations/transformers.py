@@ -93,6 +93,9 @@ class ShardTrainer(Trainer):
                 "the evaluation set is a silo's own, and the Trainer would split it among the "
                 "ranks; evaluate on a dataset that all ranks share"
             )
+        if self.gather_function == self.accelerator.gather:  # type: ignore[has-type]
+            # Seq2SeqTrainer asks for it, and would count the repeats that fill the last step.
+            self.gather_function = self.accelerator.gather_for_metrics
         averages = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = averages and self._replica_size() > 1
         try:

@@ -1,6 +1,7 @@
 """Arrays in NumPy's ``.npy`` and ``.npz`` files, and in MATLAB's ``.mat`` files."""
 
 import math
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,12 +25,13 @@ def map_npy(path: Path) -> Array:
 def read_npz(path: Path, column: ColumnKey) -> Array:
     """Return the array that ``column`` names."""
     with _parsing(path, ".npz"):
-        archive = np.lib.npyio.NpzFile(path)
+        archive = zipfile.ZipFile(path)
     with archive:
-        position = choose_column(column, archive.files, path)
-        check_array_bytes(archive.zip.infolist()[position].file_size, path)
-        with _parsing(path, ".npz"):
-            array = np.asarray(archive[archive.files[position]])
+        names = [name.removesuffix(".npy") for name in archive.namelist()]
+        member = archive.infolist()[choose_column(column, names, path)]
+        check_array_bytes(member.file_size, path)
+        with _parsing(path, ".npz"), archive.open(member) as file:
+            array: Array = np.lib.format.read_array(file)
     check_shape(array.shape, path)
     return array
 

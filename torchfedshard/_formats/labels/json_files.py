@@ -18,7 +18,7 @@ _LEAF_COLUMNS = ("y", "user")
 
 def read_json(path: Path, column: ColumnKey) -> Array:
     documents = _documents(path)
-    first = next(documents, [])
+    first: Any = next(documents, [])
     if isinstance(first, dict) and "user_data" in first:
         if next(documents, None) is not None:
             raise ValueError(f"{path} has several of LEAF's documents; save each as a file")
