@@ -101,7 +101,7 @@ def as_floats(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> F
 
 
 def as_weights(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> FloatArray:
-    """Like :func:`as_floats`, for entries that must be finite and not negative."""
+    """Like ``as_floats``, for entries that must be finite and not negative."""
     array = as_floats(values, name, shape, meaning)
     invalid = ~(np.isfinite(array) & (array >= 0))
     if invalid.any():

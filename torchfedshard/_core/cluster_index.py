@@ -20,7 +20,10 @@ class ClusterIndex:
             array, tensor or column.
         num_threads: By default the usable CPUs, divided among the ranks on this machine.
 
-    Example:
+    Raises:
+        ValueError: A label is missing or a fraction, or the labels mix types.
+
+    Examples:
         >>> index = ClusterIndex(["dog", "cat", "dog", "dog"])
         >>> list(index), index.counts.tolist()
         (['cat', 'dog'], [1, 3])
@@ -40,15 +43,29 @@ class ClusterIndex:
 
     @property
     def counts(self) -> IntArray:
-        """How many samples each of :attr:`keys` has."""
+        """How many samples each of ``keys`` has."""
         return self._counts
 
     def take(self, key: Any, n: int) -> IntArray:
-        """Return the first ``n`` positions of ``key``, or all it has; none for an absent key."""
+        """Return the first ``n`` positions of ``key``, or all it has; none for an absent key.
+
+        Args:
+            key: A label.
+            n: The most positions to take.
+
+        Examples:
+            >>> ClusterIndex([5, 7, 5, 5]).take(5, 2).tolist()
+            [0, 2]
+        """
         return (self[key] if key in self else self._order[:0])[: as_int(n, "n")]
 
     def extract(self, key: Any, n: int) -> tuple[IntArray, IntArray]:
-        """Return ``take(key, n)`` and all other positions, both ascending."""
+        """Return ``take(key, n)`` and all other positions, both ascending.
+
+        Args:
+            key: A label.
+            n: The most positions to take.
+        """
         taken = self.take(key, n)
         remains = np.ones(len(self._order), dtype=np.bool_)
         remains[taken] = False

@@ -37,7 +37,7 @@ def even_split(total: int, parts: int, key: int) -> IntArray:
 
 
 def capped_even_split(total: int, caps: IntArray, key: int) -> IntArray:
-    """Like :func:`even_split`, with part ``i`` at most ``caps[i]``. The caps must suffice."""
+    """Like ``even_split``, with part ``i`` at most ``caps[i]``. The caps must suffice."""
     ascending = np.sort(caps)
     below = np.cumsum(ascending) - ascending
     # A part is full if even shares of what the smaller caps leave would reach its cap.

@@ -22,7 +22,7 @@ class Grouping(NamedTuple):
 
 
 class Encoding(NamedTuple):
-    """Label ``i`` is ``keys[codes[i]]``. The codes are of :func:`code_type`."""
+    """Label ``i`` is ``keys[codes[i]]``. The codes are of ``code_type``."""
 
     keys: Array
     codes: Array

@@ -30,7 +30,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line on ``argv``, by default the process's, and return the exit status.
 
-    Example:
+    Examples:
         >>> main(["inspect", "missing.npz"])
         1
     """

@@ -41,7 +41,7 @@ class ArrayDataset(Dataset[Any]):
         TypeError: If an array is sparse, or holds neither numbers that torch has nor strings.
         ValueError: If the lengths differ, or if a table or list would lose digits as one array.
 
-    Example:
+    Examples:
         >>> dataset = ArrayDataset({"x": np.eye(3), "y": np.array([7, 8, 9])})
         >>> len(dataset), dataset[1]["y"], dataset[[2, 0]]["y"]
         (3, tensor(8), tensor([9, 7]))

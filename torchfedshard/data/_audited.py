@@ -18,7 +18,7 @@ from torchfedshard.sampling._local import local_data_within
 
 @dataclass(frozen=True)
 class AuditReport:
-    """What :meth:`AuditedDataset.report` found, over all ranks. It prints as a table."""
+    """What ``AuditedDataset.report`` found, over all ranks. It prints as a table."""
 
     once: int
     """How many samples were read exactly once."""
@@ -45,7 +45,10 @@ class AuditedDataset(Dataset[Any]):
     Args:
         dataset: A map-style dataset.
 
-    Example:
+    Raises:
+        TypeError: ``dataset`` is not map-style.
+
+    Examples:
         >>> audited = AuditedDataset(["a", "b", "c", "d"])
         >>> [audited[index] for index in (0, 1, 1)]
         ['a', 'b', 'b']
@@ -97,6 +100,13 @@ class AuditedDataset(Dataset[Any]):
         Raises:
             ValueError: ``expected`` has an index outside the dataset, or ranks that share the
                 dataset disagree on its length.
+
+        Examples:
+            >>> dataset = AuditedDataset(range(4))
+            >>> dataset[0], dataset[3]
+            (0, 3)
+            >>> dataset.report(expected=[0, 1])
+            AuditReport(once=2, never=2, repeated=0, foreign=1)
         """
         ranks = Communicator(group, "AuditedDataset.report")
         with ranks.together():

@@ -40,7 +40,7 @@ def labels_of(dataset: Any, column: str | int | None = None) -> Array:
         ValueError: If the column is absent or not evident, or if the labels are missing, of mixed
             types or of different lengths.
 
-    Example:
+    Examples:
         >>> pairs = [("a.png", 7), ("b.png", 8), ("c.png", 9)]
         >>> labels_of(ConcatDataset([Subset(pairs, [2, 0]), pairs]))
         array([9, 7, 7, 8, 9])

@@ -33,7 +33,11 @@ class MindRecordDataset:
             files, in that order.
         columns: The columns to read, in this order; by default all, sorted by name.
 
-    Example:
+    Raises:
+        ValueError: A file is encrypted, incomplete or damaged, or lacks one of ``columns``.
+        ImportError: A scalar or string column needs msgpack, which is not installed.
+
+    Examples:
         >>> dataset = MindRecordDataset("train.mindrecord", ["data"])  # doctest: +SKIP
         >>> dataset[0]["data"].shape  # doctest: +SKIP
         (499,)
@@ -55,9 +59,15 @@ class MindRecordDataset:
         return tuple(column.name for column in self._columns)
 
     def column(self, name: str) -> Array:
-        """Return one column of all rows, whether or not it is among :attr:`columns`.
+        """Return one column of all rows, whether or not it is among ``columns``.
 
         Strings, bytes, and arrays whose shapes differ come as an array of objects.
+
+        Args:
+            name: The column.
+
+        Raises:
+            ValueError: The files have no such column, or a row is damaged.
         """
         if not isinstance(name, str):
             raise TypeError(f"name must be the name of one column, not {reprlib.repr(name)}")

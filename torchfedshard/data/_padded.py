@@ -32,7 +32,11 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
         padded_sample: What a placeholder loads; by default sample 0. Its numbers get the types that
             they have in sample 0, and a single number fills an array.
 
-    Example:
+    Raises:
+        ValueError: A placeholder is read, and ``padded_sample`` does not fit the dataset's types,
+            or is missing for an empty dataset.
+
+    Examples:
         >>> padded = PaddedDataset(["a", "b"])
         >>> len(padded), padded[1], padded[2]
         (2, ('b', True), ('a', False))

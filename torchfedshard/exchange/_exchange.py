@@ -25,11 +25,11 @@ class PlanNotes:
 class Exchange:
     """A reshuffle of samples between the clients of a partition.
 
-    Get one from :meth:`from_transition`, :meth:`from_moves` or :func:`plan_exchange`. *Clusters*
+    Get one from ``from_transition``, ``from_moves`` or ``plan_exchange``. *Clusters*
     are labels of any origin, such as classes or k-means ids. Cluster ``k`` is the k-th sorted
     distinct label, unless ``keys`` lists them.
 
-    Example:
+    Examples:
         >>> shards = Partition.from_indices([[0, 1, 2, 3], [4, 5]])
         >>> exchange = Exchange.from_moves(shards, [7, 7, 7, 7, 9, 9], [(0, 1, 0, 2), (1, 0, 1, 1)])
         >>> [members.tolist() for members in exchange.apply()]
@@ -65,6 +65,17 @@ class Exchange:
             uplink: Each client's seconds a sample; 1 by default.
             private: A boolean mask of the samples that never leave their client.
             keys: The clusters in the order that numbers them. Needed if one has no member.
+
+        Returns:
+            The exchange, which has not been applied.
+
+        Raises:
+            ValueError: A client sends to itself, or more than it holds outside ``private``.
+
+        Examples:
+            >>> shards = Partition.from_indices([[0, 1], [2]])
+            >>> Exchange.from_moves(shards, [0, 0, 0], [(0, 1, 0, 1)]).apply().sizes.tolist()
+            [1, 2]
         """
         holdings = Holdings.of(partition, clusters, keys, private)
         return exchange_of(holdings, checked_moves(moves, holdings), uplink, cls=cls)
@@ -87,14 +98,21 @@ class Exchange:
             clusters: The cluster of each sample of the dataset.
             transition: ``transition[d][k][j]`` is the fraction of client ``d``'s cluster ``k``
                 that goes to client ``j``. A row sums to at most 1, and what is not sent stays.
-                ``transition[d][k][d]`` moves nothing: it sizes the :meth:`pool`.
+                ``transition[d][k][d]`` moves nothing: it sizes the ``pool``.
             rounding: ``"floor"`` rounds each count down. ``"even"`` rounds it up or down, so that
                 every client sends, and the pool gets, its total within one sample. The default is
                 ``"floor"``, with a warning if that loses over half of what was asked.
             uplink: Each client's seconds a sample; 1 by default.
             keys: The clusters in the order that numbers them. Needed if one has no member.
 
-        Example:
+        Returns:
+            The exchange, which has not been applied.
+
+        Raises:
+            ValueError: ``transition`` has the wrong shape or a negative entry, or a row sums to
+                more than 1.
+
+        Examples:
             >>> shards = Partition.from_indices([[0, 1, 2, 3], [4, 5]])
             >>> exchange = Exchange.from_transition(shards, [0] * 6, [[[0.25, 0.5]], [[0, 0]]])
             >>> exchange.moves.tolist(), exchange.pool().tolist()
@@ -149,7 +167,7 @@ class Exchange:
             ValueError: ``features`` has another length than ``clusters``, or a row that could be
                 chosen is not finite.
 
-        Example:
+        Examples:
             >>> shards = Partition.from_indices([range(6), []])
             >>> exchange = Exchange.from_moves(shards, [0] * 6, [(0, 1, 0, 2)])
             >>> exchange.apply(features=[[0], [1], [2], [50], [51], [52]])[1].tolist()
@@ -166,7 +184,10 @@ class Exchange:
     def pool(self, *, seed: int | None = None) -> IntArray:
         """Return the samples that clients offer for distillation, by client and then by cluster.
 
-        :meth:`apply` moves none of them when it has the same seed, with or without ``features``.
+        ``apply`` moves none of them when it has the same seed, with or without ``features``.
+
+        Args:
+            seed: Draws the members. Without it, they are the first of their cluster that stay.
         """
         return pool_of(self._holdings, self._moves, self._offers, seed)
 

@@ -32,7 +32,7 @@ class Reshuffle:
     Raises:
         ValueError: A sample has two owners, or ``private`` is too short.
 
-    Example:
+    Examples:
         >>> reshuffle = Reshuffle(Partition.from_indices([range(4), range(4, 8)]), 0.5)
         >>> [members.tolist() for members in reshuffle(1)]
         [[0, 7, 1, 3], [4, 2, 6, 5]]

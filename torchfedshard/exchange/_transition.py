@@ -1,7 +1,7 @@
 """Turns fractions into whole moves, and offers to the pool.
 
 A sender's part needs only its own clusters x receivers rows, so a silo can work it out alone.
-Senders are tied by two numbers each: see :func:`even_totals`.
+Senders are tied by two numbers each: see ``even_totals``.
 """
 
 import warnings
@@ -49,7 +49,7 @@ class SenderRows:
         return cls(sender, fractions, held)
 
     def asked(self) -> IntArray:
-        """Return the exact amounts to send and to offer, for :func:`even_totals`."""
+        """Return the exact amounts to send and to offer, for ``even_totals``."""
         return np.array([part.sum() for part in self._amounts(_SAMPLE, np.rint)])
 
     def rounded_down(self) -> tuple[IntArray, IntArray]:
@@ -57,7 +57,7 @@ class SenderRows:
         return self._as_rows(*self._amounts(1, np.floor))
 
     def rounded_to(self, totals: IntArray) -> tuple[IntArray, IntArray]:
-        """Like :meth:`rounded_down`, to meet this sender's row of :func:`even_totals`."""
+        """Like ``rounded_down``, to meet this sender's row of ``even_totals``."""
         sent, offered = self._amounts(_SAMPLE, np.rint)
         leaving = sent.sum(axis=1)
         keys = [derive_key(0, "even rounding", self.sender, step) for step in range(4)]
@@ -104,7 +104,7 @@ def even_totals(asked: IntArray) -> IntArray:
 
 
 def warn_if_most_is_lost(asked: IntArray, num_moved: int, pool_size: int, stacklevel: int) -> None:
-    """``asked`` is as for :func:`even_totals`; the two counts are of all clients, rounded down."""
+    """``asked`` is as for ``even_totals``; the two counts are of all clients, rounded down."""
     losses = [
         f"{verb} {kept:,} of the {wanted:,} samples"
         for verb, kept, wanted in zip(

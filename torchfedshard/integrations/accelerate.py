@@ -33,12 +33,16 @@ def prepare(
         train: Whether the loader is for training. By default it is, unless its sampler does not
             shuffle and has the tail ``"uneven"`` or ``"pad"``, as in evaluation.
 
+    Returns:
+        A loader whose batches arrive on the accelerator's device, and whose position ``save_state``
+        keeps.
+
     Raises:
         TypeError: The loader's sampler is not a ``DistributedShardSampler``.
         ValueError: The accelerator has ``split_batches=True``, or the sampler gives different
             samples to ranks that run one model together.
 
-    Example:
+    Examples:
         >>> from torchfedshard import ShardLoader
         >>> loader = prepare(Accelerator(cpu=True), ShardLoader(range(4), 2, shuffle=False))
         >>> list(loader)
@@ -67,7 +71,7 @@ def prepare(
 
 
 class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
-    """What :func:`prepare` returns. It has the attributes of the loader that it reads.
+    """What ``prepare`` returns. It has the attributes of the loader that it reads.
 
     It is no ``DataLoader``, so ``accelerator.prepare`` leaves it as it is.
     """

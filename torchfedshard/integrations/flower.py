@@ -1,4 +1,4 @@
-"""Our schemes inside Flower Datasets, and its partitioners as a :class:`Partition`.
+"""Our schemes inside Flower Datasets, and its partitioners as a ``Partition``.
 
 ``FederatedDataset`` shuffles the rows before a partitioner sees them. Indices here count the rows
 in their original order instead, which is the order of ``datasets.load_dataset``.
@@ -39,7 +39,11 @@ class Partitioner(_flower.Partitioner):  # type: ignore[name-defined,misc]
         scheme: A function from a NumPy array of labels to a partition, or a partition itself.
         column: The column that the function gets.
 
-    Example:
+    Raises:
+        ValueError: A client is loaded, and the column is missing, or a ready partition cannot be
+            matched to rows that Flower has rewritten.
+
+    Examples:
         >>> from datasets import Dataset
         >>> from torchfedshard.partition import by_id
         >>> partitioner = Partitioner(by_id, "writer")
@@ -110,7 +114,7 @@ def to_partition(partitioner: Any, *, original_order: bool = True) -> Partition:
     Raises:
         ValueError: There is no dataset yet, its original order is lost, or columns are split.
 
-    Example:
+    Examples:
         >>> from datasets import Dataset
         >>> from flwr_datasets.partitioner import NaturalIdPartitioner
         >>> theirs = NaturalIdPartitioner("writer")

@@ -44,7 +44,7 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
     Raises:
         TypeError: When training starts, if it does not read a ``ShardLoader``.
 
-    Example:
+    Examples:
         >>> import lightning as L
         >>> trainer = L.Trainer(callbacks=[ShardCallback()], accelerator="cpu", logger=False)
     """

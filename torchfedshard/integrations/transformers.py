@@ -29,7 +29,11 @@ class ShardTrainer(Trainer):
             the seed is ``args.data_seed``, or else ``args.seed``.
         **kwargs: For ``Trainer``.
 
-    Example:
+    Raises:
+        ValueError: Training starts with ``tail="uneven"``, epochs of unequal length or
+            ``split_batches``, or from a checkpoint of other settings.
+
+    Examples:
         >>> import torch
         >>> from transformers import TrainingArguments
         >>> args = TrainingArguments("run", per_device_train_batch_size=2, use_cpu=True)

@@ -40,7 +40,7 @@ def choose_held_out(
 def choose_held_out_groups(
     offsets: IntArray, member_ids: Array, member_codes: Array | None, fraction: float, seed: int
 ) -> Array:
-    """Like :func:`choose_held_out`, with all members of one id on the same side.
+    """Like ``choose_held_out``, with all members of one id on the same side.
 
     The groups that have the same main client and main label form a stratum. Each stratum holds out
     random groups until its share is full. The group that fits only in part goes with that part as

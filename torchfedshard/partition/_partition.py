@@ -33,9 +33,9 @@ if TYPE_CHECKING:
 class Partition(Sequence[IntArray]):
     """An immutable sequence of index arrays, one for each client.
 
-    Get one from a scheme in :mod:`torchfedshard.partition`, or from :meth:`from_indices`.
+    Get one from a scheme in ``torchfedshard.partition``, or from ``from_indices``.
 
-    Example:
+    Examples:
         >>> shards = Partition.from_indices([[0, 1, 2], [4, 3]])
         >>> shards[1].tolist(), shards.sizes.tolist()
         ([4, 3], [3, 2])
@@ -64,16 +64,37 @@ class Partition(Sequence[IntArray]):
         Args:
             x: The clients' indices. They are copied.
             allow_overlap: Accept an index that is listed more than once.
+
+        Returns:
+            A partition with a client for each list.
+
+        Raises:
+            ValueError: An index is negative, or is listed twice without ``allow_overlap``.
+
+        Examples:
+            >>> Partition.from_indices({"1": [2], "0": [0, 1]}).sizes.tolist()
+            [2, 1]
         """
         overlap = as_flag(allow_overlap, "allow_overlap")
         return from_flat(*flatten_index_lists(x, allow_overlap=overlap), cls)
 
     @classmethod
     def load(cls, path: PathLike) -> "Partition":
-        """Read a file that :meth:`save` wrote.
+        """Read a file that ``save`` wrote.
+
+        Args:
+            path: The file.
+
+        Returns:
+            A partition equal to the one that was saved.
 
         Raises:
             ValueError: The file is truncated, damaged, from a newer release, or of another kind.
+
+        Examples:
+            >>> Partition.from_indices([[0, 1], [2]]).save("two.npz")
+            >>> len(Partition.load("two.npz"))
+            2
         """
         return from_flat(*load_partition(path), cls)
 
@@ -102,10 +123,13 @@ class Partition(Sequence[IntArray]):
     def owners(self, n: int) -> IntArray:
         """Return the client of each of a dataset's ``n`` samples, or -1 where it has none.
 
+        Args:
+            n: The length of the dataset.
+
         Raises:
             ValueError: An index is ``n`` or more, or two clients share a sample.
 
-        Example:
+        Examples:
             >>> Partition.from_indices([[3], [0, 1]]).owners(5).tolist()
             [1, 1, -1, 0, -1]
         """
@@ -114,15 +138,35 @@ class Partition(Sequence[IntArray]):
     def counts(self, labels: Labels, *, multilabel: bool = False) -> IntArray:
         """Return the clients x labels table of sample counts, with the labels sorted.
 
-        With ``multilabel=True``, ``labels`` is a samples x labels table of 0 and 1, and a sample
-        counts once for each of its labels. The same holds for the three methods below.
+        Args:
+            labels: One label per sample.
+            multilabel: Whether ``labels`` is a samples x labels table of 0 and 1. A sample then
+                counts once for each of its labels.
+
+        Raises:
+            ValueError: The partition has an index that ``labels`` lacks.
+
+        Examples:
+            >>> Partition.from_indices([[0, 1], [2]]).counts(["b", "a", "a"]).tolist()
+            [[1, 1], [1, 0]]
         """
         return cells_of(self, as_labels_or_table(labels, multilabel))[1].dense()
 
     def skew(self, labels: Labels, *, multilabel: bool = False) -> float:
         """Return how far the clients' label mixes are from the overall one, from 0 to 1.
 
-        It is the mean total-variation distance, weighted by the clients' sums in :meth:`counts`.
+        It is the mean total-variation distance, weighted by the clients' sums in ``counts``.
+
+        Args:
+            labels: One label per sample.
+            multilabel: Whether ``labels`` is a samples x labels table of 0 and 1.
+
+        Raises:
+            ValueError: The partition has an index that ``labels`` lacks.
+
+        Examples:
+            >>> Partition.from_indices([[0], [1]]).skew(["a", "b"])
+            0.5
         """
         return cells_of(self, as_labels_or_table(labels, multilabel))[1].skew()
 
@@ -131,7 +175,14 @@ class Partition(Sequence[IntArray]):
 
         The result prints as a table, and ``dataclasses.asdict`` gives it as plain values.
 
-        Example:
+        Args:
+            labels: One label per sample.
+            multilabel: Whether ``labels`` is a samples x labels table of 0 and 1.
+
+        Raises:
+            ValueError: The partition has an index that ``labels`` lacks.
+
+        Examples:
             >>> summary = Partition.from_indices([[0, 1, 2], [3]]).summary(["a", "a", "b", "b"])
             >>> summary.sizes.max, summary.classes_per_client.min, summary.skew
             (3, 1, 0.25)
@@ -160,9 +211,13 @@ class Partition(Sequence[IntArray]):
             normalize: Show shares of each client's samples instead of counts.
             sort: Sort the clients by their largest class. By default, if there are over 50.
             ax: Where to draw. By default, in a new pyplot figure.
-            multilabel: As in :meth:`counts`.
+            multilabel: As in ``counts``.
 
-        Example:
+        Raises:
+            ValueError: The partition has an index that ``labels`` lacks.
+            ImportError: matplotlib is not installed.
+
+        Examples:
             >>> ax = Partition.from_indices([[0, 1, 2], [3]]).plot(["a", "a", "b", "b"])
             >>> ax.figure.savefig("shards.png")
         """
@@ -173,7 +228,13 @@ class Partition(Sequence[IntArray]):
     def save(self, path: PathLike) -> None:
         """Write one file at exactly ``path``. If that fails, a file already there stays whole.
 
-        Example:
+        Args:
+            path: The file, with any suffix.
+
+        Raises:
+            OSError: The file cannot be written. The message has the cause and the path.
+
+        Examples:
             >>> shards = Partition.from_indices([[0, 1, 2], [4, 3]])
             >>> shards.save("shards.npz")
             >>> Partition.load("shards.npz") == shards
@@ -203,7 +264,10 @@ class Partition(Sequence[IntArray]):
             allow_overlap: Do not warn when a sample that is listed twice falls on both sides.
             seed: Picks the samples.
 
-        Example:
+        Raises:
+            ValueError: ``fraction`` is outside 0 to 1, or ``labels`` or ``groups`` is too short.
+
+        Examples:
             >>> train, test = Partition.from_indices([range(10), range(10, 30)]).split(0.2)
             >>> train.sizes.tolist(), test.sizes.tolist()
             ([8, 16], [2, 4])

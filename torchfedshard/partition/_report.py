@@ -10,7 +10,14 @@ from torchfedshard.partition._cells import Cells
 
 @dataclass(frozen=True)
 class Spread:
-    """How a count varies over the clients."""
+    """How a count varies over the clients.
+
+    Attributes:
+        min: The least count.
+        median: The middle one.
+        mean: Their average.
+        max: The greatest.
+    """
 
     min: int
     median: float
@@ -26,7 +33,20 @@ class Spread:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """What :meth:`Partition.summary` returns. The last four fields are None without labels."""
+    """What ``Partition.summary`` returns. The last four fields are ``None`` without labels.
+
+    Attributes:
+        num_clients: How many clients there are.
+        num_empty_clients: How many have no sample.
+        num_samples: The sum of their sizes.
+        num_repeated: How many of those samples repeat an index.
+        sizes: How the size varies over the clients.
+        fingerprint: The partition's digest.
+        num_unassigned: How many samples of ``labels`` no client has.
+        num_classes: How many distinct values ``labels`` has.
+        classes_per_client: How the number of classes varies over the clients.
+        skew: As from ``Partition.skew``.
+    """
 
     num_clients: int
     num_empty_clients: int

@@ -24,11 +24,24 @@ def plot_side_by_side(
     sort: bool | None = None,
     multilabel: bool = False,
 ) -> "Figure":
-    """Draw partitions of one dataset, given by title, in a new pyplot figure with one legend.
+    """Draw partitions of one dataset in a new pyplot figure, with one legend.
 
-    The options are those of :meth:`Partition.plot`.
+    Args:
+        partitions: The partitions, by the title of their panel.
+        labels: One label per sample.
+        kind: ``"bars"``, stacked, or ``"heatmap"``.
+        normalize: Show shares of each client's samples instead of counts.
+        sort: Sort the clients by their largest class. By default, if there are over 50.
+        multilabel: Whether ``labels`` is a samples x labels table of 0 and 1.
 
-    Example:
+    Returns:
+        matplotlib's ``Figure``.
+
+    Raises:
+        ValueError: The partition has an index that ``labels`` lacks.
+        ImportError: matplotlib is not installed.
+
+    Examples:
         >>> mixed = Partition.from_indices([[0, 2], [1, 3]])
         >>> apart = Partition.from_indices([[0, 1], [2, 3]])
         >>> figure = plot_side_by_side({"mixed": mixed, "apart": apart}, ["a", "a", "b", "b"])

@@ -26,7 +26,7 @@ from torchfedshard.sampling._tracker import EpochTracker
 class DistributedShardSampler(DistributedSampler[int]):
     """Yields this rank's sample indices, for ``DataLoader(sampler=...)``.
 
-    The first six arguments are those of torch's ``DistributedSampler``. Call :meth:`set_epoch`
+    The first six arguments are those of torch's ``DistributedSampler``. Call ``set_epoch``
     before each epoch. Construction never communicates with other ranks.
 
     Args:
@@ -63,7 +63,11 @@ class DistributedShardSampler(DistributedSampler[int]):
         group: A process group or a one-dimensional ``DeviceMesh``, such as ``mesh["dp"]``, among
             whose ranks the samples are split. It gives ``num_replicas`` and ``rank``.
 
-    Example:
+    Raises:
+        ValueError: Two options cannot be combined, an option does not fit the dataset's length, or
+            the tail rule has no sample to work with.
+
+    Examples:
         >>> [list(DistributedShardSampler(5, 2, rank, shuffle=False)) for rank in range(2)]
         [[0, 2, 4], [1, 3, 0]]
         >>> shards = Partition.from_indices([[0, 1, 2], [3, 4]])
@@ -135,7 +139,11 @@ class DistributedShardSampler(DistributedSampler[int]):
         return self._sharding.plan(self.epoch).source.clients
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the epoch of the next pass. Iterating never advances it."""
+        """Pick the epoch of the next pass. Iterating never advances it.
+
+        Args:
+            epoch: From 0, and the same on all ranks.
+        """
         refuse_second_split(self._sharding.ranks)
         self._tracker.set_epoch(as_int(epoch, "epoch"))
 
@@ -156,7 +164,7 @@ class DistributedShardSampler(DistributedSampler[int]):
             consumed: How many indices of the current iterator the training loop has finished.
                 Pass it when workers read ahead. By default, as many as were yielded.
 
-        Example:
+        Examples:
             >>> sampler = DistributedShardSampler(6, 1, 0, shuffle=False)
             >>> next(iter(sampler))
             0
@@ -174,8 +182,11 @@ class DistributedShardSampler(DistributedSampler[int]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give the rest of the saved epoch.
 
-        A finished epoch rolls on to the next, unless :meth:`set_epoch` names the saved one. A later
-        epoch from :meth:`set_epoch` wins over the state; an earlier one does not.
+        A finished epoch rolls on to the next, unless ``set_epoch`` names the saved one. A later
+        epoch from ``set_epoch`` wins over the state; an earlier one does not.
+
+        Args:
+            state: What ``state_dict`` returned, on any rank.
 
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
@@ -199,6 +210,9 @@ class DistributedShardSampler(DistributedSampler[int]):
         Raises:
             ValueError: The ranks differ in size, seed, options, partition, epoch or ``ids``; one
                 has another's silo dataset; or, in the whole job, some rank's share is unread.
+
+        Examples:
+            >>> DistributedShardSampler(2).check_ranks(ids=["a.png", "b.png"])
         """
         group = self._group if group is None else group
         check_agreement(self._sharding, self._sharding.settings, self.epoch, group, ids)

@@ -53,7 +53,11 @@ class ClientSchedule:
         balance: One label per sample. Each label that a client has is drawn equally often.
         group: A process group or a one-dimensional ``DeviceMesh``, whose ranks share the turns.
 
-    Example:
+    Raises:
+        ValueError: Neither or both of ``clients_per_round`` and ``rate`` are given, ``chances`` is
+            combined with ``rate``, or no client can be drawn.
+
+    Examples:
         >>> from torchfedshard.partition import iid
         >>> schedule = ClientSchedule(iid(1000, 100), 4, num_replicas=2, rank=0)
         >>> [(turn.weight, len(turn.sampler)) for turn in schedule.round(0)]
@@ -82,12 +86,30 @@ class ClientSchedule:
         self._seed = as_seed(seed)
 
     def cohort(self, r: int) -> IntArray:
-        """Return the clients of round ``r`` on all ranks, ascending."""
+        """Return the clients of round ``r`` on all ranks, ascending.
+
+        Args:
+            r: The round, from 0.
+
+        Raises:
+            ValueError: ``available`` does not give one bool per client.
+
+        Examples:
+            >>> ClientSchedule(Partition.from_indices([[0], [], [1]]), 2).cohort(0).tolist()
+            [0, 2]
+        """
         r = as_int(r, "round")
         return self._in_round(r)[1].draw(self._seed, r)
 
     def round(self, r: int) -> list[ClientTurn]:
-        """Return this rank's turns in round ``r``: none, if there are more ranks than clients."""
+        """Return this rank's turns in round ``r``: none, if there are more ranks than clients.
+
+        Args:
+            r: The round, from 0.
+
+        Raises:
+            ValueError: ``available`` does not give one bool per client.
+        """
         r = as_int(r, "round")
         partition, clients, weights = self._own_clients(r)
         return [
@@ -115,7 +137,7 @@ class ClientSchedule:
         Raises:
             ValueError: The dataset is too short for the partition, or its samples differ in shape.
 
-        Example:
+        Examples:
             >>> schedule = ClientSchedule(Partition.from_indices([[0], [1, 2, 3]]), 2)
             >>> for step in schedule.batches(0, range(4), 2):
             ...     print(step.clients, tuple(step.batch.shape), step.mask.tolist())

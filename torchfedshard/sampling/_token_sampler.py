@@ -48,7 +48,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         ValueError: A sample is longer than ``max_tokens``; or the sampler has ``tail="pad"``,
             ``num_padded`` or ``blocks``, or ``local_sizes`` without ``tail="uneven"``.
 
-    Example:
+    Examples:
         >>> sampler = DistributedShardSampler(5, num_replicas=1)
         >>> tokens = TokenBatchSampler(sampler, [2, 8, 3, 7, 2], max_tokens=16)
         >>> sorted(sorted(batch) for batch in tokens)
@@ -80,7 +80,11 @@ class TokenBatchSampler(Sampler[list[int]]):
         return self._sampler
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the epoch of the next pass. Iterating never advances it."""
+        """Pick the epoch of the next pass. Iterating never advances it.
+
+        Args:
+            epoch: From 0, and the same on all ranks.
+        """
         self._sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
@@ -103,6 +107,9 @@ class TokenBatchSampler(Sampler[list[int]]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give the rest of the saved epoch, packed anew if the ranks are others.
 
+        Args:
+            state: What ``state_dict`` returned, on any rank.
+
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
         """
@@ -117,6 +124,13 @@ class TokenBatchSampler(Sampler[list[int]]):
         """Do what the sampler's ``check_ranks`` does, and compare the lengths and the budget too.
 
         It is a collective: every rank of ``group`` must call it.
+
+        Args:
+            group: The ranks to compare; by default the sampler's ``group``, or else all.
+            ids: One value per sample, such as its file name.
+
+        Raises:
+            ValueError: The ranks would not read the data as intended.
         """
         sampler = self._sampler
         group = group_of(sampler) if group is None else group

@@ -180,7 +180,7 @@ class EpochTracker:
             self._note_read_to_end(finished_pass.start.epoch)
 
     def begin_loader_pass(self, point_after: PointAfter) -> LoaderPass:
-        """Unlike :meth:`begin`, keep a loaded point, so that a peek does not use it up."""
+        """Unlike ``begin``, keep a loaded point, so that a peek does not use it up."""
         start = self.next_point()
         resumes = self.loaded is not None and not self.overrides(self.loaded)
         self.loaded = start if resumes else None

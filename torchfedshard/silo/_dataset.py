@@ -22,10 +22,10 @@ from torchfedshard.silo._storage.reading import StoredFiles
 class ExchangedDataset(SampleDataset):
     """The samples that stayed on this rank, then those that arrived.
 
-    Get one from :func:`exchange_samples` or :func:`open_store`. It is this rank's alone: read it
+    Get one from ``exchange_samples`` or ``open_store``. It is this rank's alone: read it
     with ``DistributedShardSampler(result, local_sizes=result.sizes)``.
 
-    Example:
+    Examples:
         >>> from torchfedshard import exchange_samples
         >>> result = exchange_samples(["ant", "bee"], [6, 6], max_moves=0)
         >>> result.clusters.tolist(), result.origin.tolist(), result.sizes.tolist()
@@ -82,16 +82,16 @@ class ExchangedDataset(SampleDataset):
         return read_only(np.array(self._description["sizes"], np.int64))
 
     def gather_pool(self, *, group: "dist.ProcessGroup | None" = None) -> Dataset[Any]:
-        """Send this rank's :attr:`pool` to all ranks, and return the whole pool. A collective.
+        """Send this rank's ``pool`` to all ranks, and return the whole pool. A collective.
 
         Whole samples leave their rank, labels included and unencrypted. They are not listed in
-        :attr:`sent`, and neither ``approve`` nor ``links`` applies. If one rank fails, all raise.
+        ``sent``, and neither ``approve`` nor ``links`` applies. If one rank fails, all raise.
 
         Args:
-            group: The one that :func:`exchange_samples` was given; by default all ranks.
+            group: The one that ``exchange_samples`` was given; by default all ranks.
 
         Returns:
-            A map-style dataset in memory, in the order of :meth:`Exchange.pool`: by rank, then by
+            A map-style dataset in memory, in the order of ``Exchange.pool``: by rank, then by
             cluster. Every rank has the same one, so a sampler splits it among the ranks.
 
         Raises:
@@ -100,7 +100,7 @@ class ExchangedDataset(SampleDataset):
             TypeError: If a sample cannot travel.
             RuntimeError: If reading a sample fails, data is damaged on the way, or a rank is lost.
 
-        Example:
+        Examples:
             >>> from torchfedshard import exchange_samples
             >>> result = exchange_samples(["ant", "bee", "cat", "dog"], [6, 6, 4, 4], pool_size=2)
             >>> list(result.gather_pool())

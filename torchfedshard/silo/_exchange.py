@@ -45,7 +45,7 @@ def exchange_samples(
 ) -> ExchangedDataset:
     """Move samples between ranks that each have only their own data. A collective.
 
-    Each rank gets what :meth:`Exchange.apply` would give its client on shared storage: what
+    Each rank gets what ``Exchange.apply`` would give its client on shared storage: what
     stayed, then what arrived. If anything fails on one rank, all raise. ``dataset`` is not changed.
 
     Raw samples leave their rank, unencrypted, and the planning rank sees all ranks' cluster counts.
@@ -55,31 +55,31 @@ def exchange_samples(
             PIL images, numbers, strings or bytes, alone or in tuples, lists and dicts. One that
             leaves is read once, so a random transform is frozen into it.
         clusters: The cluster of each of its samples.
-        transition: This rank's clusters x ranks fractions, as in :meth:`Exchange.from_transition`.
-            Without it, the group's first rank plans as :func:`plan_exchange` does.
-        rounding: How ``transition`` becomes whole samples, as in :meth:`Exchange.from_transition`.
+        transition: This rank's clusters x ranks fractions, as in ``Exchange.from_transition``.
+            Without it, the group's first rank plans as ``plan_exchange`` does.
+        rounding: How ``transition`` becomes whole samples, as in ``Exchange.from_transition``.
             The default is ``"floor"``, with a warning if that loses over half of what was asked.
         max_moves: For the planner: how many samples may move in all.
         max_latency: For the planner: the seconds that the slowest sender may need.
         uplink: The seconds that each rank needs to send one sample; 1 by default.
         links: For the planner: ``links[sender][receiver]`` allows that route.
         pool_size: For the planner: how many samples all ranks together offer to the pool. Only
-            :meth:`ExchangedDataset.gather_pool` sends them.
+            ``ExchangedDataset.gather_pool`` sends them.
         features: One row of numbers for each of this rank's samples. Those that leave a cluster
-            are then chosen to cover it, as in :meth:`Exchange.apply`. Features never travel.
+            are then chosen to cover it, as in ``Exchange.apply``. Features never travel.
         private: A boolean mask of this rank's samples that neither leave nor join its pool.
             Samples that an earlier exchange kept private stay so, also through ``Subset`` and
             ``ConcatDataset``. Behind any other wrapper, they must be marked here again.
-        approve: Gets this rank's :attr:`ExchangedDataset.sent` before any sample is read. Nothing
+        approve: Gets this rank's ``ExchangedDataset.sent`` before any sample is read. Nothing
             moves unless it returns ``True`` on every rank that passes one.
         ids: One value for each sample that this rank had before any exchange, such as its file
-            name. They never travel. :func:`open_store` then needs the same ones.
+            name. They never travel. ``open_store`` then needs the same ones.
         keys: The clusters in the order that numbers them; by default those of all ranks, sorted.
         copy: Senders keep what they send, too.
         seed: Draws the samples that move. Without it or ``features``, they are the first of their
             cluster.
         store: A folder of this rank's own for the arrivals, which otherwise go to memory.
-            :func:`open_store` reads it after a restart.
+            ``open_store`` reads it after a restart.
         group: The ranks that take part; by default all.
         chunk_bytes: The most that a rank sends, or receives, at once. The smallest value across
             ranks is used.
@@ -94,7 +94,7 @@ def exchange_samples(
         RuntimeError: If reading a sample fails, data is damaged on the way, or a rank is lost.
         OSError: If a store cannot be written.
 
-    Example:
+    Examples:
         >>> # Under torchrun each rank passes its own data, and a transition column for each rank.
         >>> samples = ["ant", "bee", "cat", "dog"]
         >>> result = exchange_samples(samples, [6, 6, 4, 4], transition=[[0.5], [1.0]])

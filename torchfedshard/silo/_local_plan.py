@@ -37,7 +37,7 @@ class LocalPlan:
 def local_plan(request: Request, channel: Channel) -> LocalPlan:
     """A collective.
 
-    What an :class:`Exchange` picks from a client depends on no other client's samples, so each
+    What an ``Exchange`` picks from a client depends on no other client's samples, so each
     rank applies one in which it alone holds any.
     """
     communicator = channel.communicator

@@ -22,7 +22,7 @@ def open_store(store: PathLike, dataset: Any, *, ids: Any = None) -> ExchangedDa
         store: This rank's folder.
         dataset: This rank's own dataset, as it was before any exchange. The store holds only what
             arrived, and which of these samples stayed.
-        ids: The ``ids`` that :func:`exchange_samples` was given, if any.
+        ids: The ``ids`` that ``exchange_samples`` was given, if any.
 
     Returns:
         The result as it was, with its ``private`` mask and its ``sent`` ledger.
@@ -31,7 +31,7 @@ def open_store(store: PathLike, dataset: Any, *, ids: Any = None) -> ExchangedDa
         FileNotFoundError: If the folder holds no finished exchange.
         ValueError: If the store is damaged, or was made from another dataset or other ids.
 
-    Example:
+    Examples:
         >>> from torchfedshard import exchange_samples
         >>> result = exchange_samples(["ant", "bee"], [6, 6], max_moves=0, store="arrivals")
         >>> list(open_store("arrivals", ["ant", "bee"]))

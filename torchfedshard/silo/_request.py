@@ -30,7 +30,7 @@ _PROTOCOL = 3
 
 @dataclass
 class Request:
-    """The arguments of ``exchange_samples``. They have these types once :meth:`check` has run."""
+    """The arguments of ``exchange_samples``. They have these types once ``check`` has run."""
 
     dataset: Any
     clusters: Array
@@ -55,7 +55,7 @@ class Request:
     lineage: Lineage = field(init=False)
     ids_digest: str | None = field(init=False)
     global_ranks: list[int] = field(init=False)
-    """Those of the group's members, once :meth:`agree` has run."""
+    """Those of the group's members, once ``agree`` has run."""
     warnings: list[str] = field(init=False, default_factory=list)
 
     def check(self, communicator: Communicator) -> None:
@@ -114,7 +114,7 @@ class Request:
             self.links = as_links(self.links, num_ranks)
 
     def announcement(self, global_rank: int) -> dict[str, Any]:
-        """Return what the other ranks need to know, for :meth:`agree`."""
+        """Return what the other ranks need to know, for ``agree``."""
         common = {
             "the protocol of torchfedshard": _PROTOCOL,
             "transition": None if self.transition is None else "given",

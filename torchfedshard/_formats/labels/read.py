@@ -66,7 +66,7 @@ def read_labels(
         ValueError: The file is damaged or of another format, the column is not evident, or a row
             may or may not be a sample. The message names the line and the remedy.
 
-    Example:
+    Examples:
         >>> _ = Path("train.csv").write_text("file;Label\\na.png;cat\\nb.png;NA\\n")
         >>> read_labels("train.csv").tolist()
         ['cat', 'NA']

@@ -24,7 +24,7 @@ def make_loader(
 ) -> DataLoader[Any]:
     """Return a ``DataLoader`` over this rank's share of ``dataset``.
 
-    Call ``loader.sampler.set_epoch(epoch)`` before each training epoch. :class:`ShardLoader`
+    Call ``loader.sampler.set_epoch(epoch)`` before each training epoch. ``ShardLoader``
     gives the same batches, and can also save and load its position.
 
     Args:
@@ -40,7 +40,14 @@ def make_loader(
         **loader_options: For ``DataLoader``: ``num_workers``, ``pin_memory``, ``collate_fn`` and
             so on. ``shuffle`` overrides what ``train`` implies.
 
-    Example:
+    Returns:
+        A ``DataLoader`` without state. Set its epoch with ``loader.sampler.set_epoch``.
+
+    Raises:
+        ValueError: Training would have no batches on this rank, the sampler was built for another
+            dataset, or two arguments conflict.
+
+    Examples:
         >>> [batch.tolist() for batch in make_loader(range(5), 2, train=False)]
         [[0, 1], [2, 3], [4]]
         >>> import torch

@@ -18,7 +18,7 @@ from torchfedshard.sampling._tracker import LoaderPass
 class ShardLoader(BatchLoader):
     """A ``DataLoader`` over this rank's share of ``dataset`` that can save and load its position.
 
-    It gives the batches of :func:`make_loader`. Call :meth:`set_epoch` before each training epoch.
+    It gives the batches of ``make_loader``. Call ``set_epoch`` before each training epoch.
     Building it never communicates with other ranks. Without workers, it gathers several batches of
     an ``ArrayDataset`` at once, so change the arrays only between epochs.
 
@@ -37,7 +37,11 @@ class ShardLoader(BatchLoader):
         **loader_options: For ``DataLoader``: ``num_workers``, ``pin_memory``, ``collate_fn`` and
             so on. ``shuffle`` overrides what ``train`` implies.
 
-    Example:
+    Raises:
+        ValueError: Training would have no batches on this rank, the sampler was built for another
+            dataset, or two arguments conflict.
+
+    Examples:
         >>> loader = ShardLoader(range(6), 2, shuffle=False)
         >>> next(iter(loader))
         tensor([0, 1])
@@ -76,7 +80,11 @@ class ShardLoader(BatchLoader):
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
-        """Set the epoch of the next pass. Iterating never advances it."""
+        """Set the epoch of the next pass. Iterating never advances it.
+
+        Args:
+            epoch: From 0, and the same on all ranks.
+        """
         self._epoch = as_int(epoch, "epoch")
         if self._cursor is not None:
             self._cursor.set_epoch(self._epoch)
@@ -87,10 +95,15 @@ class ShardLoader(BatchLoader):
                 return
 
     def forever(self) -> Iterator[Any]:
-        """Yield batches without end, epoch after epoch. :meth:`state_dict` holds at any step.
+        """Yield batches without end, epoch after epoch. ``state_dict`` holds at any step.
 
         Raises:
             ValueError: An epoch has no batch on this rank.
+
+        Examples:
+            >>> batches = ShardLoader(range(4), 2, shuffle=False).forever()
+            >>> [next(batches).tolist() for _ in range(3)]
+            [[0, 1], [2, 3], [0, 1]]
         """
         while True:
             if self._cursor is not None:
@@ -118,6 +131,9 @@ class ShardLoader(BatchLoader):
         """Go on from a saved point, with any number of workers and, where it is exact, of ranks.
 
         ``loader.sampler.epoch`` is then the epoch to go on with. A sampler's own state loads too.
+
+        Args:
+            state: What ``state_dict`` returned.
 
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.

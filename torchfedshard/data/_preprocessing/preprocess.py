@@ -73,7 +73,12 @@ def preprocess(
         An object with ``clients``, ``test``, ``valid``, ``partition``, ``classes``, ``from_cache``
         and ``folder``.
 
-    Example:
+    Raises:
+        ValueError: The splits differ in shape or in the type of their labels, a value is outside
+            ``value_range``, or ``keep_labels`` has a label that no sample has.
+        OSError: The cache cannot be written.
+
+    Examples:
         >>> from torchfedshard.partition import sorted_shards
         >>> split = np.zeros((40, 8, 8), np.uint8), np.arange(40) % 4
         >>> data = preprocess(

@@ -27,7 +27,7 @@ class Limits:
     has_private: bool
     num_routes: int | None
     routes: IntArray | None
-    """Sorted rows of (sender, receiver). They are not listed if :meth:`check_size` must refuse."""
+    """Sorted rows of (sender, receiver). They are not listed if ``check_size`` must refuse."""
 
     @classmethod
     def of(

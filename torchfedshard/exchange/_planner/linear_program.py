@@ -1,6 +1,6 @@
 """Plans under any limits, as a linear program for HiGHS whose solution is then made whole.
 
-The first variables are the flows of a :class:`Network`. The others are the cells' segments.
+The first variables are the flows of a ``Network``. The others are the cells' segments.
 """
 
 from collections.abc import Iterator

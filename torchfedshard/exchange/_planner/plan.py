@@ -46,7 +46,7 @@ def plan_exchange(
         uplink: Each client's seconds a sample; 1 by default.
         links: ``links[sender][receiver]`` allows that route. By default, all are allowed.
         private: A boolean mask of the samples that never leave their client.
-        pool_size: The size of :meth:`Exchange.pool`. It is even over the clusters, as far as they
+        pool_size: The size of ``Exchange.pool``. It is even over the clusters, as far as they
             have samples that are not private and do not move. It does not change the moves.
 
     Returns:
@@ -57,7 +57,7 @@ def plan_exchange(
             ``links`` or ``private``, more than 20,000, or more than 50,000 links x clusters. Or
             too few samples are left for the pool.
 
-    Example:
+    Examples:
         >>> labels = [0] * 6 + [1] * 6
         >>> shards = Partition.from_indices([range(6), range(6, 12)])
         >>> exchange = plan_exchange(shards, labels, max_moves=4)

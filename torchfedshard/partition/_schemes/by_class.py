@@ -22,7 +22,20 @@ def pathological(
 
     Classes have equally many holders, within one, unless a class has fewer samples than that.
 
-    Example:
+    Args:
+        labels: One label per sample.
+        num_clients: How many clients.
+        classes_per_client: How many classes each client gets.
+        seed: Picks the partition.
+
+    Returns:
+        A partition that has every sample once.
+
+    Raises:
+        ValueError: The clients cannot cover all classes, or the classes have too few samples for
+            their holders.
+
+    Examples:
         >>> labels = list(range(10)) * 30
         >>> shards = pathological(labels, 5, classes_per_client=4)
         >>> (shards.counts(labels) > 0).sum(axis=1).tolist()
@@ -57,7 +70,19 @@ def from_counts(labels: Labels, counts: Any, *, seed: int = 0) -> Partition:
 
     The columns are the sorted distinct labels. A column that sums to its class is met exactly.
 
-    Example:
+    Args:
+        labels: One label per sample.
+        counts: A row for each client, of counts or of shares in any scale.
+        seed: Picks the partition.
+
+    Returns:
+        A partition that has every sample once.
+
+    Raises:
+        ValueError: ``counts`` has the wrong shape or a negative entry, or gives a label to no
+            client.
+
+    Examples:
         >>> labels = ["a"] * 4 + ["b"] * 6
         >>> from_counts(labels, [[3, 0.5], [1, 0.5]]).counts(labels).tolist()
         [[3, 3], [1, 3]]

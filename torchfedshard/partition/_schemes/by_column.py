@@ -28,7 +28,13 @@ def by_id(ids: Labels, num_clients: int | None = None) -> Partition:
         num_clients: By default, one client for each sorted distinct id. Otherwise whole ids are
             packed, largest first, into this many clients of balanced size.
 
-    Example:
+    Returns:
+        A partition that has every sample once.
+
+    Raises:
+        ValueError: There are fewer distinct ids than ``num_clients``, or an id is missing.
+
+    Examples:
         >>> [members.tolist() for members in by_id(["bo", "al", "bo"])]
         [[1], [0, 2]]
     """
@@ -51,7 +57,19 @@ def by_value(values: Any, num_clients: int, *, strictness: float = 1.0, seed: in
     Samples are sorted by ``strictness * zscore(value) + (1 - strictness) * normal noise``, and
     ties fall at random. So ``strictness=1`` gives disjoint ranges, and 0 a random split.
 
-    Example:
+    Args:
+        values: One number per sample.
+        num_clients: How many clients.
+        strictness: From 0 to 1.
+        seed: Picks the partition.
+
+    Returns:
+        A partition that has every sample once. Client 0 has the lowest values.
+
+    Raises:
+        ValueError: A value is not a finite number, or there are more clients than samples.
+
+    Examples:
         >>> [members.tolist() for members in by_value([0.9, 0.1, 0.5, 0.2], 2)]
         [[1, 3], [0, 2]]
     """

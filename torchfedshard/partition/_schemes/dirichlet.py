@@ -52,7 +52,14 @@ def dirichlet(
             further class.
         seed: Picks the partition.
 
-    Example:
+    Returns:
+        A partition that has every sample once.
+
+    Raises:
+        ValueError: There are fewer samples than ``num_clients * min_size``, or ``alpha`` is not
+            positive.
+
+    Examples:
         >>> shards = dirichlet([0, 1, 2, 3] * 250, 20, alpha=0.01, min_size=10)
         >>> int(shards.sizes.sum()), int(shards.sizes.min())
         (1000, 10)
@@ -77,12 +84,12 @@ def multilabel_dirichlet(
     """Share each label among the clients by a draw from Dir(alpha), for samples with several.
 
     The rarest label goes first, and each later one shares the samples that are left. Samples
-    without a label are dealt evenly. One-hot rows give the same partition as :func:`dirichlet`.
+    without a label are dealt evenly. One-hot rows give the same partition as ``dirichlet``.
 
     Args:
         labels: A samples x labels table of 0 and 1, dense or as a SciPy sparse matrix.
         num_clients: How many clients.
-        alpha: As in :func:`dirichlet`.
+        alpha: As in ``dirichlet``.
         min_size: Smaller clients are topped up from the others, moving the fewest samples.
         seed: Picks the partition.
 
@@ -92,7 +99,7 @@ def multilabel_dirichlet(
     Raises:
         ValueError: The table has other values, or too few samples for ``min_size``.
 
-    Example:
+    Examples:
         >>> rows = [[1, 1, 0], [0, 1, 0], [0, 1, 1], [0, 0, 0]] * 50
         >>> shards = multilabel_dirichlet(rows, 5, alpha=0.5)
         >>> shards.counts(rows, multilabel=True).sum(axis=0).tolist()
@@ -134,7 +141,14 @@ def client_dirichlet(
         total: Use only this many samples. With ``total=sum(sizes)``, the sizes are exact counts.
         seed: Picks the partition.
 
-    Example:
+    Returns:
+        A partition that has every sample once, or ``total`` of them.
+
+    Raises:
+        ValueError: There are too few samples for the clients or for ``total``, or ``alpha`` or
+            ``sizes`` has the wrong length.
+
+    Examples:
         >>> client_dirichlet([0, 1, 2, 3] * 25, 4, alpha=0.1).sizes.tolist()
         [25, 25, 25, 25]
     """

@@ -36,7 +36,14 @@ def iid(
         total: Use only this many samples. With ``total=sum(sizes)``, the sizes are exact counts.
         seed: Picks the partition.
 
-    Example:
+    Returns:
+        A partition that has every sample once, or ``total`` of them.
+
+    Raises:
+        ValueError: There are too few samples for the clients or for ``total``, or ``sizes`` is not
+            one weight per client.
+
+    Examples:
         >>> iid(100, 3, sizes=[1, 1, 2]).sizes.tolist()
         [25, 25, 50]
         >>> iid(100, 2, sizes=[10, 30], total=40).sizes.tolist()
@@ -56,7 +63,18 @@ def iid(
 def dirichlet_sizes(num_clients: int, *, alpha: float, seed: int = 0) -> FloatArray:
     """Draw weights for ``sizes=`` from Dir(alpha). They sum to 1; a small alpha spreads them.
 
-    Example:
+    Args:
+        num_clients: How many clients.
+        alpha: The concentration.
+        seed: Picks the weights.
+
+    Returns:
+        One weight per client.
+
+    Raises:
+        ValueError: ``num_clients`` or ``alpha`` is not positive.
+
+    Examples:
         >>> len(iid(1000, 5, sizes=dirichlet_sizes(5, alpha=2.0)))
         5
     """
@@ -71,7 +89,18 @@ def dirichlet_sizes(num_clients: int, *, alpha: float, seed: int = 0) -> FloatAr
 def lognormal_sizes(num_clients: int, *, sigma: float, seed: int = 0) -> FloatArray:
     """Draw weights for ``sizes=`` whose logarithms have the deviation ``sigma``. They sum to 1.
 
-    Example:
+    Args:
+        num_clients: How many clients.
+        sigma: 0 gives equal weights, and a larger value spreads them.
+        seed: Picks the weights.
+
+    Returns:
+        One weight per client.
+
+    Raises:
+        ValueError: ``num_clients`` is not positive, or ``sigma`` is negative.
+
+    Examples:
         >>> lognormal_sizes(4, sigma=0).tolist()
         [0.25, 0.25, 0.25, 0.25]
     """

@@ -38,7 +38,7 @@ def matching(
     Raises:
         ValueError: The sets have no label in common, or too few samples for ``min_size``.
 
-    Example:
+    Examples:
         >>> train = Partition.from_indices([range(6), range(6, 12)])
         >>> test_labels = ["a", "b"] * 4
         >>> test = matching(train, ["a"] * 4 + ["b"] * 8, test_labels)

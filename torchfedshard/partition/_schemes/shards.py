@@ -16,7 +16,19 @@ def sorted_shards(
 ) -> Partition:
     """Sort by label, cut into near-equal shards, and deal them at random (McMahan et al. 2017).
 
-    Example:
+    Args:
+        labels: One label per sample.
+        num_clients: How many clients.
+        shards_per_client: How many shards each client gets.
+        seed: Picks the partition.
+
+    Returns:
+        A partition that has every sample once.
+
+    Raises:
+        ValueError: There are more shards than samples.
+
+    Examples:
         >>> labels = [0, 1, 2, 3] * 25
         >>> (sorted_shards(labels, 2).counts(labels) > 0).sum(axis=1).tolist()
         [2, 2]
@@ -38,7 +50,7 @@ def unbalanced_shards(
     shards_per_client: int = 2,
     seed: int = 0,
 ) -> Partition:
-    """Deal part of the samples as :func:`sorted_shards`, and the rest by a power law.
+    """Deal part of the samples as ``sorted_shards``, and the rest by a power law.
 
     Args:
         labels: One label per sample.
@@ -48,7 +60,13 @@ def unbalanced_shards(
         shards_per_client: How many shards each client gets.
         seed: Picks the partition.
 
-    Example:
+    Returns:
+        A partition that has every sample once.
+
+    Raises:
+        ValueError: ``sorted_fraction`` leaves fewer samples than there are shards.
+
+    Examples:
         >>> labels = [0, 1] * 60
         >>> unbalanced_shards(labels, 2, size_exponent=1, sorted_fraction=0.5).sizes.tolist()
         [70, 50]

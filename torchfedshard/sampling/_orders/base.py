@@ -74,7 +74,7 @@ class Order:
         return source.size and (self.epoch_size or source.size)
 
     def draws(self, sizes: IntArray) -> IntArray:
-        """Like :meth:`size`, for sources of these sizes."""
+        """Like ``size``, for sources of these sizes."""
         return sizes if self.epoch_size is None else np.sign(sizes) * self.epoch_size
 
     def shuffle(self, source: Source, epoch: int) -> Step:

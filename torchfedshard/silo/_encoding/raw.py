@@ -85,7 +85,7 @@ def bytes_of(array: Any) -> Array:
 
 
 def pieces_of(array: Any) -> Iterator[Array]:
-    """Yield :func:`bytes_of`, without ever copying much of a strided array or one on a GPU."""
+    """Yield ``bytes_of``, without ever copying much of a strided array or one on a GPU."""
     if array.nbytes <= PIECE_BYTES or array.ndim == 0:
         yield bytes_of(array)
     elif (step := PIECE_BYTES // (array.nbytes // len(array))) == 0:

@@ -98,7 +98,7 @@ class EncodedArrivals:
             yield data
 
     def sinks(self, in_use: IntArray, counts: list[int]) -> list["_EncodedSink"]:
-        """Like :meth:`RowArrivals.sinks`."""
+        """Like ``RowArrivals.sinks``."""
         taken = in_use[in_use[:, LENGTH] > 0]
         space = FreeSpace(taken[:, START], _aligned(taken[:, LENGTH]))
         return [_EncodedSink(self._file, space) for _ in counts]
@@ -172,7 +172,7 @@ class _EncodedSink:
         self._extents += extents
 
     def extents(self) -> IntArray:
-        """Like :meth:`_RowSink.extents`."""
+        """Like ``_RowSink.extents``."""
         return np.array(self._extents, np.int64).reshape(-1, 2)
 
 

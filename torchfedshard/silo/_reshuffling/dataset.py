@@ -36,7 +36,7 @@ from torchfedshard.silo._reshuffling.folder import Folder
 class ReshuffledDataset(Dataset[Any]):
     """This rank's samples, of which a fraction changes ranks every epoch, with no shared storage.
 
-    Number the samples rank after rank: in each epoch, a rank holds those that :class:`Reshuffle`
+    Number the samples rank after rank: in each epoch, a rank holds those that ``Reshuffle``
     lists for it, in that order. The next epoch's arrivals travel in the background. Building it is
     a collective, and so is changing its epoch, which our sampler and loaders do by themselves.
 
@@ -44,7 +44,7 @@ class ReshuffledDataset(Dataset[Any]):
 
     Args:
         dataset: This rank's own map-style dataset. Its samples may be anything that
-            :func:`exchange_samples` can send. Wrap the result in random transforms, not this.
+            ``exchange_samples`` can send. Wrap the result in random transforms, not this.
         fraction: The share of its samples that a rank gives up before each epoch, from 0 to 1.
         silo: Ranks with the same number pass the same dataset, which they split in consecutive
             blocks and read in place. By default, each rank is a silo.
@@ -58,7 +58,7 @@ class ReshuffledDataset(Dataset[Any]):
     Raises:
         ValueError: An argument is wrong on any rank, or the ranks disagree.
 
-    Example:
+    Examples:
         >>> # Under torchrun, each rank passes its own data.
         >>> data = ReshuffledDataset(["ant", "bee", "cat"], 1.0)
         >>> data.set_epoch(1)
@@ -134,6 +134,9 @@ class ReshuffledDataset(Dataset[Any]):
         """Hold the samples of ``epoch``, and start to fetch those of the next. A collective.
 
         Open iterators of another epoch end with an error.
+
+        Args:
+            epoch: From 0, and the same on all ranks.
 
         Raises:
             ValueError: The ranks ask for different epochs.

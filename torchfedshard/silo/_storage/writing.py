@@ -33,7 +33,7 @@ class StoreWriter(Protocol):
         """Return the memory of this range, if it has any. Writing it there then costs nothing."""
 
     def finish(self, description: dict[str, Any]) -> None:
-        """Finish everything that is slow or likely to fail, so that :meth:`commit` is neither."""
+        """Finish everything that is slow or likely to fail, so that ``commit`` is neither."""
 
     def commit(self) -> Mapping[str, Array]: ...
 
