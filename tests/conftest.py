@@ -88,6 +88,8 @@ for descriptor, path in enumerate(logs, 1):
     os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
 sys.path[:0] = folders
 torch.set_num_threads(1)
+# Otherwise a rank's threads race to replace the thread pool that it inherits.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 for module in preload:
     importlib.import_module(module)
 gc.freeze()

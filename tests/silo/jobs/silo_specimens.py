@@ -85,7 +85,10 @@ def assert_same(got, wanted):
     assert type(got) is type(wanted), (got, wanted)
     if isinstance(wanted, torch.Tensor):
         assert (got.dtype, got.shape, vars(got)) == (wanted.dtype, wanted.shape, vars(wanted))
-        assert repr(got.tolist()) == repr(wanted.tolist())
+        if wanted.numel() > 10_000:
+            assert got.equal(wanted)
+        else:  # This also compares NaN, and the sign of zero.
+            assert repr(got.tolist()) == repr(wanted.tolist())
     elif isinstance(wanted, np.ndarray | np.generic):
         assert (got.dtype.descr, got.shape) == (wanted.dtype.descr, wanted.shape)
         if wanted.dtype == object:
