@@ -19,6 +19,8 @@ PACKAGES = [
     "polars",
     "flwr-datasets",
     "fedlab",
+    "tensordict",
+    "transformers",
 ]
 
 

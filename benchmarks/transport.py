@@ -5,19 +5,16 @@ is that job.
 """
 
 import json
-import os
-import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 import torchfedshard as tfs
-from benchmarks.harness import Measurement, Row, agree, measure
+from benchmarks.harness import Measurement, Row, agree, measure, run_on_two_ranks
 from torchfedshard.silo import ExchangedDataset
 
 BYTES_A_RANK = 256 * 2**20
@@ -26,19 +23,7 @@ NUM_CLASSES = 10
 
 
 def run(scale: float) -> Iterator[Row]:
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", __name__, str(scale)]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    job = subprocess.run(
-        command,
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    if job.returncode != 0:
-        raise RuntimeError(f"the job failed:\n{job.stderr}")
-    results = json.loads(job.stdout.splitlines()[-1])
+    results = run_on_two_ranks(__name__, scale)
     ours, fresh, reused = (Measurement(**results[name]) for name in ("ours", "fresh", "reused"))
     work = "`exchange_samples` of an `ArrayDataset`, 256 MB from each of 2 ranks"
     yield Row(work, "a bare `all_to_all_single` into new memory", ours, fresh, within=1.8)

@@ -4,18 +4,25 @@ import doctest
 import importlib
 import pkgutil
 import re
+import shlex
+import shutil
 import textwrap
 from pathlib import Path
 
 import pytest
 
 import torchfedshard
+from torchfedshard import cli
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(
-    r"(<!-- not run -->\n+)?^ *```(?i:py)[^\n]*\n(.*?)^ *```", re.DOTALL | re.MULTILINE
+    r"(?:<!-- (?:run by (?P<runner>\S+)|file: (?P<file>\S+)) -->\n)?"
+    r"^ *```(?P<language>\w*)\n(?P<code>.*?)^ *```\n(?:\n```text\n(?P<output>.*?)^```)?",
+    re.DOTALL | re.MULTILINE,
 )
+# These install, test or build, as .ci/run does, or are benchmarks that take minutes.
+OTHER_COMMANDS = ("pip", "pytest", "pre-commit", "bash", "mkdocs", "export", "python")
 
 
 @pytest.fixture(autouse=True)
@@ -25,16 +32,49 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("MPLBACKEND", "Agg")
 
 
+def run_commands(text, torchrun):
+    for line in text.replace("\\\n", "").splitlines():
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "torchfedshard":
+            assert cli.main(arguments) == 0
+        elif program == "torchrun":
+            print(torchrun.finish(torchrun.start(*arguments, preload=())).stdout, end="")
+        else:
+            assert program in OTHER_COMMANDS
+
+
+def assert_same_output(got, shown):
+    """Accuracies may differ by a few points, since processors round differently."""
+    got, shown = (re.split(r"(\d+)%", text) for text in (got, shown))
+    assert got[::2] == shown[::2]
+    assert list(map(int, got[1::2])) == pytest.approx(list(map(int, shown[1::2])), abs=4)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
-def test_code_blocks_run(page):
+def test_code_blocks_run_and_print_what_the_page_shows(page, torchrun, capsys, request):
     text, namespace = page.read_text(), {"__name__": "__main__"}
+    if page.name == "mindrecord.md":
+        shutil.copytree(ROOT / "tests/data/mindrecord/a_census", ".", dirs_exist_ok=True)
+    if "/usr/share/datasets" in text:
+        request.getfixturevalue("fashion_mnist_root")  # It skips if they are not there.
     for block in BLOCK.finditer(text):
-        blank_lines = "\n" * text.count("\n", 0, block.start(2))  # For true line numbers.
-        code = compile(blank_lines + textwrap.dedent(block[2]), str(page), "exec")
-        if not block[1]:
-            exec(code, namespace)
+        code = textwrap.dedent(block["code"])
+        if block["runner"]:
+            assert f"docs/{page.name}" in (ROOT / block["runner"]).read_text()
+        elif block["file"]:
+            Path(block["file"]).write_text(code)
+        elif block["language"] == "python":
+            blank_lines = "\n" * text.count("\n", 0, block.start("code"))  # For true line numbers.
+            exec(compile(blank_lines + code, str(page), "exec"), namespace)
+        elif block["language"] == "sh":
+            run_commands(code, torchrun)
+        else:
+            assert block["language"] == "text"
+        printed = capsys.readouterr().out
+        if block["output"]:
+            assert_same_output(printed, block["output"])
 
 
 def anchors(page):

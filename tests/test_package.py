@@ -11,9 +11,6 @@ from pathlib import Path
 import torchfedshard as tfs
 
 SNAPSHOT = Path(__file__).with_name("public-api.txt")
-# Users get these from other calls, so the reference does not show their constructors.
-RESULTS = ("ClientTurn(", "Exchange(", "ExchangedDataset(", "Partition(", "Preprocessed(")
-RESULTS += ("AuditReport(", "CohortStep(", "Spread(", "Summary(")
 
 
 def signature(function):
@@ -48,18 +45,13 @@ def test_names_and_signatures_are_as_released():
 
 
 def test_the_reference_has_every_public_name(repository):
-    """A function is listed with its arguments, and a member in a table row that names its class."""
-    page = (repository / "docs/api.md").read_text()
-    flat = re.sub(r"\s+", " ", page).replace('"', "'").replace("2**23", str(2**23))
-    rows = [row.split("|") for row in page.replace('"', "'").splitlines() if row.startswith("|")]
-
-    def is_listed(entry):
-        owner, member = re.fullmatch(r"(?:(\w+)\.)?(.*)", entry).groups()
-        if owner in (None, "partition"):
-            return member in flat or member.startswith(RESULTS)
-        return any(f"`{owner}`" in row[1] and f"`{member}`" in row[2] for row in rows)
-
-    assert [entry for entry in SNAPSHOT.read_text().splitlines() if not is_listed(entry)] == []
+    pages = "".join(path.read_text() for path in repository.glob("docs/api/*.md"))
+    names = {entry.partition("(")[0] for entry in SNAPSHOT.read_text().splitlines()}
+    names = {name for name in names if name.startswith("partition.") or "." not in name}
+    for path in repository.glob("torchfedshard/integrations/[!_]*.py"):
+        exported = re.search(r"__all__ = (.*)", path.read_text())[1]
+        names |= {f"integrations.{path.stem}.{name}" for name in ast.literal_eval(exported)}
+    assert set(re.findall(r"^::: torchfedshard\.(.*)", pages, re.MULTILINE)) == names
 
 
 def test_no_package_uses_the_private_members_of_another():

@@ -46,3 +46,10 @@ def test_uneven_ranks_resume_from_their_own_states_and_never_from_a_mix(reports)
     assert sorted(chain(*own)) == list(range(480))
     # Which rank's value the checkpoint keeps under a shared key is torch's choice.
     assert shared == own or all("let each rank save" in str(each) for each in shared[1:])
+
+
+def test_the_manuals_recipes(reports):
+    assert [report["manual"]["steps left"] for report in reports] == [3] * 4
+    read = [report["manual"]["read"] for report in reports]
+    assert (read[0], read[2]) == (read[1], read[3])
+    assert sorted(read[0] + read[2]) == list(range(128))

@@ -19,7 +19,7 @@ class Reshuffle:
     """A function from the epoch to a partition, in which some samples change client each epoch.
 
     Epoch 0 is ``partition``. Before each later epoch, every client gives up ``round(fraction * n)``
-    of the ``n`` samples that it may pass on, drawn at random. They are pooled and assigned at
+    of the ``n`` samples that it may pass on, drawn at random. They are mixed and assigned at
     random to the places that they left, so no client's size changes. Moves add up over the epochs.
     The next epoch costs one such step, and a jump to epoch ``e`` costs up to ``e``.
 

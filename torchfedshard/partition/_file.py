@@ -1,4 +1,4 @@
-"""The partition file: an uncompressed ``.npz`` archive, laid out in docs/partition-files.md."""
+"""The partition file: an uncompressed ``.npz`` archive, laid out in docs/formats.md."""
 
 import hashlib
 import io

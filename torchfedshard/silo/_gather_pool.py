@@ -56,8 +56,8 @@ def _check_results(announcements: list[dict[str, Any]]) -> None:
     for rank, each in enumerate(announcements):
         if each["owner"] != rank:
             raise ValueError(
-                f"rank {rank} holds the result of rank {each['owner']}; open each site's own "
-                "store, and start each site as the same rank"
+                f"rank {rank} holds the result of rank {each['owner']}; open each silo's own "
+                "store, and start each silo as the same rank"
             )
 
 

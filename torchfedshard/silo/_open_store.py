@@ -68,7 +68,7 @@ def _check_ids(folder: Path, stored: str | None, given: str | None) -> None:
         raise ValueError(f"the store {folder} was made with ids; pass the same ones as ids=")
     raise ValueError(
         f"ids differs from the ids that the store {folder} was made with, so the store is another "
-        "site's, or samples were added, removed or reordered; restore them, or exchange again"
+        "silo's, or samples were added, removed or reordered; restore them, or exchange again"
     )
 
 

@@ -164,7 +164,7 @@ def check_owner(results: list[ExchangedDataset], global_rank: int) -> None:
         if (owner := result._description.get("global_rank", global_rank)) != global_rank:
             raise ValueError(
                 f"dataset comes from the store of global rank {owner}, but this is global rank "
-                f"{global_rank}; open this site's own store, and start each site as the same rank"
+                f"{global_rank}; open this silo's own store, and start each silo as the same rank"
             )
 
 
@@ -185,7 +185,7 @@ def class_warnings(digests_by_rank: list[list[str]]) -> list[str]:
         if digests_by_rank[rank] != digests_by_rank[ranks[0]]:
             return [
                 f"the datasets of ranks {ranks[0]} and {rank} number their classes differently, "
-                "and arrivals keep their sender's numbers; give every site the same class_to_idx "
+                "and arrivals keep their sender's numbers; give every silo the same class_to_idx "
                 "(or ClassLabel names), as the manual's page on silos shows"
             ]
     return []

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import sys
 from dataclasses import asdict
 from itertools import islice
@@ -116,6 +117,18 @@ def checkpoint_uneven_ranks(folder, rank):
     return {"own": epoch_with(resumed), "shared": error or epoch_with(from_shared)}
 
 
+def the_manuals_recipes(folder):
+    page = (Path(__file__).parents[3] / "docs/loader.md").read_text()
+    saving, sharing = re.findall(r"mesh\.py -->\n```python\n(.*?)```", page, re.DOTALL)
+    loader, resumed = (tfs.ShardLoader(range(128), 8, train=False) for _ in range(2))
+    next(iter(loader))
+    names = {"tfs": tfs, "torch": torch, "dataset": range(128), "folder": folder}
+    exec(saving, names | {"model": nn.Linear(1, 1), "loader": loader})
+    dcp.load({f"loader-{dist.get_rank()}": resumed}, checkpoint_id=folder)
+    exec(sharing, names)
+    return {"steps left": len(list(resumed)), "read": torch.cat(list(names["loader"])).tolist()}
+
+
 def main(folder):
     launcher, from_environment = dict(os.environ), {}
     for world_size in (1, 2):
@@ -127,6 +140,7 @@ def main(folder):
     report = train(mesh) | guards(mesh, rank, from_environment)
     report["resized"] = checkpoint_on_four_and_resume_on_three(folder / "even", rank)
     report["uneven"] = checkpoint_uneven_ranks(folder / "uneven", rank)
+    report["manual"] = the_manuals_recipes(folder / "manual")
     (folder / f"{rank}.json").write_text(json.dumps(report))
     dist.barrier()
     dist.destroy_process_group()

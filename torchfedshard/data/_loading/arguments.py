@@ -71,9 +71,7 @@ def loader_arguments(
         device := _device_of(dataset)
     ):
         _refuse_forked_workers(options, device)
-        options["pin_memory"] = (
-            False  # Only host memory can be pinned, and nothing is to be copied.
-        )
+        options["pin_memory"] = False  # Only host memory can be pinned.
 
     collate = _collate_for(dataset, columns, dtype, options.get("collate_fn"))
     if collate.columns is not None and type(dataset) is MindRecordDataset:
