@@ -77,12 +77,17 @@ def run_on_two_ranks(module: str, scale: float) -> dict[str, Any]:
 
 
 def measure(
-    contenders: Mapping[str, Callable[[], object]], *, repeats: int = 9, budget: float = 4.0
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    repeats: int = 9,
+    budget: float = 4.0,
+    pause: float = 0.0,
 ) -> dict[str, Measurement]:
     """Call the contenders in turn, so that a slow spell of the machine hits them alike.
 
     The first call of each measures memory and is not timed, unless it alone takes ``budget``
     seconds. A contender is timed ``repeats`` times, or until it has had three calls and ``budget``.
+    Each call follows a ``pause`` of that many seconds.
     """
     peaks, times = {}, {name: [] for name in contenders}
     for name, work in contenders.items():
@@ -93,6 +98,8 @@ def measure(
     for _ in range(repeats):
         for name, work in contenders.items():
             if len(times[name]) < 3 or sum(times[name]) < budget:
+                if pause:
+                    time.sleep(pause)
                 times[name].append(_seconds(work))
     return {name: Measurement(statistics.median(times[name]), peaks[name]) for name in contenders}
 

@@ -46,7 +46,9 @@ def _epochs(
                     table[rows] for rows in torch.randperm(len(x)).split(size)
                 ),
             },
+            repeats=21,
             budget=1.5,
+            pause=0.05,  # torch's threads spin on after a peer's epoch, on a core of the next one.
         )
         ours, work = times.pop("ours"), f"A `ShardLoader` epoch, {shape} floats, batch {size:,}"
         peer = min(times, key=lambda name: times[name].seconds)

@@ -25,6 +25,13 @@ TFS_INLINE void prefetch([[maybe_unused]] const T* array, [[maybe_unused]] uint6
 #endif
 }
 
+// The same into the second cache level, which can wait for more lines at once than the first.
+TFS_INLINE void prefetch_far([[maybe_unused]] const uint8_t* bytes, [[maybe_unused]] uint64_t at) {
+#if defined(__GNUC__)
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(bytes) + at), 0, 2);
+#endif
+}
+
 enum class SimdLevel { kBaseline, kAvx2, kAvx512 };
 
 inline SimdLevel best_simd_level() {

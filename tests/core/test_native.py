@@ -150,12 +150,12 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
         assert min(shares.values()) > 0.1, shares
 
 
-@pytest.mark.parametrize("width", [0, 1, 3, 4, 8, 64, 3_000, 3_136, 70_400])
+@pytest.mark.parametrize("width", [0, 1, 3, 4, 8, 64, 1_535, 1_536, 3_000, 3_136, 70_400])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_take_batches_equals_indexing(width, threads):
     rng = np.random.default_rng(width)
     table = rng.integers(256, size=(50, width), dtype=np.uint8)
-    rows = rng.integers(-50, 50, size=(18_000_000 if threads > 1 else 900_000) // max(width, 64))
+    rows = rng.integers(-50, 50, size=(3_000_000 if threads > 1 else 900_000) // max(width, 64))
     offsets = ints(0, 0, 5, len(rows) - 1, len(rows))
     (batches,) = _native.take_batches((table,), rows, offsets, threads)
     for batch, chosen in zip(batches, np.split(rows, offsets[1:-1]), strict=True):

@@ -102,7 +102,7 @@ def test_what_is_read_ahead_is_bounded(device, width, batch_size, gathers):
     dataset = tfs.ArrayDataset(np.zeros((size, width), np.uint8))
     batches = iter(tfs.ShardLoader(dataset, batch_size, device=device))
     next(batches)
-    assert sum(gathers) * width <= max(24 * 2**20, 2 * batch_size * width)
+    assert sum(gathers) * width <= (2 if device else 1) * max(8 * 2**20, batch_size * width)
     assert max(gathers) <= 1024 * batch_size
     assert 1 + sum(1 for _ in batches) == size // batch_size
     assert sum(gathers) == size

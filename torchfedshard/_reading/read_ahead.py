@@ -12,9 +12,8 @@ from torchfedshard._reading.arrays import Arrays, split_column
 from torchfedshard._reading.device import OnDevice
 from torchfedshard._reading.structure import map_columns, zip_columns
 
-_CHUNK_BYTES = 24 << 20
-_SENT_CHUNK_BYTES = 8 << 20
-"""For chunks that are copied to a device, of which several are under way at once."""
+_CHUNK_BYTES = 8 << 20
+"""Enough to pay for starting threads, and little enough to stay in the processor's cache."""
 _MAX_CHUNK_BATCHES = 1024
 
 Chunk = tuple[IntArray, list[int]]
@@ -31,23 +30,22 @@ def read_ahead(
 
     ``finish`` must treat each row alike, since it may get several batches as one.
     """
+    chunks = _chunks(indices, arrays)
     if device is not None and device.type != "cpu" and arrays.transform is None:
-        chunks = _chunks(indices, arrays, _SENT_CHUNK_BYTES if arrays.on_host else _CHUNK_BYTES)
         return chain.from_iterable(_sent_whole(arrays, chunks, finish, device))
 
     def batches_of(rows: IntArray, sizes: list[int]) -> Iterator[Any]:
         batches = arrays.take(rows, sizes)
         return batches if arrays.transform is None else map(arrays.transform, batches, sizes)
 
-    chunks = _chunks(indices, arrays, _CHUNK_BYTES)
     # All of this is lazy: a batch is transformed and cast only when it is asked for.
     batches = map(finish, chain.from_iterable(starmap(batches_of, chunks)))
     return batches if device is None else OnDevice(batches, device, ahead=False)
 
 
-def _chunks(indices: Iterable[IntArray], arrays: Arrays, max_bytes: int) -> Iterator[Chunk]:
+def _chunks(indices: Iterable[IntArray], arrays: Arrays) -> Iterator[Chunk]:
     """Join batches up to the limits. A batch that exceeds them is a chunk of its own."""
-    max_rows = max_bytes // (arrays.row_bytes + np.dtype(np.int64).itemsize)
+    max_rows = _CHUNK_BYTES // (arrays.row_bytes + np.dtype(np.int64).itemsize)
     batches: list[IntArray] = []
     num_rows = 0
     for batch in indices:
