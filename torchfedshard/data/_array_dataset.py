@@ -129,7 +129,15 @@ class ArrayDataset(Dataset[Any]):
 
     def _transform(self, batch: Any, size: int) -> Any:
         assert self._batch_transform is not None
-        return map_columns(lambda column: _transformed(column, size), self._batch_transform(batch))
+        return map_columns(
+            lambda column: _as_batch_column(column, size), self._batch_transform(batch)
+        )
+
+
+def as_batch_of(dataset: ArrayDataset, columns: Any, size: int) -> Any:
+    """Give rows that were gathered elsewhere the types and the transform of ``dataset``'s own."""
+    batch = map_columns(lambda column: _as_batch_column(column, size), columns)
+    return batch if dataset.batch_transform is None else dataset._transform(batch, size)
 
 
 @batch_reader.register(ArrayDataset)
@@ -146,7 +154,7 @@ def _arrays(dataset: ArrayDataset) -> Arrays | None:
     )
 
 
-def _transformed(column: Any, size: int) -> Any:
+def _as_batch_column(column: Any, size: int) -> Any:
     if isinstance(column, np.ndarray) and column.ndim:
         numeric = column.dtype.kind in "biufc"
         column = as_tensor(column) if numeric else column.tolist()

@@ -9,7 +9,7 @@ import torch
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard._reading.structure import map_columns, named_columns, samples_of
-from torchfedshard.data._array_dataset import ArrayDataset
+from torchfedshard.data._array_dataset import ArrayDataset, as_batch_of
 from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, bytes_of, pieces_of
 from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import RowSelection
@@ -45,19 +45,15 @@ class RowSamples:
     def read(self, position: int) -> Any:
         if position < len(self.kept):
             return self.source[int(self.kept[position])]
-        return self._gathered(np.array([position]))[0]
+        return self.read_many(np.array([position]))[0]
 
     def read_many(self, positions: IntArray) -> list[Any]:
         return samples_of(self.read_batch(positions))
 
     def read_batch(self, positions: IntArray) -> Any:
-        return self._gathered(positions)[:]
-
-    def _gathered(self, positions: IntArray) -> ArrayDataset:
-        """Return just these rows as a dataset, which reads and transforms as the source does."""
         columns = iter(self.columns)
         data = map_columns(lambda _: next(columns).values(positions), self.source.data)
-        return ArrayDataset(data, batch_transform=self.source.batch_transform)
+        return as_batch_of(self.source, data, len(positions))
 
 
 class RowSender:
