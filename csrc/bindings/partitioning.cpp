@@ -66,7 +66,7 @@ py::array swap_in_place(const py::array& class_sets, size_t set_size, size_t num
   return class_sets;
 }
 
-py::array pack(const py::array& sizes, size_t num_bins) {
+py::array pack_into_bins(const py::array& sizes, size_t num_bins) {
   const auto items = span_of<const int64_t>(sizes);
   Output<int64_t> bins(items.size);
   without_gil([&] { pack_by_size(items, num_bins, bins.span); });
@@ -87,7 +87,7 @@ void bind_partitioning(py::module_& module) {
              array_arg("client_offsets"), array_arg("turns"), array_arg("alphas"), key);
   module.def("swap_classes", swap_in_place, array_arg("class_sets"), py::arg("set_size"),
              py::arg("num_classes"), key);
-  module.def("pack_by_size", pack, array_arg("sizes"), py::arg("num_bins"));
+  module.def("pack_by_size", pack_into_bins, array_arg("sizes"), py::arg("num_bins"));
 }
 
 }  // namespace tfs::python

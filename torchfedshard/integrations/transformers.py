@@ -1,7 +1,7 @@
 """The adapter for the ``Trainer`` of Hugging Face transformers."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
@@ -43,6 +43,8 @@ class ShardTrainer(Trainer):
         >>> list(trainer.get_train_dataloader())
         [{'input': tensor([0, 1])}, {'input': tensor([2, 3])}]
     """
+
+    gather_function: Callable[..., Any]
 
     def __init__(
         self, *args: Any, sampler_options: Mapping[str, Any] | None = None, **kwargs: Any
@@ -97,7 +99,7 @@ class ShardTrainer(Trainer):
                 "the evaluation set is a silo's own, and the Trainer would split it among the "
                 "ranks; evaluate on a dataset that all ranks share"
             )
-        if self.gather_function == self.accelerator.gather:  # type: ignore[has-type]
+        if self.gather_function == self.accelerator.gather:
             # Seq2SeqTrainer asks for it, and would count the repeats that fill the last step.
             self.gather_function = self.accelerator.gather_for_metrics
         averages = self.args.average_tokens_across_devices
