@@ -33,6 +33,7 @@ def _with_labels(tmp_path, monkeypatch):
         ("Samples by site\n\nsite,cat,ant,bee\nnorth,1,10,0\nsouth,19,10,20\n", ""),
         (",0,1,2\n0,10,0,1\n1,10,20,19\n", ""),
         ("0,1,2\n10,0,1\n10,20,19\n", "--counts-header"),
+        ("10;0;1;\n10;20;19;\n", ""),
     ],
 )
 def test_counts_read_like_any_table(capsys, table, flag):

@@ -192,6 +192,7 @@ def test_what_could_lose_or_shift_a_row_is_refused(read, content, column, messag
     ("content", "options", "expected", "message"),
     [
         ("label\n1.1\n1.10\n2\n", {}, [1.1, 1.1, 2], "both 1.1 and 1.10"),
+        ("id;label\na;3\nb;1.000\n", {}, [3, 1], "1.000 among whole numbers"),
         ("image,x,y\na.png,3,4\n", {}, [4], "y may be a coordinate"),
         ("id,label\na,1\ntotal,3\n", {"header": True}, [1, 3], "a row of totals"),
         ("tom\nrex,dog\nkit,cat\n", {"column": 1, "header": False}, ["dog", "cat"], "as a title"),

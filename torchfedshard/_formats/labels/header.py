@@ -33,14 +33,14 @@ class Layout(NamedTuple):
 def find_layout(
     comments: list[Row], top: list[Row], column: ColumnKey, header: bool | None, path: Path
 ) -> Layout:
-    width, used = _widths(top)
+    width, used = widths(top)
     if not width:
         raise ValueError(f"{path} has no labels: it is empty, or starts with blank lines only")
     notes = list(takewhile(lambda row: _is_note(row[1], top, width), top))
     top, notes = top[len(notes) :], [row for row in comments + notes if len(row[1]) == width]
     names = None if header is False else _find_header(notes, top, used, column, bool(header))
     rows = [row for row in top if not names or row[0] > names[0]]
-    width = _widths(rows)[0]
+    width = widths(rows)[0]
     if not width:
         raise ValueError(f"{path} has no labels below its header")
     if names is None:
@@ -94,7 +94,7 @@ def _used_width(cells: list[str]) -> int:
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1].strip()), 0)
 
 
-def _widths(rows: list[Row]) -> tuple[int, int]:
+def widths(rows: list[Row]) -> tuple[int, int]:
     """Return how many cells most rows have, and how many of those are in use."""
     width = most_common_width(cells for _, cells in rows if _used_width(cells))[0]
     return width, max((_used_width(cells) for _, cells in rows if len(cells) == width), default=0)
@@ -138,7 +138,7 @@ def _find_header(
 def _position_without_header(
     rows: list[Row], column: ColumnKey, header: bool | None, path: Path
 ) -> int:
-    (width, used), filled = _widths(rows), [cells for _, cells in rows if _used_width(cells)]
+    (width, used), filled = widths(rows), [cells for _, cells in rows if _used_width(cells)]
     if column is None and (used == 1 or (used == 2 and PATH_LIKE.search(filled[-1][0]))):
         return used - 1
     if isinstance(column, int) or header is False:
@@ -149,7 +149,7 @@ def _position_without_header(
 
 def _below_titles(rows: list[Row], position: int, path: Path) -> list[Row]:
     """Skip the opening rows without a label, unless they start as the samples do."""
-    width = _widths(rows)[0]
+    width = widths(rows)[0]
     has_label = [len(cells) == width and bool(cells[position].strip()) for _, cells in rows]
     start = has_label.index(True) if any(has_label) else 0
     kind = column_kinds([cells for _, cells in rows[start:] if any(cells)])[0]

@@ -19,6 +19,7 @@ from torchfedshard._formats.labels.header import (
     find_layout,
     stands_out,
     width_error,
+    widths,
 )
 from torchfedshard._formats.labels.rows import Row, most_common_width, open_rows, row_error
 from torchfedshard._formats.labels.values import from_texts, is_number
@@ -54,6 +55,8 @@ def read_cells(path: Path, header: bool | None) -> tuple[list[str] | None, list[
     rows = list(dropwhile(lambda row: _is_title(row[1], width), rows))
     if odd := [row for row in rows if len(row[1]) != width]:
         raise width_error(odd[0], width, path)
+    used = widths(rows)[1]  # Each row may end in separators.
+    rows = [(line, cells[:used]) for line, cells in rows]
     if not any(is_number(cell) for _, cells in rows for cell in cells):
         raise ValueError(f"{path} has no rows of numbers")
     (line, first), below = rows[0], [cell for _, cells in rows[1:] for cell in cells]

@@ -3,7 +3,7 @@
 import re
 import reprlib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import filterfalse, islice
 from pathlib import Path
@@ -18,6 +18,7 @@ from torchfedshard._formats.labels.columns import check_shape, listed
 _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _INTEGER = re.compile(r"[-+]?[0-9]+")
 _LEADING_ZERO = re.compile(r"[-+]?0[0-9]")
+_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
 _EXACT_FLOATS = 2.0**53  # Past it, a float no longer tells neighbouring integers apart.
 
 
@@ -32,6 +33,7 @@ def from_texts(texts: list[str], path: Path) -> Array:
     if not words and not any(map(_LEADING_ZERO.match, distinct)):
         if not all(map(_INTEGER.fullmatch, distinct)):
             _warn_of_merged_codes(distinct, path)
+            _warn_of_thousands(distinct, path)
             return np.array([float(text) for text in texts])
         try:
             return as_labels([int(text) for text in texts])
@@ -56,6 +58,16 @@ def _warn_of_merged_codes(texts: Iterable[str], path: Path) -> None:
                 "different classes, put a letter before every label"
             )
             return
+
+
+def _warn_of_thousands(texts: Collection[str], path: Path) -> None:
+    """Among whole numbers, 1.000 may be a thousand, as spreadsheets in many languages write it."""
+    dotted = list(filterfalse(_INTEGER.fullmatch, texts))
+    if len(dotted) < len(texts) and all(map(_THOUSANDS.fullmatch, dotted)):
+        warn(
+            f"{path} has {dotted[0]} among whole numbers, and its point is read as a decimal "
+            "point; if it separates thousands, save the numbers without it"
+        )
 
 
 def joined(parts: list[Array], paths: list[Path]) -> Array:
