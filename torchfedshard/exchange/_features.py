@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from torchfedshard._core.arrays import Array, IntArray, concatenated_ranges, group_numbers, to_numpy
 from torchfedshard._core.seeds import derive_key
@@ -42,15 +43,17 @@ def move_of_each_member(
     move_cells = moves[:, 0] * width + moves[:, 2]
     cells = np.unique(move_cells)
     result = np.full(len(member_cells), len(moves), dtype=np.uint32)
-    for cell, members, rows in zip(
-        cells.tolist(), _where(member_cells, cells), _where(move_cells, cells), strict=True
-    ):
-        counts = moves[rows, 3]
-        key = derive_key(seed, "medoids", *divmod(cell, width))
-        chosen = medoids(features, partition.indices[members], int(counts.sum()), key)
-        # Medoids that are listed together are alike, so receivers take turns along the list.
-        turns = (concatenated_ranges(0 * counts, counts) + 0.5) / np.repeat(counts, counts)
-        result[members[chosen]] = np.repeat(rows, counts)[np.argsort(turns, kind="stable")]
+    # The matrices are small, and NumPy's and SciPy's pools of threads would compete for the cores.
+    with threadpool_limits(1, "blas"):
+        for cell, members, rows in zip(
+            cells.tolist(), _where(member_cells, cells), _where(move_cells, cells), strict=True
+        ):
+            counts = moves[rows, 3]
+            key = derive_key(seed, "medoids", *divmod(cell, width))
+            chosen = medoids(features, partition.indices[members], int(counts.sum()), key)
+            # Medoids that are listed together are alike, so receivers take turns along the list.
+            turns = (concatenated_ranges(0 * counts, counts) + 0.5) / np.repeat(counts, counts)
+            result[members[chosen]] = np.repeat(rows, counts)[np.argsort(turns, kind="stable")]
     return result
 
 

@@ -37,7 +37,7 @@ def _points(features: Array, samples: IntArray, key: int) -> Array:
         some = samples[random_order(len(samples), key, len(blocks[0]))]
         axes = _principal_axes(_standardized(_rows(features, some)))
         points = np.concatenate([_rows(features, block) @ axes for block in blocks])
-    # Rounding drops the last bits of the products, which vary with the threads of BLAS.
+    # Rounding drops the last bits of the products, which vary from one BLAS to another.
     return _standardized(points).astype(np.float32)
 
 
