@@ -106,7 +106,7 @@ def growth(study: str, only: str) -> Iterator[list[str]]:
             shapes = dict.fromkeys(shape for step in steps for shape in step)
             took = {shape: planning_seconds(shape, *problem) for shape in shapes}
             pairs = [(took[small], took[large]) for small, large in steps]
-            yield [name, *(f"{a:.2f} to {b:.2f} s, {b / a:.0f}x" for a, b in pairs)]
+            yield [name, *(f"{a:.2f} to {b:.2f} s, {b / a:.1f}x" for a, b in pairs)]
 
 
 def choosing(root: Path) -> Iterator[list[str]]:
