@@ -41,6 +41,15 @@ def test_the_centre_of_each_blob_moves(width, seed):
     assert after[1].tolist() == list(range(0, 6 * 301, 301))
 
 
+def test_a_sample_that_is_odd_outside_the_principal_components_is_passed_over():
+    spread = np.random.default_rng(0).normal(size=(500, 40))
+    rows = np.zeros((1002, 41))
+    rows[:1000, :40] = np.concatenate([spread, -spread])
+    rows[1000, 40] = 3
+    rows[1001, :40] = 0.01
+    assert one_sender(1002, 1).apply(features=rows)[1].tolist() == [1001]
+
+
 def test_every_receiver_gets_samples_from_all_over_the_cluster():
     line = np.random.default_rng(0).permutation(4000)
     _, *arrivals = one_sender(4000, 200, 100, 100).apply(features=line)

@@ -7,7 +7,9 @@ and its result does not depend on the number of threads.
 from typing import Any
 
 import numpy as np
+from scipy.cluster.hierarchy import leaves_list, ward
 from scipy.cluster.vq import kmeans, vq
+from scipy.spatial.distance import pdist
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
@@ -16,7 +18,7 @@ from torchfedshard._core.seeds import derive_key
 
 _MAX_DIMENSIONS = 32
 """Longer rows are reduced to their principal components."""
-_MAX_CENTRES = 16
+_MAX_CENTRES = 64
 """More medoids come from clustering each group again, so that time is not samples x medoids."""
 _BLOCK_ROWS = 1024
 """How many rows are read at once, and how many the principal components are fitted to."""
@@ -26,7 +28,7 @@ _TOLERANCE = 1e-3
 
 def medoids(features: Array, samples: IntArray, count: int, key: int) -> IntArray:
     """Return ``count`` distinct positions in ``samples``. Neighbours in the result are alike."""
-    return _medoids(_points(features, samples, key), count, key)
+    return _medoids(features, samples, _points(features, samples, key), count, key)
 
 
 def _points(features: Array, samples: IntArray, key: int) -> Array:
@@ -66,11 +68,11 @@ def _principal_axes(rows: FloatArray) -> Array:
     return axes
 
 
-def _medoids(points: Array, count: int, key: int) -> IntArray:
+def _medoids(features: Array, samples: IntArray, points: Array, count: int, key: int) -> IntArray:
     if count == len(points):
         return np.arange(count)
     if count == 1:
-        return np.array([_squared_distances(points, points.mean(axis=0)).argmin()])
+        return np.array([_most_central(features, samples, points)])
     num_centres = count if count <= _MAX_CENTRES else min(round(count**0.5), _MAX_CENTRES)
     groups = _groups(_standardized(points), num_centres, key)
     largest = max(range(len(groups)), key=lambda number: len(groups[number]))
@@ -79,18 +81,24 @@ def _medoids(points: Array, count: int, key: int) -> IntArray:
         groups[largest : largest + 1] = np.array_split(groups[largest], 2)
     spare = np.array([len(group) - 1.0 for group in groups])
     counts = 1 + apportion(count - len(groups), spare, key)
-    return np.concatenate(
-        [
-            group[_medoids(points[group], int(counts[number]), derive_key(key, "group", number))]
-            for number, group in enumerate(groups)
-        ]
-    )
+    chosen = []
+    for number, (group, share) in enumerate(zip(groups, counts.tolist(), strict=True)):
+        group_key = derive_key(key, "group", number)
+        chosen.append(group[_medoids(features, samples[group], points[group], share, group_key)])
+    return np.concatenate(chosen)
+
+
+def _most_central(features: Array, samples: IntArray, points: Array) -> int:
+    """Compare whole rows: a sample can be central in its components and odd in all the rest."""
+    near = np.argsort(_squared_distances(points, points.mean(axis=0)), kind="stable")[:_BLOCK_ROWS]
+    offsets = _standardized(_rows(features, samples[near]))
+    return int(near[_squared_distances(offsets, 0).argmin()])
 
 
 def _groups(points: Array, num_centres: int, key: int) -> list[IntArray]:
-    """Return the members of at most ``num_centres`` clusters, from a k-means++ start."""
+    """Return the members of at most ``num_centres`` clusters, with like ones side by side."""
     starts, distances = [], np.ones(len(points))
-    for draw in _native.uniforms(num_centres, key):
+    for draw in _native.uniforms(num_centres, key):  # k-means++
         ends = np.cumsum(distances, dtype=np.float64)
         starts.append(points[np.searchsorted(ends, draw * ends[-1])])
         latest = _squared_distances(points, starts[-1])
@@ -98,7 +106,10 @@ def _groups(points: Array, num_centres: int, key: int) -> list[IntArray]:
     spread = float(_squared_distances(points, 0).mean()) ** 0.5
     centres, _ = kmeans(points, np.array(starts), thresh=_TOLERANCE * spread, check_finite=False)
     nearest, _ = vq(points, centres, check_finite=False)
-    return [np.flatnonzero(nearest == centre) for centre in np.unique(nearest)]
+    used = np.unique(nearest)
+    if len(used) > 2:
+        used = used[leaves_list(ward(pdist(centres[used])))]
+    return [np.flatnonzero(nearest == centre) for centre in used]
 
 
 def _squared_distances(points: Array, point: Any) -> Any:
