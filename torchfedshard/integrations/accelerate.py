@@ -73,7 +73,8 @@ def prepare(
 class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     """What ``prepare`` returns. It has the attributes of the loader that it reads.
 
-    It is no ``DataLoader``, so ``accelerator.prepare`` leaves it as it is.
+    It is no ``DataLoader``, so ``accelerator.prepare`` leaves it as it is. Its constructor is
+    private.
     """
 
     def __init__(
