@@ -21,7 +21,7 @@ _MAX_DIMENSIONS = 32
 _MAX_CENTRES = 64
 """More medoids come from clustering each group again, so that time is not samples x medoids."""
 _BLOCK_ROWS = 1024
-"""How many rows are read at once, and how many the principal components are fitted to."""
+"""How many rows are read at once: to project them, to fit the components, or to pick a medoid."""
 _TOLERANCE = 1e-3
 """k-means stops when a step lowers the mean distance by less than this part of the spread."""
 
