@@ -57,7 +57,7 @@ def compare(scale: float) -> dict[str, Measurement]:
     their_labels = buffer[images.size :].view(torch.int64)
     agree(sorted(result.origin[:, 1]) == list(range(size)), "which samples arrive")
     for positions in np.array_split(np.arange(size), 1 + size // 4096):
-        arrived = torch.utils.data.default_collate(result.__getitems__(positions))
+        arrived = torch.utils.data.default_collate([result[position] for position in positions])
         rows = torch.tensor(result.origin[positions, 1])
         agree(arrived[0].equal(their_images[rows]), "the images")
         agree(arrived[1].equal(their_labels[rows]), "the labels")

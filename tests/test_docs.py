@@ -56,7 +56,7 @@ def assert_same_output(got, shown):
 def test_code_blocks_run_and_print_what_the_page_shows(page, torchrun, capsys, request):
     text, namespace = page.read_text(), {"__name__": "__main__"}
     if page.name == "mindrecord.md":
-        shutil.copytree(ROOT / "tests/data/mindrecord/a_census", ".", dirs_exist_ok=True)
+        shutil.copytree(ROOT / "tests/datasets/mindrecord/a_census", ".", dirs_exist_ok=True)
     if "/usr/share/datasets" in text:
         request.getfixturevalue("fashion_mnist_root")  # It skips if they are not there.
     for block in BLOCK.finditer(text):

@@ -13,22 +13,20 @@ from torchfedshard.partition._report import Spread, Summary
 
 if TYPE_CHECKING:
     from torchfedshard._formats.labels.read import read_labels
-    from torchfedshard.data._array_dataset import ArrayDataset
-    from torchfedshard.data._audited import AuditedDataset, AuditReport
-    from torchfedshard.data._labels_of import labels_of
-    from torchfedshard.data._loading.loader import make_loader
-    from torchfedshard.data._loading.shard_loader import ShardLoader
-    from torchfedshard.data._mindrecord_dataset import MindRecordDataset
-    from torchfedshard.data._padded import PaddedDataset
-    from torchfedshard.data._preprocessing.preprocess import preprocess
-    from torchfedshard.data._preprocessing.preprocessed import Preprocessed
-    from torchfedshard.sampling import (
-        ClientSchedule,
-        ClientTurn,
-        CohortStep,
-        DistributedShardSampler,
-        TokenBatchSampler,
-    )
+    from torchfedshard.clients._schedule import ClientSchedule, ClientTurn
+    from torchfedshard.clients._stacking import CohortStep
+    from torchfedshard.datasets._array_dataset import ArrayDataset
+    from torchfedshard.datasets._audited import AuditedDataset, AuditReport
+    from torchfedshard.datasets._labels_of import labels_of
+    from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset
+    from torchfedshard.datasets._padded import PaddedDataset
+    from torchfedshard.datasets._transformed import TransformedDataset
+    from torchfedshard.loading._loader import make_loader
+    from torchfedshard.loading._shard_loader import ShardLoader
+    from torchfedshard.preprocessing._preprocess import preprocess
+    from torchfedshard.preprocessing._preprocessed import Preprocessed
+    from torchfedshard.sampling._sampler import DistributedShardSampler
+    from torchfedshard.sampling._token_sampler import TokenBatchSampler
     from torchfedshard.silo import ExchangedDataset, exchange_samples, open_store
     from torchfedshard.silo._reshuffling.dataset import ReshuffledDataset
 
@@ -55,6 +53,7 @@ __all__ = [
     "Spread",
     "Summary",
     "TokenBatchSampler",
+    "TransformedDataset",
     "exchange_samples",
     "labels_of",
     "make_loader",
@@ -67,25 +66,26 @@ __all__ = [
 
 # Loaded on first use, so that working with labels and partitions does not import torch.
 _LAZY_MODULES = {
-    "ArrayDataset": "data._array_dataset",
-    "AuditReport": "data._audited",
-    "AuditedDataset": "data._audited",
-    "ClientSchedule": "sampling",
-    "ClientTurn": "sampling",
-    "CohortStep": "sampling",
-    "DistributedShardSampler": "sampling",
+    "ArrayDataset": "datasets._array_dataset",
+    "AuditReport": "datasets._audited",
+    "AuditedDataset": "datasets._audited",
+    "ClientSchedule": "clients._schedule",
+    "ClientTurn": "clients._schedule",
+    "CohortStep": "clients._stacking",
+    "DistributedShardSampler": "sampling._sampler",
     "ExchangedDataset": "silo",
-    "MindRecordDataset": "data._mindrecord_dataset",
-    "PaddedDataset": "data._padded",
-    "Preprocessed": "data._preprocessing.preprocessed",
+    "MindRecordDataset": "datasets._mindrecord_dataset",
+    "PaddedDataset": "datasets._padded",
+    "Preprocessed": "preprocessing._preprocessed",
     "ReshuffledDataset": "silo._reshuffling.dataset",
-    "ShardLoader": "data._loading.shard_loader",
-    "TokenBatchSampler": "sampling",
+    "ShardLoader": "loading._shard_loader",
+    "TokenBatchSampler": "sampling._token_sampler",
+    "TransformedDataset": "datasets._transformed",
     "exchange_samples": "silo",
-    "labels_of": "data._labels_of",
-    "make_loader": "data._loading.loader",
+    "labels_of": "datasets._labels_of",
+    "make_loader": "loading._loader",
     "open_store": "silo",
-    "preprocess": "data._preprocessing.preprocess",
+    "preprocess": "preprocessing._preprocess",
     "read_labels": "_formats.labels.read",
 }
 

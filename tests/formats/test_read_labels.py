@@ -211,7 +211,7 @@ def test_leaf_synthetic(public_data):
 
 
 def test_a_mindrecord_set(repository):
-    folder = repository / "tests" / "data" / "mindrecord" / "c_multi"
+    folder = repository / "tests" / "datasets" / "mindrecord" / "c_multi"
     rows = json.loads((folder / "set.expected.json").read_text())["rows"]
     expected = np.ravel([row["id"]["value"] for row in rows]).tolist()
     assert read_labels(folder / "part.mindrecord2", "ID").tolist() == expected

@@ -123,7 +123,7 @@ def test_several_files_get_one_type(tmp_path):
 
 
 def test_mindrecord_files_that_are_no_set(tmp_path, repository):
-    source = repository / "tests/data/mindrecord/a_census/eval.mindrecord"
+    source = repository / "tests/datasets/mindrecord/a_census/eval.mindrecord"
     files = [shutil.copy(source, f"part.mindrecord{number}") for number in range(3)]
     one = read_labels(source, "income_labels").tolist()
     assert read_labels(files, "income_labels").tolist() == 3 * one

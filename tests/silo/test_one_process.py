@@ -34,7 +34,7 @@ def test_an_index_outside_is_refused(index):
     with pytest.raises(IndexError, match=f"index {index} is outside"):
         result[index]
     with pytest.raises(IndexError, match=f"index {index} is outside"):
-        result.__getitems__([0, index])
+        next(iter(tfs.ShardLoader(result, batch_sampler=[[0, index]], collate_fn=list)))
 
 
 def test_samples_that_stay_are_never_read_or_encoded():
@@ -56,7 +56,10 @@ def test_a_subclass_of_array_dataset_reads_its_own_way():
             return -super().__getitem__(index)
 
     result = tfs.exchange_samples(Negated(torch.ones(2)), [0, 0])
-    assert [value.item() for value in result.__getitems__([0, 1])] == [-1, -1]
+    assert [
+        value.item()
+        for value in next(iter(tfs.ShardLoader(result, batch_sampler=[[0, 1]], collate_fn=list)))
+    ] == [-1, -1]
 
 
 def test_a_launched_job_without_a_process_group_is_refused(monkeypatch):

@@ -120,3 +120,14 @@ def check_map_style(dataset: Any, *, also_iterable: bool = False) -> None:
     is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not is_indexed or (isinstance(dataset, iterable) and not also_iterable):
         raise TypeError(f"dataset must be a map-style dataset, not {type(dataset).__name__}")
+
+
+def check_version(version: Any, newest: int, what: str) -> int:
+    """Return the format version of stored data, or raise if this release cannot read it."""
+    number = as_int(version, f"the format version of {what}", minimum=1)
+    if number > newest:
+        raise ValueError(
+            f"{what} has format version {number}, newer than this release's {newest}; upgrade "
+            "torchfedshard"
+        )
+    return number

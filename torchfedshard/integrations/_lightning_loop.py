@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchfedshard.data._loading.shard_loader import ShardLoader
+from torchfedshard.loading._shard_loader import ShardLoader
 
 
 def training_loaders(trainer: Any) -> list[Any]:

@@ -9,9 +9,9 @@ from accelerate.utils import send_to_device
 from torch.utils.data import BatchSampler, DataLoader
 
 from torchfedshard._core.arguments import as_flag
-from torchfedshard.data._loading.batch_loader import BatchLoader
-from torchfedshard.data._loading.shard_loader import ShardLoader
 from torchfedshard.integrations._loaders import loading_options, sampler_of
+from torchfedshard.loading._batch_loader import BatchLoader
+from torchfedshard.loading._shard_loader import ShardLoader
 from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of, tracker_of
 
 __all__ = ["PreparedLoader", "prepare"]

@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torchfedshard._core.warn import warn
-from torchfedshard.data._loading.shard_loader import ShardLoader
 from torchfedshard.integrations import _lightning_loop
 from torchfedshard.integrations._loaders import sampler_of
+from torchfedshard.loading._shard_loader import ShardLoader
 from torchfedshard.sampling._cursor import cursor_for
 
 __all__ = ["ShardCallback"]

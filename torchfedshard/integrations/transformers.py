@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, SequentialSampler
 from transformers import Trainer, TrainerCallback
 
 from torchfedshard._core.arguments import as_choice
-from torchfedshard.data._loading.loader import make_loader
+from torchfedshard.datasets._local import local_data_within
 from torchfedshard.integrations._loaders import loading_options
-from torchfedshard.sampling._local import local_data_within
+from torchfedshard.loading._loader import make_loader
 from torchfedshard.sampling._sampler import DistributedShardSampler
 
 __all__ = ["ShardTrainer"]

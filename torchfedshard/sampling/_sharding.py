@@ -9,15 +9,15 @@ from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.lazy import lazy_property
 from torchfedshard._distributed.ranks import Ranks, confirm_ranks
-from torchfedshard.partition._partition import Partition
-from torchfedshard.sampling._epoch import Block, EpochPlan
-from torchfedshard.sampling._guards import warn_of_costly_tail, warn_of_wrapped_sampler
-from torchfedshard.sampling._local import (
+from torchfedshard.datasets._local import (
     LocalData,
     as_local_sizes,
     implied_local_sizes,
     local_data_within,
 )
+from torchfedshard.partition._partition import Partition
+from torchfedshard.sampling._epoch import Block, EpochPlan
+from torchfedshard.sampling._guards import warn_of_costly_tail, warn_of_wrapped_sampler
 from torchfedshard.sampling._options import checked_options, refuse_conflicts
 from torchfedshard.sampling._orders import ORDERS
 from torchfedshard.sampling._point import Leg, ResumePoint

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
-from torchfedshard._reading.readers import read_samples
+from torchfedshard.datasets._readers import read_samples
 from torchfedshard.silo._encoding.codec import UnsupportedError, decode, encode
 from torchfedshard.silo._encoding.raw import Piece
 from torchfedshard.silo._storage.writing import StoreWriter

@@ -8,8 +8,8 @@ import torch
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group
-from torchfedshard._reading.structure import map_columns
-from torchfedshard.data._array_dataset import ArrayDataset
+from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._structure import map_columns
 from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, EncodedSink
 from torchfedshard.silo._row_samples import RowSamples, RowSender, row_sinks
 from torchfedshard.silo._sample_dataset import SampleDataset

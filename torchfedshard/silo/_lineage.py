@@ -7,9 +7,9 @@ from torch.utils.data import ConcatDataset, Subset
 
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.wrappers import datasets_within
-from torchfedshard._reading.readers import as_rows
+from torchfedshard.datasets._local import local_data_within
+from torchfedshard.datasets._readers import as_rows
 from torchfedshard.exchange._holdings import as_private_mask
-from torchfedshard.sampling._local import local_data_within
 from torchfedshard.silo._dataset import ExchangedDataset
 
 _NO_ORIGIN = -1

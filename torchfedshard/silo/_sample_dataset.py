@@ -1,14 +1,21 @@
 """Reads rows or encoded samples as a map-style dataset."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int
-from torchfedshard._core.arrays import MAX_INDEX, IntArray
-from torchfedshard._reading.readers import BatchReader, as_rows, batch_reader, outside_error
+from torchfedshard._core.arrays import MAX_INDEX
+from torchfedshard.datasets._readers import (
+    Reader,
+    Rows,
+    outside_error,
+    reader_of,
+    reads,
+    rows_within,
+)
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._row_samples import RowSamples
 
@@ -26,9 +33,6 @@ class SampleDataset(Dataset[Any]):
             raise outside_error(np.array([index]), self._size)
         return self._samples.read(index % self._size)
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        return self._samples.read_many(self._positions(indices)) if len(indices) else []
-
     def __iter__(self) -> Iterator[Any]:
         # Python's default would take an IndexError inside the source for the end.
         return map(self._samples.read, range(self._size))
@@ -36,16 +40,18 @@ class SampleDataset(Dataset[Any]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._size:,} samples)"
 
-    def _positions(self, indices: Any) -> IntArray:
-        positions = as_rows(indices)
-        if not -self._size <= positions.min() <= positions.max() < self._size:
-            raise outside_error(positions, self._size)
-        return positions % self._size
 
+@reads(SampleDataset)
+class _SampleReader(Reader):
+    def samples(self, rows: Rows) -> list[Any]:
+        positions = rows_within(rows, len(self.dataset))
+        return self.dataset._samples.read_many(positions) if len(rows) else []
 
-@batch_reader.register(SampleDataset)
-def _rows_reader(dataset: SampleDataset) -> BatchReader | None:
-    samples = dataset._samples
-    if not isinstance(samples, RowSamples):
-        return None
-    return lambda rows: samples.read_batch(dataset._positions(rows)) if len(rows) else None
+    def batch(self, rows: Rows) -> Any:
+        samples = self.dataset._samples
+        if not isinstance(samples, RowSamples) or len(rows) == 0:
+            return None
+        return samples.read_batch(rows_within(rows, len(self.dataset)))
+
+    def draws(self) -> bool:
+        return reader_of(self.dataset._samples.source).draws()

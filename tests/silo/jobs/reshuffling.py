@@ -32,7 +32,10 @@ def nested(size):
 def assert_holds(data, whole, members):
     wanted = [whole[index] for index in members.tolist()]
     assert_same(list(data), wanted)
-    assert_same(data.__getitems__(range(len(data))[::-1]), wanted[::-1])
+    assert_same(
+        next(iter(tfs.ShardLoader(data, batch_sampler=[range(len(data))[::-1]], collate_fn=list))),
+        wanted[::-1],
+    )
 
 
 def assert_follows(whole, sizes, fraction, epochs=(0, 1, 2, 3, 9, 2, 0), private=None, **options):

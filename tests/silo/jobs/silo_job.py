@@ -74,7 +74,16 @@ def assert_as_on_shared_storage(result, dataset, labels, first, exchange, seed=N
 
     wanted = [dataset[index] for index in members]
     assert_same(list(result), wanted)
-    assert_same(list(result.__getitems__(list(range(len(result)))[::-1])), wanted[::-1])
+    assert_same(
+        next(
+            iter(
+                tfs.ShardLoader(
+                    result, batch_sampler=[list(range(len(result)))[::-1]], collate_fn=list
+                )
+            )
+        ),
+        wanted[::-1],
+    )
 
 
 def exchange_and_compare(dataset, labels, shards, transition=None, *, local=None, **options):

@@ -9,8 +9,8 @@ from torchfedshard._core.arrays import Array
 from torchfedshard._core.seeds import as_seed
 from torchfedshard._core.warn import warn
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
+from torchfedshard.datasets._local import local_data_within
 from torchfedshard.exchange._reshuffle import Reshuffle
-from torchfedshard.sampling._local import local_data_within
 from torchfedshard.silo._digests import digest_of, digests_of_classes
 from torchfedshard.silo._lineage import lineage_of
 from torchfedshard.silo._request import check_owner, class_warnings

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard._reading.readers import read_samples
+from torchfedshard.datasets._readers import read_samples
 from torchfedshard.silo._encoded_samples import encoded_sample
 from torchfedshard.silo._encoding.codec import decode
 from torchfedshard.silo._reshuffling.folder import ArrivalFile

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
@@ -18,15 +18,9 @@ from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
 from torchfedshard._core.files import PathLike, as_path
 from torchfedshard._distributed.communicator import Communicator
 from torchfedshard._distributed.ranks import Group, as_process_group, has_process_group
-from torchfedshard._reading.readers import (
-    BatchReader,
-    as_rows,
-    batch_reader,
-    outside_error,
-    reads_as,
-)
-from torchfedshard._reading.structure import named_columns
-from torchfedshard.sampling._local import LocalData, local_data
+from torchfedshard.datasets._local import LocalData, local_data
+from torchfedshard.datasets._readers import Reader, Rows, reads, rows_within
+from torchfedshard.datasets._structure import named_columns
 from torchfedshard.silo._reshuffling.agreement import agree_on_setup
 from torchfedshard.silo._reshuffling.arrivals import NUMBER, EncodedArrivals, RowArrivals
 from torchfedshard.silo._reshuffling.epochs import Epochs
@@ -169,11 +163,6 @@ class ReshuffledDataset(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         return self._arrivals.read_many(self._rows([as_int(index, "index", minimum=-MAX_INDEX)]))[0]
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        if type(self).__getitem__ is not ReshuffledDataset.__getitem__ or len(indices) == 0:
-            return [self[index] for index in indices]
-        return self._arrivals.read_many(self._rows(indices))
-
     def __iter__(self) -> Iterator[Any]:
         # Python's default would take an IndexError inside the source for the end.
         return (self[index] for index in range(len(self)))
@@ -206,18 +195,19 @@ class ReshuffledDataset(Dataset[Any]):
     def _rows(self, indices: Any) -> IntArray:
         """Return these places' rows of the table."""
         self._check_open()
-        places, size = as_rows(indices), len(self)
-        if not -size <= places.min() <= places.max() < size:
-            raise outside_error(places, size)
-        return self._table[:-1].take(places, axis=0)
+        return self._table[:-1].take(rows_within(indices, len(self)), axis=0)
 
 
-@batch_reader.register(ReshuffledDataset)
-def _reshuffled_reader(dataset: ReshuffledDataset) -> BatchReader | None:
-    arrivals = dataset._arrivals
-    if not (isinstance(arrivals, RowArrivals) and reads_as(dataset, ReshuffledDataset)):
-        return None
-    return lambda rows: arrivals.read_batch(dataset._rows(rows)) if len(rows) else None
+@reads(ReshuffledDataset)
+class _ReshuffledReader(Reader):
+    def samples(self, rows: Rows) -> list[Any]:
+        return self.dataset._arrivals.read_many(self.dataset._rows(rows)) if len(rows) else []
+
+    def batch(self, rows: Rows) -> Any:
+        arrivals = self.dataset._arrivals
+        if not isinstance(arrivals, RowArrivals) or len(rows) == 0:
+            return None
+        return arrivals.read_batch(self.dataset._rows(rows))
 
 
 @local_data.register(ReshuffledDataset)

@@ -1,1 +1,0 @@
-"""Reads batches from any dataset, and moves them to a device. Loaders and schedules share it."""

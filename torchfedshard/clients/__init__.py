@@ -1,0 +1,1 @@
+"""Many clients on a few ranks: cohorts, turns and their stacking."""

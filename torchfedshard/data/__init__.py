@@ -1,1 +1,0 @@
-"""Datasets, preprocessing and loaders. Import them from ``torchfedshard``."""

@@ -1,1 +1,0 @@
-"""From a dataset and a sampler to batches."""

@@ -1,0 +1,84 @@
+"""Gathers many batches from some arrays in one call."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfedshard import _native
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard._core.threads import thread_count
+from torchfedshard.datasets._collated import as_collated
+from torchfedshard.datasets._gather import indexer, table_of, upload
+from torchfedshard.datasets._readers import Arrays
+from torchfedshard.datasets._structure import map_columns, named_columns, zip_columns
+
+_BLOCK_BYTES = 64 << 10
+"""Small batches lie side by side in blocks of this size, as allocating is slower than filling."""
+
+
+def as_arrays(data: Any, transform: Callable[[Any, int], Any] | None) -> Arrays | None:
+    """Return ``None`` if a column has a gradient: each training step may change it."""
+    columns = [column for _, column in named_columns(data, "data")]
+    tensors = [column for column in columns if isinstance(column, torch.Tensor)]
+    if any(tensor.requires_grad for tensor in tensors):
+        return None
+    devices, threads = {tensor.device for tensor in tensors if not tensor.is_cpu}, thread_count()
+    row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in columns)
+
+    def take(rows: IntArray, sizes: list[int]) -> Iterator[Any]:
+        # Anew each time: spawning a worker moves a tensor to shared memory.
+        tables = [table_of(column) for column in columns]
+        plain = tuple(table for table in tables if table is not None)
+        gathered = iter(_take_tables(plain, rows, sizes, row_bytes, threads))
+        rows_on = {device: upload(rows, device) for device in devices}
+        is_plain = (table is not None for table in tables)
+
+        def batches_of(column: Any) -> Iterator[Any]:
+            if next(is_plain):
+                return map(torch.from_numpy, next(gathered))
+            if isinstance(column, torch.Tensor) and not column.is_cpu:
+                return iter(split_column(column[rows_on[column.device]], sizes))
+            return iter(split_column(indexer(column)(rows), sizes))
+
+        return zip_columns(map_columns(batches_of, data))
+
+    is_flat = type(data) is tuple and all(table_of(part) is not None for part in data)
+    collate = list if is_flat and transform is None else as_collated
+    return Arrays(take, transform, collate, row_bytes, on_host=not devices)
+
+
+def _take_tables(
+    tables: tuple[Array, ...], rows: IntArray, sizes: list[int], row_bytes: int, threads: int
+) -> Sequence[Iterable[Array]]:
+    """Return the batches of each table. A tensor made from one has a storage of just that batch."""
+    size = sizes[0]
+    per_block = _BLOCK_BYTES // max(1, size * row_bytes)
+    if per_block < 2 or sizes.count(size) < len(sizes):
+        offsets = np.array([0, *accumulate(sizes)], dtype=np.int64)
+        return _native.take_batches(tables, rows, offsets, threads)
+
+    def batches_in(block: Array) -> Array:
+        return block.reshape(len(block) // size, size, *block.shape[1:])
+
+    offsets = np.array([*range(0, len(rows), per_block * size), len(rows)], dtype=np.int64)
+    columns = _native.take_batches(tables, rows, offsets, threads)
+    return [chain.from_iterable(map(batches_in, blocks)) for blocks in columns]
+
+
+def split_column(column: Any, sizes: list[int]) -> list[Any]:
+    """Cut a tensor or a list of strings into consecutive parts that share no memory."""
+    if len(sizes) == 1:
+        return [column]
+    if not isinstance(column, torch.Tensor):
+        ends = accumulate(sizes)
+        return [column[end - size : end] for size, end in zip(sizes, ends, strict=True)]
+    if not column.is_contiguous():  # Such as channels_last, which a batch keeps.
+        return [part.clone() for part in column.split(sizes)]
+    row_shape = column.shape[1:]
+    parts = [column.new_empty((size, *row_shape)) for size in sizes]
+    torch.split_with_sizes_copy(column, sizes, out=parts)  # On CUDA, one kernel fills them all.
+    return parts

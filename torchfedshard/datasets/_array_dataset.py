@@ -1,0 +1,165 @@
+"""A dataset over arrays, which reads a batch with one gather."""
+
+import reprlib
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from torchfedshard._core.arguments import plain_scalar
+from torchfedshard.datasets._array_batches import as_arrays
+from torchfedshard.datasets._columns import as_columns
+from torchfedshard.datasets._gather import as_tensor, gatherer
+from torchfedshard.datasets._mapped import MappedView
+from torchfedshard.datasets._readers import Arrays, Reader, Rows, as_rows, outside_error, reads
+from torchfedshard.datasets._structure import map_columns, named_columns, samples_of
+
+_first = itemgetter(0)
+
+
+class ArrayDataset(Dataset[Any]):
+    """Sample ``i`` is row ``i`` of each array. Our loaders read a batch with one gather.
+
+    Samples and batches have the structure of ``data``. They hold tensors, or ``str`` and ``bytes``
+    for arrays of those, and are copies. A slice or a list of indices gives a batch.
+
+    Args:
+        data: An array, or a tuple or dict of arrays of one length: tensors, NumPy arrays or memory
+            maps. They are not copied, and a memory map is pickled as its place in the file.
+        batch_transform: Takes a whole batch and returns one of the same length. A single sample
+            goes through it as a batch of one.
+
+    Raises:
+        TypeError: If an array is sparse, or holds neither numbers that torch has nor strings.
+        ValueError: If the lengths differ, or if a table or list would lose digits as one array.
+
+    Examples:
+        >>> dataset = ArrayDataset({"x": np.eye(3), "y": np.array([7, 8, 9])})
+        >>> len(dataset), dataset[1]["y"], dataset[[2, 0]]["y"]
+        (3, tensor(8), tensor([9, 7]))
+    """
+
+    def __init__(self, data: Any, *, batch_transform: Callable[[Any], Any] | None = None) -> None:
+        if batch_transform is not None and not callable(batch_transform):
+            raise TypeError(
+                f"batch_transform must be a function, not {reprlib.repr(batch_transform)}"
+            )
+        self._batch_transform = batch_transform
+        self._set_data(as_columns(data))
+
+    @property
+    def data(self) -> Any:
+        """The arrays, in the structure that was passed."""
+        return map_columns(lambda column: column, self._data)
+
+    @property
+    def batch_transform(self) -> Callable[[Any], Any] | None:
+        """The function that every batch goes through, if any."""
+        return self._batch_transform
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is int:  # What a stock loader passes, so it comes before the checks.
+            return map_columns(_first, self._batch([index]))
+        if isinstance(index, slice):
+            return self._batch(np.arange(*index.indices(self._size), dtype=np.int64))
+        if isinstance(index, tuple):
+            raise TypeError(f"index must pick samples, not be the tuple {index}; index .data")
+        index = plain_scalar(index)
+        if hasattr(index, "__len__"):
+            return self._batch(as_rows(index))
+        return map_columns(_first, self._batch(as_rows([index])))
+
+    def __repr__(self) -> str:
+        columns = ", ".join(
+            f"{name}: {str(column.dtype).removeprefix('torch.')} {tuple(column.shape[1:])}"
+            for name, column in named_columns(self._data, "data")
+        )
+        return f"ArrayDataset({self._size:,} samples; {columns})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        def picklable(column: Any) -> Any:
+            view = self._views[id(column)]
+            return view if view is not None and view.is_current() else column
+
+        state = vars(self) | {"_data": map_columns(picklable, self._data)}
+        del state["_views"], state["_gather"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._set_data(self._data)
+
+    def __copy__(self) -> "ArrayDataset":
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
+
+    def _set_data(self, data: Any) -> None:
+        (first_name, first), *others = columns = list(named_columns(data, "data"))
+        for name, column in others:
+            if len(column) != len(first):
+                raise ValueError(
+                    f"{name} has {len(column)} rows, but {first_name} has {len(first)}; the first "
+                    "axis of every array must count the samples"
+                )
+        self._data, self._size = data, len(first)
+        self._views = {id(column): MappedView.of(column) for _, column in columns}
+        self._gather = gatherer(data)
+
+    def _batch(self, rows: Rows) -> Any:
+        try:
+            batch = self._gather(rows)
+        except IndexError:
+            raise outside_error(as_rows(rows), self._size) from None
+        return batch if self._batch_transform is None else self._transform(batch, len(rows))
+
+    def _transform(self, batch: Any, size: int) -> Any:
+        assert self._batch_transform is not None
+        return map_columns(
+            lambda column: _as_batch_column(column, size), self._batch_transform(batch)
+        )
+
+
+def as_batch_of(dataset: ArrayDataset, columns: Any, size: int) -> Any:
+    """Give rows that were gathered elsewhere the types and the transform of ``dataset``'s own."""
+    batch = map_columns(lambda column: _as_batch_column(column, size), columns)
+    return batch if dataset.batch_transform is None else dataset._transform(batch, size)
+
+
+@reads(ArrayDataset)
+class ArrayReader(Reader):
+    def samples(self, rows: Rows) -> list[Any]:
+        return samples_of(self.batch(rows)) if len(rows) else []
+
+    def batch(self, rows: Rows) -> Any:
+        return self.dataset._batch(rows)
+
+    def arrays(self) -> Arrays | None:
+        return as_arrays(self.dataset._data, self.dataset._transform if self.draws() else None)
+
+    def draws(self) -> bool:
+        return self.dataset.batch_transform is not None
+
+
+def _as_batch_column(column: Any, size: int) -> Any:
+    if isinstance(column, np.ndarray) and column.ndim:
+        numeric = column.dtype.kind in "biufc"
+        column = as_tensor(column) if numeric else column.tolist()
+    if isinstance(column, torch.Tensor):
+        if column.shape[:1] == (size,):
+            return column
+        found = f"a tensor of shape {tuple(column.shape)}"
+    elif isinstance(column, list | tuple) and len(column) == size:
+        return column
+    else:
+        found = reprlib.repr(column)
+    raise ValueError(
+        f"batch_transform returned {found} for a batch of {size}; it must return arrays with one "
+        "row per sample, alone or in a tuple or dict"
+    )

@@ -1,0 +1,56 @@
+"""Gives batches the form that torch's ``default_collate`` gives them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from torchfedshard.datasets._structure import is_text, named_columns, parts_of
+
+_ONLY_TENSORS = frozenset([torch.Tensor])
+
+
+def as_collated(batch: Any) -> Any:
+    """Give a batch that was read whole the very types that ``default_collate`` gives."""
+    if type(batch) is tuple and _ONLY_TENSORS.issuperset(map(type, batch)):
+        return list(batch)  # The usual case, where the checks below would show in an epoch's time.
+    if type(batch) is torch.Tensor:
+        return batch
+    if isinstance(batch, np.ndarray):
+        return torch.from_numpy(batch)
+    parts = parts_of(batch)
+    if parts is None:
+        return list(batch) if is_text(batch) else batch
+    if isinstance(batch, Mapping):
+        return {name: as_collated(part) for name, part in batch.items()}
+    parts = [tuple(part) if is_text(part) else as_collated(part) for part in parts]
+    return type(batch)(*parts) if hasattr(batch, "_fields") else parts
+
+
+def collated(samples: list[Any], remedy: str) -> Any:
+    """Return what ``default_collate`` does. ``remedy`` ends the error for ragged samples."""
+    try:
+        return default_collate(samples)
+    except RuntimeError as error:
+        if difference := _first_difference(samples):
+            raise ValueError(
+                f"the samples are ragged: {difference}, so they cannot be stacked; {remedy}"
+            ) from error
+        raise
+
+
+def _first_difference(samples: list[Any]) -> str | None:
+    def shapes_of(sample: Any) -> dict[str, tuple[int, ...]]:
+        columns = named_columns(sample, "sample")
+        return {name: tuple(getattr(value, "shape", ())) for name, value in columns}
+
+    first = shapes_of(samples[0])
+    for shapes in map(shapes_of, samples[1:]):
+        for name in first | shapes:
+            if name not in first or name not in shapes:
+                return f"only some have {name}"
+            if first[name] != shapes[name]:
+                return f"{name} has the shapes {first[name]} and {shapes[name]} in one batch"
+    return None

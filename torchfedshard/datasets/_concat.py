@@ -1,0 +1,103 @@
+"""The reader of torch's ``ConcatDataset``."""
+
+from collections.abc import Iterator
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.grouping import group
+from torchfedshard.datasets._array_batches import as_arrays
+from torchfedshard.datasets._collated import as_collated
+from torchfedshard.datasets._gather import as_tensor, gatherer
+from torchfedshard.datasets._readers import Arrays, Reader, Rows, reader_of, reads, rows_within
+from torchfedshard.datasets._structure import is_text, map_columns, named_columns
+
+
+@reads(ConcatDataset)
+class ConcatReader(Reader):
+    """Reads each part's rows together, unless a part draws: then the order of reading counts."""
+
+    def __init__(self, dataset: ConcatDataset[Any]) -> None:
+        super().__init__(dataset)
+        self.parts = [reader_of(part) for part in dataset.datasets]
+        self._starts = np.array([0, *dataset.cumulative_sizes])
+        self._draws = any(part.draws() for part in self.parts)
+
+    def samples(self, rows: Rows) -> list[Any]:
+        if self._draws:
+            return super().samples(rows)
+        by_part, places = self.split(rows)
+        samples = [sample for part, own in by_part for sample in part.samples(own)]
+        return [samples[place] for place in places.tolist()]
+
+    def batch(self, rows: Rows) -> Any:
+        if self._draws:
+            return None
+        by_part, places = self.split(rows)
+        joined = _joined([part.batch(own) for part, own in by_part])
+        return None if joined is None else gatherer(joined)(places)
+
+    def arrays(self) -> Arrays | None:
+        row_bytes = 0
+        for part in self.parts:
+            arrays = part.arrays()
+            if arrays is None or arrays.transform is not None or not arrays.on_host:
+                return None
+            row_bytes = max(row_bytes, arrays.row_bytes)
+        # A chunk is copied twice more, and the copies too should stay in the cache.
+        return Arrays(self._take, None, as_collated, 3 * row_bytes, on_host=True)
+
+    def draws(self) -> bool:
+        return self._draws
+
+    def split(self, rows: Rows) -> tuple[list[tuple[Reader, IntArray]], IntArray]:
+        """Return each part that has some of ``rows`` with those, and each row's place among all."""
+        rows = rows_within(rows, int(self._starts[-1]))
+        numbers, offsets, order = group(self._starts.searchsorted(rows, "right") - 1)
+        rows, places = rows[order], np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return [
+            (self.parts[number], rows[start:end] - self._starts[number])
+            for number, (start, end) in zip(numbers, pairwise(offsets.tolist()), strict=True)
+        ], places
+
+    def _take(self, rows: IntArray, sizes: list[int]) -> Iterator[Any]:
+        by_part, places = self.split(rows)
+        joined = _joined([part.batch(own) for part, own in by_part])
+        if joined is None or (arrays := as_arrays(joined, None)) is None:
+            raise ValueError("the parts of a ConcatDataset have different columns")
+        return arrays.take(places, sizes)
+
+
+def _joined(batches: list[Any]) -> Any:
+    """Return the batches end to end, or ``None`` unless their columns are alike."""
+    if not batches or any(batch is None for batch in batches):
+        return None
+    batches = [map_columns(_as_column, batch) for batch in batches]
+    first, *others = [dict(named_columns(batch, "")) for batch in batches]
+    forms = [{name: _form(column) for name, column in each.items()} for each in (first, *others)]
+    if None in forms[0].values() or any(form != forms[0] for form in forms):
+        return None
+    joined = (_concatenated([first[name], *(each[name] for each in others)]) for name in first)
+    return map_columns(lambda _: next(joined), batches[0])
+
+
+def _as_column(column: Any) -> Any:
+    is_numeric = isinstance(column, np.ndarray) and column.dtype.kind in "biufc"
+    return as_tensor(column) if is_numeric else column
+
+
+def _form(column: Any) -> object:
+    if isinstance(column, torch.Tensor):
+        return column.dtype, column.shape[1:], column.device
+    return str if is_text(column) else None
+
+
+def _concatenated(columns: list[Any]) -> Any:
+    if isinstance(columns[0], torch.Tensor):
+        return torch.cat(columns)
+    return np.array(list(chain.from_iterable(columns)), dtype=object)

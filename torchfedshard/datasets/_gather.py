@@ -1,0 +1,94 @@
+"""Chooses, once, the fastest way to read a batch from some arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfedshard import _native
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard.datasets._readers import as_rows
+from torchfedshard.datasets._structure import rebuilt
+
+Gather = Callable[[Sequence[int] | IntArray], Any]
+
+
+def gatherer(data: Any) -> Gather:
+    """Return a function from rows to their batch, which has the structure of ``data``."""
+    if not isinstance(data, tuple | dict):
+        if table_of(data) is None:
+            return indexer(data)
+        gather_one = _native_gatherer([data])
+        return lambda rows: gather_one(rows)[0]
+
+    parts = list(data.values() if isinstance(data, dict) else data)
+    if all(table_of(part) is not None for part in parts):
+        gather = _native_gatherer(parts)
+        return gather if type(data) is tuple else lambda rows: rebuilt(data, list(gather(rows)))
+    gatherers = [gatherer(part) for part in parts]
+    return lambda rows: rebuilt(data, [gather_part(rows) for gather_part in gatherers])
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    """Convert an array of numbers in any layout and byte order."""
+    native = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+    # NumPy has two types for some sizes, such as uint64 and ulonglong, and torch knows only one.
+    return torch.from_numpy(native.view(native.dtype.str))
+
+
+def upload(array: Array, device: torch.device) -> torch.Tensor:
+    """Return a copy of a small array on ``device``, without waiting for the work queued there."""
+    tensor = torch.from_numpy(array.copy())
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def table_of(column: Any) -> Array | None:
+    """Return a column as an array that the kernel can read, if it is one."""
+    if isinstance(column, torch.Tensor):
+        try:
+            column = column.numpy()
+        except (TypeError, RuntimeError):  # On a GPU, with a gradient, or of a type NumPy lacks.
+            return None
+    if not isinstance(column, np.ndarray) or column.dtype.kind not in "biufc":
+        return None
+    is_plain = column.flags.c_contiguous and column.dtype.isnative
+    return column.view(column.dtype.str) if is_plain else None  # As in as_tensor.
+
+
+def _native_gatherer(columns: list[Any]) -> Gather:
+    tensors = [column for column in columns if isinstance(column, torch.Tensor)]
+    take_rows, from_numpy, data_ptr = _native.take_rows, torch.from_numpy, torch.Tensor.data_ptr
+    tables: tuple[Any, ...] = ()
+    addresses = None
+
+    def gather(rows: Sequence[int] | IntArray) -> Any:
+        nonlocal tables, addresses
+        # Spawning a worker moves a tensor to shared memory, and leaves its array dangling.
+        if (current := [*map(data_ptr, tensors)]) != addresses:
+            tables, addresses = tuple(map(table_of, columns)), current
+        try:
+            return take_rows(tables, rows, from_numpy)
+        except (TypeError, ValueError):  # The rows are not plain ints, or are a strided array.
+            return take_rows(tables, as_rows(rows).copy(), from_numpy)
+
+    return gather
+
+
+def indexer(column: Any) -> Gather:
+    """Return a function from rows to their batch, for a column that the kernel cannot read."""
+    if isinstance(column, torch.Tensor):
+        return lambda rows: _index_tensor(column, as_rows(rows))
+    array = np.asarray(column)
+    if array.dtype.kind not in "biufc":
+        return lambda rows: array[as_rows(rows)].tolist()
+    return lambda rows: as_tensor(array[as_rows(rows)])
+
+
+def _index_tensor(column: torch.Tensor, rows: IntArray) -> torch.Tensor:
+    # On a GPU, a bad index would be found later, and leave the device unusable.
+    if not column.is_cpu and ((rows < -len(column)) | (rows >= len(column))).any():
+        raise IndexError("an index lies outside the array")
+    return column[upload(rows, column.device)]

@@ -1,0 +1,119 @@
+"""How a dataset is read: as samples, as one batch of columns, or several batches ahead."""
+
+import reprlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+
+from torchfedshard._core.arrays import IntArray, to_numpy
+
+Rows = Sequence[int] | IntArray
+
+
+class Arrays(NamedTuple):
+    """Samples that are rows of arrays, so that one call can gather many batches."""
+
+    take: Callable[[IntArray, list[int]], Iterator[Any]]
+    """From rows and the sizes of their batches to those batches. It runs no code of the user's."""
+    transform: Callable[[Any, int], Any] | None
+    """What each batch must then go through, with its size."""
+    collate: Callable[[Any], Any]
+    """The quickest function that does the work of ``as_collated`` on these batches."""
+    row_bytes: int
+    on_host: bool
+
+
+class Reader:
+    """Reads any dataset, sample by sample. A subclass knows a quicker way for one class of them.
+
+    Our datasets have readers and no ``__getitems__``: torch would find that through a wrapper's
+    ``__getattr__``, and skip the wrapper's ``__getitem__``.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def samples(self, rows: Rows) -> list[Any]:
+        dataset, indices = self.dataset, as_list(rows)
+        if getattr(type(dataset), "__getitems__", None) is None:
+            return [dataset[index] for index in indices]
+        samples: list[Any] = dataset.__getitems__(indices)
+        return samples
+
+    def batch(self, rows: Rows) -> Any:
+        """Return the samples as columns, or ``None`` if they must be read one by one."""
+        return None
+
+    def arrays(self) -> Arrays | None:
+        """Return the arrays behind the dataset, if batches may be gathered before they are due."""
+        return None
+
+    def draws(self) -> bool:
+        """Whether reading may run code that draws random numbers."""
+        return reading_class(self.dataset) not in _PLAIN
+
+
+_PLAIN = frozenset([list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset])
+_READERS: dict[type | None, type[Reader]] = {}
+_R = TypeVar("_R", bound=type[Reader])
+
+
+def reads(kind: type) -> Callable[[_R], _R]:
+    """Make the decorated class the reader of datasets whose ``reading_class`` is ``kind``."""
+
+    def register(reader: _R) -> _R:
+        _READERS[kind] = reader
+        return reader
+
+    return register
+
+
+def reader_of(dataset: Any) -> Reader:
+    """Return a reader for one pass. The dataset may have changed by the next."""
+    return _READERS.get(reading_class(dataset), Reader)(dataset)
+
+
+def reading_class(dataset: Any) -> type | None:
+    """Return the nearest class that defines how samples are read: a subclass may have its way."""
+    for kind in type(dataset).__mro__:
+        if "__getitem__" in vars(kind) or "__getitems__" in vars(kind):
+            return kind
+    return None
+
+
+def read_samples(dataset: Any, rows: Rows) -> list[Any]:
+    return list(reader_of(dataset).samples(rows))
+
+
+def as_list(rows: Rows) -> Sequence[int]:
+    """Return indices as a stock loader hands them to a dataset."""
+    return rows.tolist() if isinstance(rows, np.ndarray) else rows
+
+
+def as_rows(indices: Any) -> IntArray:
+    """Return a batch's indices as an array."""
+    rows = np.asarray(to_numpy(indices))
+    if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
+        raise TypeError(f"indices must be a flat list of integers, not {reprlib.repr(indices)}")
+    return np.require(rows, np.int64, ["C", "A"])
+
+
+def rows_within(indices: Any, size: int) -> IntArray:
+    """Return indices as places among ``size`` samples. Negative ones count from the end."""
+    rows = as_rows(indices)
+    if len(rows) == 0 or 0 <= rows.min() <= rows.max() < size:
+        return rows
+    if rows.min() < -size or rows.max() >= size:
+        raise outside_error(rows, size)
+    return rows % size
+
+
+def outside_error(rows: IntArray, size: int) -> IndexError:
+    index = rows.max() if rows.max() >= size else rows.min()
+    return IndexError(
+        f"index {index} is outside the dataset's {size} samples; if it is a sampler's "
+        "placeholder, wrap the dataset in PaddedDataset"
+    )

@@ -1,0 +1,184 @@
+"""Checks the arguments of our loaders, and turns them into those of ``DataLoader``."""
+
+import inspect
+import multiprocessing
+import reprlib
+from collections.abc import Iterable, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+
+from torchfedshard._core.arguments import as_flag, as_int, check_map_style
+from torchfedshard._core.wrappers import datasets_within
+from torchfedshard._distributed.ranks import Group, ranks_of_reader
+from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset, narrowed
+from torchfedshard.datasets._padded import PaddedDataset
+from torchfedshard.datasets._structure import named_columns
+from torchfedshard.loading._collate import Collate, check_names
+from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of
+
+_SAMPLER_OPTIONS = set(inspect.signature(DistributedShardSampler).parameters) - {"shuffle"}
+
+
+def loader_arguments(
+    dataset: Any,
+    batch_size: int | None,
+    train: bool,
+    sampler: Iterable[int] | None,
+    columns: Any,
+    dtype: Any,
+    drop_last: bool | None,
+    group: Group,
+    loader_options: dict[str, Any],
+) -> dict[str, Any]:
+    check_map_style(dataset)
+    options, train = dict(loader_options), as_flag(train, "train")
+    for name in options.keys() & _SAMPLER_OPTIONS:
+        raise TypeError(
+            f"a loader takes no {name}; pass sampler=DistributedShardSampler(dataset, {name}=...)"
+        )
+    shuffle = options.pop("shuffle", None)
+    if options.get("batch_sampler") is not None:
+        # DataLoader's own defaults pass, since frameworks rebuild a loader with them.
+        if batch_size not in (None, 1) or sampler is not None or shuffle or drop_last:
+            raise ValueError(
+                "batch_sampler sets the batches, so it cannot be combined with batch_size, "
+                "sampler, shuffle or drop_last; leave those out"
+            )
+        _check_sampler(getattr(options["batch_sampler"], "sampler", ()), dataset, group)
+    else:
+        batch_size = as_int(batch_size, "batch_size", minimum=1)
+        drop_last = train if drop_last is None else as_flag(drop_last, "drop_last")
+        if sampler is None:
+            sampler = DistributedShardSampler(
+                dataset,
+                shuffle=train if shuffle is None else shuffle,
+                tail=None if train else "uneven",
+                group=group,
+            )
+        elif shuffle:
+            raise ValueError("shuffle=True cannot be combined with sampler, which sets the order")
+        else:
+            _check_sampler(sampler, dataset, group)
+        if train and isinstance(sampler, Sized):
+            _check_has_batches(len(sampler), batch_size, drop_last)
+        options |= {"batch_size": batch_size, "sampler": sampler, "drop_last": drop_last}
+
+    if (options.get("num_workers") or options.get("pin_memory")) and (
+        device := _device_of(dataset)
+    ):
+        _refuse_forked_workers(options, device)
+        options["pin_memory"] = False  # Only host memory can be pinned.
+
+    collate = _collate_for(dataset, columns, dtype, options.get("collate_fn"))
+    if collate.columns is not None and type(dataset) is MindRecordDataset:
+        dataset = narrowed(dataset, collate.columns)
+    return options | {"dataset": dataset, "collate_fn": collate}
+
+
+def _check_sampler(sampler: Any, dataset: Sized, group: Group) -> None:
+    if not isinstance(sampler, Iterable):
+        raise TypeError(f"sampler must yield indices, not be {reprlib.repr(sampler)}")
+    if not isinstance(sampler, DistributedShardSampler):
+        if group is not None:
+            raise ValueError("group applies only to a DistributedShardSampler; leave it out")
+        return
+    ranks = sampler.rank, sampler.num_replicas
+    if group is not None and ranks != ranks_of_reader(None, None, group)[:2]:
+        raise ValueError("sampler does not split the samples among group; give the sampler group=")
+    sharding = sharding_of(sampler)
+    pads = sampler.tail == "pad" or sharding.options.num_padded > 0
+    # A schedule knows only how far its partition's indices reach.
+    needs_only_its_indices = isinstance(sampler.dataset, int) and sampler.clients is not None
+    if sharding.size != len(dataset) and not (
+        needs_only_its_indices and sharding.size < len(dataset) and not pads
+    ):
+        raise ValueError(
+            f"sampler was built for {sharding.size} samples, but dataset has {len(dataset)}; "
+            "build the sampler from this dataset"
+        )
+    if pads and not isinstance(dataset, PaddedDataset):
+        raise ValueError(
+            "sampler yields placeholders (tail='pad' or num_padded), which dataset cannot load; "
+            "pass PaddedDataset(dataset)"
+        )
+
+
+def _check_has_batches(num_samples: int, batch_size: int, drop_last: bool) -> None:
+    if num_samples == 0:
+        raise ValueError("this rank has no samples, so training would have no batches")
+    if drop_last and num_samples < batch_size:
+        raise ValueError(
+            f"this rank has {num_samples} samples, fewer than batch_size={batch_size}, so training "
+            "would have no batches; lower batch_size, or pass drop_last=False"
+        )
+
+
+def _device_of(dataset: Any) -> torch.device | None:
+    """Return the device of the dataset's arrays, if any is off the host."""
+    for part in datasets_within(dataset, lambda each: isinstance(each, ArrayDataset)):
+        if isinstance(part, ArrayDataset | TensorDataset):
+            data = part.data if isinstance(part, ArrayDataset) else part.tensors
+            for _, column in named_columns(data, "data"):
+                if isinstance(column, torch.Tensor) and not column.is_cpu:
+                    return column.device
+    return None
+
+
+def _refuse_forked_workers(options: dict[str, Any], device: torch.device) -> None:
+    context = options.get("multiprocessing_context") or multiprocessing
+    method = context if isinstance(context, str) else context.get_start_method(allow_none=True)
+    if (
+        options.get("num_workers")
+        and (method or multiprocessing.get_all_start_methods()[0]) == "fork"
+    ):
+        raise ValueError(
+            f"dataset has arrays on {device}, which the forked processes of "
+            f"num_workers={options['num_workers']} cannot read; leave num_workers out, and the "
+            "batches are gathered on that device"
+        )
+
+
+def _collate_for(dataset: Any, columns: Any, dtype: Any, collate_fn: Any) -> Collate:
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be a function, not {reprlib.repr(collate_fn)}")
+    if columns is not None:
+        columns = (
+            [columns]
+            if isinstance(columns, str) or not isinstance(columns, Iterable)
+            else list(columns)
+        )
+        if not columns:
+            raise ValueError("columns is empty; name at least one, or pass None for all")
+    if isinstance(dtype, Mapping):
+        dtype = {name: _as_dtype(value, f"dtype[{name!r}]") for name, value in dtype.items()}
+    elif dtype is not None and not (dtype := _as_dtype(dtype, "dtype")).is_floating_point:
+        raise ValueError(
+            f"dtype={dtype} is not a floating type; to cast a column to it, name the column: "
+            f"dtype={{'label': {dtype}}}"
+        )
+
+    padded = isinstance(dataset, PaddedDataset)
+    names_dtypes = isinstance(dtype, dict) and collate_fn is None
+    if (columns is not None or names_dtypes) and len(dataset):
+        sample = dataset[0][0] if padded else dataset[0]
+        if columns is not None:
+            check_names(columns, sample, "columns")
+            sample = dict.fromkeys(columns) if isinstance(sample, Mapping) else columns
+        if names_dtypes:
+            check_names(list(dtype), sample, "dtype")
+    return Collate(columns, dtype, collate_fn, padded)
+
+
+def _as_dtype(value: Any, name: str) -> torch.dtype:
+    dtype = getattr(torch, value, None) if isinstance(value, str) else value
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        dtype = getattr(torch, np.dtype(dtype).name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(
+            f"{name} must be a numeric type such as torch.float16, not {reprlib.repr(value)}"
+        )
+    return dtype

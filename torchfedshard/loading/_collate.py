@@ -1,0 +1,93 @@
+"""Turns a batch's samples into what the training loop gets."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfedshard.datasets._collated import as_collated, collated
+from torchfedshard.datasets._structure import is_text, parts_of, rebuilt, refilled
+
+_RAGGED_REMEDY = "pass a collate_fn that pads them, or leave that column out with columns=[...]"
+
+
+@dataclass(frozen=True)
+class Collate:
+    """Picks columns, collates, and casts. It is a class so that spawned workers can load it."""
+
+    columns: list[Any] | None
+    dtype: torch.dtype | dict[Any, torch.dtype] | None
+    collate_fn: Callable[[list[Any]], Any] | None
+    padded: bool
+    """Each sample comes as ``(sample, is_real)``."""
+
+    def __call__(self, samples: list[Any]) -> Any:
+        if self.columns is not None:
+            samples = [self._picked(sample) for sample in samples]
+        if self.collate_fn is None:
+            return self._cast(collated(samples, _RAGGED_REMEDY))
+        return self._cast(self.collate_fn(samples))
+
+    def finish(self, batch: Any) -> Any:
+        """Give a batch that was read whole the form that its samples would be collated to."""
+        return self._cast(as_collated(batch if self.columns is None else self._picked(batch)))
+
+    def _cast(self, batch: Any) -> Any:
+        if self.dtype is None:
+            return batch
+        if isinstance(self.dtype, torch.dtype):
+            return _cast(batch, self.dtype, floats_only=True)
+        if self.padded and isinstance(batch, list | tuple) and len(batch) == 2:
+            return rebuilt(batch, [_cast_named(batch[0], self.dtype), batch[1]])
+        return _cast_named(batch, self.dtype)
+
+    def _picked(self, sample: Any) -> Any:
+        assert self.columns is not None
+        if self.padded:
+            return pick(sample[0], self.columns), sample[1]
+        return pick(sample, self.columns)
+
+
+def pick(sample: Any, columns: list[Any]) -> Any:
+    if isinstance(sample, Mapping):
+        return {name: sample[name] for name in columns}
+    return tuple(sample[position] for position in columns)
+
+
+def check_names(names: Sequence[Any], sample: Any, argument: str) -> None:
+    """Raise unless each name is a key of a dict sample, or a position in a tuple sample."""
+    if not isinstance(sample, Mapping | tuple | list):
+        raise ValueError(
+            f"{argument} names {list(names)}, but a sample is one {type(sample).__name__}, not a "
+            "dict or tuple of columns"
+        )
+    present = list(sample if isinstance(sample, Mapping) else range(len(sample)))
+    for name in names:
+        if name not in present:
+            raise ValueError(f"{argument} has {name!r}, but the columns are {present}")
+
+
+def _cast_named(batch: Any, dtypes: dict[Any, torch.dtype]) -> Any:
+    check_names(list(dtypes), batch, "dtype")
+    items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
+    return refilled(
+        batch,
+        [
+            _cast(part, dtypes[name], floats_only=False) if name in dtypes else part
+            for name, part in items
+        ],
+    )
+
+
+def _cast(value: Any, dtype: torch.dtype, *, floats_only: bool) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in ("f" if floats_only else "biuf"):
+        value = torch.from_numpy(value.copy())
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype) if value.is_floating_point() or not floats_only else value
+    if (parts := parts_of(value)) is not None:
+        return refilled(value, [_cast(part, dtype, floats_only=floats_only) for part in parts])
+    if not floats_only and is_text(value):
+        raise TypeError(f"dtype asks for a column of strings as {dtype}; name only numbers")
+    return value
