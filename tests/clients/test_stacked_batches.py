@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 import torchfedshard as tfs
 
@@ -48,7 +48,7 @@ def test_each_client_gets_the_batches_of_its_sampler(kind, device):
             lengths[turn.client] = len(turn.sampler)
             for epoch in range(epochs):
                 turn.sampler.set_epoch(epoch)
-                for batch in DataLoader(dataset, size, sampler=turn.sampler):
+                for batch in tfs.ShardLoader(dataset, size, sampler=turn.sampler, drop_last=False):
                     columns = batch["x"].tolist(), batch["more"][0].tolist(), list(batch["more"][1])
                     expected.setdefault(turn.client, []).append(columns)
 

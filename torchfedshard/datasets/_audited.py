@@ -13,7 +13,7 @@ from torchfedshard._distributed.communicator import Communicator, describe_disag
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._local import local_data_within
 from torchfedshard.datasets._read_counts import ReadCounts
-from torchfedshard.datasets._readers import Reader, Rows, as_rows, reader_of, reads
+from torchfedshard.datasets._readers import Rows, WrapperReader, as_rows, reads
 
 
 @dataclass(frozen=True)
@@ -138,12 +138,8 @@ class AuditedDataset(Dataset[Any]):
 
 
 @reads(AuditedDataset)
-class AuditedReader(Reader):
+class AuditedReader(WrapperReader):
     """It offers no arrays, since a sample that is gathered ahead may never be read."""
-
-    def __init__(self, dataset: AuditedDataset) -> None:
-        super().__init__(dataset)
-        self.inner = reader_of(dataset.dataset)
 
     def samples(self, rows: Rows) -> list[Any]:
         samples = self.inner.samples(rows)
@@ -154,9 +150,6 @@ class AuditedReader(Reader):
         if (batch := self.inner.batch(rows)) is not None:
             self.dataset._count(rows)
         return batch
-
-    def draws(self) -> bool:
-        return self.inner.draws()
 
 
 def _reads_outside(expected: Any, counts: IntArray) -> int:

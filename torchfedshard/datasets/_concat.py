@@ -1,19 +1,27 @@
 """The reader of torch's ``ConcatDataset``."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset
 
-from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.arrays import IntArray, group_numbers
 from torchfedshard._core.grouping import group
 from torchfedshard.datasets._array_batches import as_arrays
 from torchfedshard.datasets._collated import as_collated
 from torchfedshard.datasets._gather import as_tensor, gatherer
-from torchfedshard.datasets._readers import Arrays, Reader, Rows, reader_of, reads, rows_within
+from torchfedshard.datasets._readers import (
+    Arrays,
+    Blocks,
+    Reader,
+    Rows,
+    reader_of,
+    reads,
+    rows_within,
+)
 from torchfedshard.datasets._structure import is_text, map_columns, named_columns
 
 
@@ -53,6 +61,27 @@ class ConcatReader(Reader):
 
     def draws(self) -> bool:
         return self._draws
+
+    def blocks(self) -> Blocks | None:
+        found = [part.blocks() for part in self.parts]
+        if not (known := [each for each in found if each is not None]):
+            return None
+        # A part that has no blocks is cut into some of the others' size, to be mixed with them.
+        usual = max(1, max(int(each.sizes.max(initial=0)) for each in known))
+        parts = [
+            each or Blocks(np.diff(np.append(np.arange(0, size, usual), size)))
+            for each, size in zip(found, np.diff(self._starts).tolist(), strict=True)
+        ]
+        sizes = np.concatenate([each.sizes for each in parts])
+        identity = " ".join(each.identity for each in known)
+        if all(each.block_of is None for each in known):
+            return Blocks(sizes, None, identity)
+        firsts = accumulate((len(each.sizes) for each in parts), initial=0)
+        block_of = [
+            first + (group_numbers(each.sizes) if each.block_of is None else each.block_of)
+            for each, first in zip(parts, firsts, strict=False)
+        ]
+        return Blocks(sizes, np.concatenate(block_of), identity)
 
     def split(self, rows: Rows) -> tuple[list[tuple[Reader, IntArray]], IntArray]:
         """Return each part that has some of ``rows`` with those, and each row's place among all."""

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard.datasets._gather import as_tensor
-from torchfedshard.datasets._readers import Reader, Rows, as_rows, reader_of, reads
+from torchfedshard.datasets._readers import Rows, WrapperReader, as_rows, reads
 from torchfedshard.datasets._structure import rebuilt
 
 
@@ -63,11 +63,7 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
 
 
 @reads(PaddedDataset)
-class PaddedReader(Reader):
-    def __init__(self, dataset: PaddedDataset) -> None:
-        super().__init__(dataset)
-        self.inner = reader_of(dataset.dataset)
-
+class PaddedReader(WrapperReader):
     def samples(self, rows: Rows) -> list[Any]:
         if (plain := self._plain(rows)) is None:
             return super().samples(rows)
@@ -77,9 +73,6 @@ class PaddedReader(Reader):
         if (plain := self._plain(rows)) is None or (batch := self.inner.batch(plain[0])) is None:
             return None
         return batch, plain[1]
-
-    def draws(self) -> bool:
-        return self.inner.draws()
 
     def _plain(self, indices: Rows) -> tuple[IntArray, Array] | None:
         """Return the wrapped dataset's rows and which are real, if it has a row for each index."""

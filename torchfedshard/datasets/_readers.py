@@ -26,6 +26,23 @@ class Arrays(NamedTuple):
     on_host: bool
 
 
+class Blocks(NamedTuple):
+    """The units in which storage that is slow to seek is read."""
+
+    sizes: IntArray
+    """How many samples each block has."""
+    block_of: IntArray | None = None
+    """The block of each index. Without it, the blocks follow one another."""
+    identity: str = ""
+    """Names the files. It is equal wherever the same files are seen."""
+
+    def of(self, indices: IntArray) -> IntArray:
+        """Return the block that each index lies in."""
+        if self.block_of is None:
+            return self.sizes.cumsum().searchsorted(indices, "right")
+        return self.block_of[indices]
+
+
 class Reader:
     """Reads any dataset, sample by sample. A subclass knows a quicker way for one class of them.
 
@@ -54,6 +71,28 @@ class Reader:
     def draws(self) -> bool:
         """Whether reading may run code that draws random numbers."""
         return reading_class(self.dataset) not in _PLAIN
+
+    def blocks(self) -> Blocks | None:
+        """Return the blocks that a shuffle should keep together, if there are any."""
+        return None
+
+    def ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Pass on a loader's batches of indices, in its own process. It may look at later ones."""
+        return batches
+
+
+class WrapperReader(Reader):
+    """Reads a dataset that holds another as its ``dataset``."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        self.inner = reader_of(dataset.dataset)
+
+    def draws(self) -> bool:
+        return self.inner.draws()
+
+    def blocks(self) -> Blocks | None:
+        return self.inner.blocks()
 
 
 _PLAIN = frozenset([list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset])

@@ -2,20 +2,30 @@
 
 from typing import Any
 
+import numpy as np
 from torch.utils.data import Subset
 
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.datasets._readers import Arrays, Reader, Rows, as_list, as_rows, reader_of, reads
+from torchfedshard.datasets._readers import (
+    Arrays,
+    Blocks,
+    Reader,
+    Rows,
+    WrapperReader,
+    as_list,
+    as_rows,
+    reads,
+    rows_within,
+)
 
 _CONVERTING_GAIN = 8
 """Converting a whole list of indices costs about as much as looking up this part of it."""
 
 
 @reads(Subset)
-class SubsetReader(Reader):
+class SubsetReader(WrapperReader):
     def __init__(self, dataset: Subset[Any]) -> None:
         super().__init__(dataset)
-        self.inner = reader_of(dataset.dataset)
         self._table: IntArray | None = None
         self._num_asked = 0
 
@@ -31,8 +41,11 @@ class SubsetReader(Reader):
             return None
         return arrays._replace(take=lambda rows, sizes: arrays.take(self.inner_rows(rows), sizes))
 
-    def draws(self) -> bool:
-        return self.inner.draws()
+    def blocks(self) -> Blocks | None:
+        if (inner := self.inner.blocks()) is None:
+            return None
+        block_of = inner.of(rows_within(self.dataset.indices, len(self.dataset.dataset)))
+        return Blocks(np.bincount(block_of, minlength=len(inner.sizes)), block_of, inner.identity)
 
     def inner_rows(self, rows: Rows) -> IntArray:
         """Return where these samples are in the wrapped dataset."""

@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX
-from torchfedshard.datasets._readers import Reader, Rows, reader_of, reads
+from torchfedshard.datasets._readers import Rows, WrapperReader, reads
 from torchfedshard.datasets._structure import refilled
 
 
@@ -91,12 +91,11 @@ def transformed_key(dataset: TransformedDataset, sample: Any) -> Any:
 
 
 @reads(TransformedDataset)
-class TransformedReader(Reader):
-    def __init__(self, dataset: TransformedDataset) -> None:
-        super().__init__(dataset)
-        self.inner = reader_of(dataset.dataset)
-
+class TransformedReader(WrapperReader):
     def samples(self, rows: Rows) -> list[Any]:
         if self.inner.draws():  # Its draws and the transform's take turns, as in a stock loader.
             return super().samples(rows)
         return [self.dataset._transformed(sample) for sample in self.inner.samples(rows)]
+
+    def draws(self) -> bool:
+        return True
