@@ -216,7 +216,8 @@ def test_ranks_add_up_their_reads(two_ranks, dataset, rank):
     assert found["alone"] == [10 + rank, 11 - rank, 0, 0]
     assert found["tail"] == [20, 0, 1, 0]
     assert found["first client"] == [0, 11, 10, 10]
-    assert found["bad on one rank"].startswith("on rank 1: expected has the index 21")
+    assert found["bad on one rank"].startswith("on rank 1: ")
+    assert ("expected has the index 21" in found["bad on one rank"]) == (rank == 1)
 
 
 def test_spawned_workers_count_and_see_a_reset(two_ranks):

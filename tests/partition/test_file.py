@@ -220,10 +220,10 @@ def test_killed_saves_leave_no_growing_litter_and_live_ones_are_left_alone(saved
         for name in ("shards", "other"):
             with start_stalled_save(tmp_path / name) as doomed:
                 doomed.kill()
-            assert len(list(tmp_path.glob(".*"))) == 2
+            assert len(list(tmp_path.glob(".*.tmp"))) == 2
         assert Partition.load(saved) == SHARDS
         SHARDS.save(saved)
-        assert len(list(tmp_path.glob(".*"))) == 1
+        assert len(list(tmp_path.glob(".*.tmp"))) == 1
     assert slow.returncode == 0
     assert sorted(os.listdir(tmp_path)) == ["shards", "slow"]
 

@@ -10,7 +10,10 @@ from torchfedshard.silo._encoding.codec import decode, encode
 
 
 def encoded(sample):
-    return np.frombuffer(b"".join(map(bytes, encode(sample))), np.uint8)
+    size, pieces = encode(sample)
+    data = np.frombuffer(b"".join(map(bytes, pieces)), np.uint8)
+    assert len(data) == size
+    return data
 
 
 def test_values_of_many_pieces(specimens):

@@ -1,6 +1,8 @@
 """Without a process group, nothing moves, and all else works."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -67,6 +69,11 @@ def test_a_launched_job_without_a_process_group_is_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="init_process_group"):
         tfs.exchange_samples(WORDS, [0] * 4)
+
+
+def test_the_package_imports_without_fcntl():
+    code = "import sys; sys.modules['fcntl'] = None; from torchfedshard import *"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_result_has_no_constructor():

@@ -2,67 +2,79 @@
 
 import re
 import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from torchfedshard.silo import open_store
 
 for module in ("torchvision", "datasets"):
     pytest.importorskip(module)
 
-
-@pytest.fixture
-def run_checks(torchrun, jobs, tmp_path):
-    """Runs the modules' checks. All must pass, but the (check, rank) pairs that are ``killed``."""
-
-    def run(num_ranks, *modules, backend="gloo", killed=()):
-        arguments = jobs / "silo_job.py", backend, tmp_path, *modules
-        job = torchrun(num_ranks, *arguments, check=not killed, preload=["datasets"])
-        source = "".join((jobs / f"{module}.py").read_text() for module in modules)
-        checks = re.findall(r"^def (check_\w+)", source, re.MULTILINE)
-        assert checks
-        failed = [
-            (check, rank)
-            for check in checks
-            for rank in range(num_ranks)
-            if not (tmp_path / f"{check}.{rank}.passed").exists()
-        ]
-        assert failed == list(killed), job.stderr
-
-    return run
+JOBS = Path(__file__).parent / "jobs"
+MODULES = {
+    ("gloo", 1): "alone",
+    ("gloo", 2): "results reading privacy markers arrivals pool reshuffling reshuffling_faults",
+    ("gloo", 3): "results privacy identity pool reshuffling groups faults",
+    ("gloo", 4): "results wrappers reshuffling",
+    ("nccl", 1): "alone",
+    ("nccl", 2): "results",
+}
+KILLS_RANK_1 = "faults.check_a_rank_killed_in_mid_transfer"
 
 
-def test_results_and_reading_on_two_ranks(run_checks):
-    run_checks(2, "results", "reading", "privacy", "pool", "reshuffling", "reshuffling_faults")
+def cases():
+    for (backend, ranks), modules in MODULES.items():
+        marks = [pytest.mark.cuda(ranks)] if backend == "nccl" else []
+        for module in modules.split():
+            for name in re.findall(r"^def (check_\w+)", (JOBS / f"{module}.py").read_text(), re.M):
+                check = f"{module}.{name}"
+                yield pytest.param(
+                    (backend, ranks), check, id=f"{check}-{backend}{ranks}", marks=marks
+                )
 
 
-def test_results_and_faults_on_three_ranks(run_checks, tmp_path):
-    modules = "results", "privacy", "identity", "pool", "reshuffling", "faults"
-    run_checks(3, *modules, killed=[("check_a_rank_killed_in_mid_transfer", 1)])
+@pytest.fixture(scope="module")
+def outcome_of(request, torchrun, tmp_path_factory):
+    """The selected checks share a launch. If one fails, the next test launches the rest."""
+    selected = [
+        item.callspec.params
+        for item in request.session.items
+        if getattr(item, "function", None) is test_on_ranks
+    ]
+    outcomes = {}
 
-    killed = tmp_path / "check_a_rank_killed_in_mid_transfer/1"
-    assert list(killed.glob("incomplete-*/records-0.bin"))
-    with pytest.raises(FileNotFoundError, match="no finished exchange"):
-        open_store(killed, range(30))
-    assert open_store(killed / "earlier", range(30))[29] == bytes([29]) * 2000
+    def outcome_of(job, check):
+        if (job, check) not in outcomes:
+            (backend, ranks), folder = job, tmp_path_factory.mktemp("ranks")
+            checks = [case["check"] for case in selected if case["job"] == job]
+            checks = checks[checks.index(check) :]
+            arguments = JOBS / "silo_job.py", backend, folder, *checks
+            log = torchrun(ranks, *arguments, check=False, preload=["datasets"]).stderr
+            for each in checks:
+                failed = [r for r in range(ranks) if not (folder / f"{each}.{r}.passed").exists()]
+                errors = [path.read_text() for path in sorted(folder.glob(f"{each}.*.failed"))]
+                outcomes[job, each] = failed, "\n".join(errors) or log, folder / each
+                if failed:
+                    break
+        return outcomes[job, check]
+
+    return outcome_of
 
 
-def test_results_on_four_ranks(run_checks):
-    run_checks(4, "results", "reshuffling")
-
-
-@pytest.mark.parametrize("backend", ["gloo", "nccl"])
-def test_a_group_of_one_rank(run_checks, backend):
-    if backend == "nccl" and not torch.cuda.is_available():
-        pytest.skip("NCCL needs a GPU")
-    run_checks(1, "alone", backend=backend)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each of two ranks")
-def test_results_over_nccl(run_checks):
-    run_checks(2, "results", backend="nccl")
+@pytest.mark.parametrize(("job", "check"), list(cases()))
+@pytest.mark.usefixtures("torchrun")
+def test_on_ranks(outcome_of, job, check):
+    failed, log, folder = outcome_of(job, check)
+    if failed != ([1] if check == KILLS_RANK_1 else []):
+        pytest.fail(f"ranks {failed} did not pass:\n{log}", pytrace=False)
+    if check == KILLS_RANK_1:
+        assert list(folder.glob("1/.torchfedshard-*/records-0.bin"))
+        with pytest.raises(FileNotFoundError, match="no finished exchange"):
+            open_store(folder / "1", range(30))
+        own = [bytes([index]) * 2000 for index in range(30)]
+        assert list(open_store(folder / "1/earlier", own)) == own
 
 
 def test_two_nodes_each_with_its_own_folder(torchrun, jobs, tmp_path):

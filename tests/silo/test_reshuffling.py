@@ -1,6 +1,7 @@
 """Two silos of two ranks, started as separate nodes, that are killed and restarted."""
 
 import json
+import re
 import shutil
 import socket
 
@@ -45,7 +46,8 @@ def test_a_run_that_is_killed_twice_gives_the_batches_of_an_unbroken_one(torchru
         assert all(node.returncode != 0 and "SIGABRT" not in node.stderr for node in nodes)
         for rank in range(3):
             report = json.loads((tmp_path / f"error-{rank}.json").read_text())
-            assert "ReshuffledDataset lost contact" in report["error"]
+            assert report["error"].count("lost contact") == 1
+            assert re.match("ReshuffledDataset lost contact with [^,]*rank 3,", report["error"])
             assert report["seconds"] < 60
             (tmp_path / f"error-{rank}.json").unlink()
         # Only the killed rank leaves its arrivals. The first restart finds them intact.

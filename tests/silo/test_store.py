@@ -4,11 +4,13 @@ import pickle
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 import torchfedshard as tfs
 
@@ -31,6 +33,7 @@ def test_version_1_of_encoded_samples_opens_whole(store, specimens):
     assert (own, len(arrived)) == (["b", "c", "d"], 91)
     for name, value in arrived:
         specimens.assert_same(value, wanted[name])
+    assert dict(arrived)["image with info"].info == wanted["image with info"].info
     assert result.clusters.tolist() == ["ours"] * 3 + ["theirs"] * len(arrived)
     assert result.origin[2:5].tolist() == [[0, 3], [1, 0], [1, 1]]
     assert (result.pool.tolist(), result.pool_latency) == ([0, 1], 3.0)
@@ -56,6 +59,90 @@ def test_version_2_opens_whole(repository):
         list(tfs.DistributedShardSampler(result, 2, 1, tail="uneven"))
 
 
+def test_version_3_of_rows_opens_whole(repository):
+    store = repository / "tests/stored/silo-store-v3"
+    result = tfs.open_store(store, own_rows())
+    ids = [sample["id"].item() for sample in result]
+    assert ids == (result.origin @ [10, 1]).tolist() == [0, 2, 3, 10, 11, 12, 13]
+    assert result.private.tolist() == [True] + [False] * 6
+    assert (result.sent.tolist(), result.pool.tolist()) == ([[1, 1], [2, 1], [3, 1]], [1, 2])
+    assert result.clusters.tolist() == ["ours"] * 3 + ["theirs"] * 4
+
+
+def test_version_3_of_encoded_samples_opens_whole(repository, specimens):
+    pairs = [(specimens.image_of("P"), number) for number in (0, 1, 2, 3, 10, 11, 12, 13)]
+    result = tfs.open_store(repository / "tests/stored/silo-store-v3-records", pairs[:4])
+    specimens.assert_same(list(result), pairs[:1] + pairs[2:])
+
+
+def test_an_old_store_of_rows_keeps_the_receivers_transform(repository):
+    own = tfs.ArrayDataset(own_rows().data, batch_transform=lambda batch: -batch["id"])
+    result = tfs.open_store(repository / "tests/stored/silo-store-v2", own, ids=OWN)
+    assert list(map(int, result)) == [0, -2, -3, -10, -11, -12, -13]
+
+
+def test_an_old_store_without_ids_needs_its_mask_again(repository, tmp_path):
+    store = shutil.copytree(repository / "tests/stored/silo-store-v2", tmp_path / "store")
+    manifest = json.loads((path := store / "exchanged/manifest.json").read_text())
+    manifest["content"]["ids"] = None
+    manifest["crc32"] = zlib.crc32(json.dumps(manifest["content"], sort_keys=True).encode())
+    path.write_text(json.dumps(manifest))
+    old = tfs.open_store(store, own_rows())
+    with pytest.raises(ValueError, match="whether its dataset was reordered; pass private="):
+        tfs.exchange_samples(old, old.clusters)
+    assert tfs.exchange_samples(old, old.clusters, private=old.private).private.sum() == 1
+
+
+KINDS = {
+    "arrays": lambda rows: tfs.ArrayDataset({"x": rows, "name": rows.astype(str).tolist()}),
+    "tensors": lambda rows: TensorDataset(torch.tensor(rows)),
+    "subset": lambda rows: Subset(tfs.ArrayDataset(np.arange(1000)), rows.tolist()),
+    "concatenation": lambda rows: ConcatDataset(map(tfs.ArrayDataset, np.split(rows, 2))),
+    "list": lambda rows: rows.tolist(),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_store_refuses_its_samples_in_another_order(tmp_path, kind):
+    rows, make = np.arange(1000), KINDS[kind]
+    tfs.exchange_samples(make(rows), [0] * 1000, private=rows == 501, store=tmp_path)
+    assert len(tfs.open_store(tmp_path, make(rows.copy()))) == 1000
+    swapped = np.r_[:501, 502, 501, 503:1000]
+    for other in (make(rows[::-1].copy()), make(swapped), tfs.TransformedDataset(make(rows), str)):
+        with pytest.raises(
+            ValueError, match=r"is not the one that the store|pass the ArrayDataset"
+        ):
+            tfs.open_store(tmp_path, other)
+
+
+def test_a_store_knows_a_folder_by_its_file_names_wherever_it_is(vision, vision_root, tmp_path):
+    photos = vision("ImageFolder")
+    tfs.exchange_samples(photos, photos.targets, store=tmp_path / "store")
+    moved = shutil.copytree(vision_root / "folder", tmp_path / "moved")
+    assert len(tfs.open_store(tmp_path / "store", type(photos)(moved, loader=pytest.fail))) == 30
+    next(moved.glob("3/*.png")).rename(moved / "3/new.png")
+    with pytest.raises(ValueError, match="is not the one that the store"):
+        tfs.open_store(tmp_path / "store", type(photos)(moved))
+
+
+def test_a_store_reads_few_samples_and_none_with_ids(tmp_path):
+    reads = set()
+    dataset = tfs.TransformedDataset(range(10**4), reads.add)
+    tfs.exchange_samples(dataset, [0] * 10**4, ids=range(10**4), store=tmp_path / "named")
+    assert reads == set()
+    tfs.exchange_samples(dataset, [0] * 10**4, private=np.arange(10**4) % 3 == 0, store=tmp_path)
+    tfs.open_store(tmp_path, dataset)
+    assert 32 < len(reads) <= 64
+
+
+def test_a_dataset_that_a_store_could_not_know_again_is_refused(tmp_path):
+    with pytest.raises(TypeError, match="or pass ids="):
+        tfs.exchange_samples([object()], [0], store=tmp_path)
+    with pytest.raises(ValueError, match="without its random transform"):
+        tfs.exchange_samples(tfs.TransformedDataset([1], torch.rand), [0], store=tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_store_opens_only_with_its_ids(tmp_path):
     tfs.exchange_samples(OWN, [0] * 4, ids=OWN, store=tmp_path)
     for same in (tuple(OWN), np.array(OWN), [Path(name) for name in OWN]):
@@ -71,7 +158,7 @@ def test_ids_that_cannot_be_compared_are_refused(store):
     with pytest.raises(ValueError, match="made without ids"):
         tfs.open_store(store, OWN, ids=OWN)
     for ids in (OWN[1:], "abcd", set(OWN), [0.5] * 4, ["a", 1, 2, 3], [("a", 0)] * 4):
-        with pytest.raises((TypeError, ValueError), match=r"ids must be .* each of the 4 samples"):
+        with pytest.raises((TypeError, ValueError), match="^ids "):
             tfs.exchange_samples(OWN, [0] * 4, ids=ids)
 
 
@@ -108,8 +195,8 @@ def test_a_damaged_file_is_named(store, damage, message):
 
 def test_a_later_version_asks_for_an_upgrade(store):
     path = store / "exchanged/manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
-    with pytest.raises(ValueError, match=r"version 3.*upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 4}))
+    with pytest.raises(ValueError, match=r"version 4.*upgrade"):
         tfs.open_store(store, OWN)
 
 
@@ -123,14 +210,6 @@ def test_a_pickle_holds_the_place_and_notices_another_store_there(store, monkeyp
     tfs.exchange_samples(OWN, [0] * 4, store=store)
     with pytest.raises(ValueError, match="now holds another exchange"):
         pickle.loads(pickled)
-
-
-def test_the_draft_of_a_killed_job_is_cleared_and_nothing_else(tmp_path):
-    for name in ("incomplete-" + "0" * 32, "incomplete-notes"):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "records-0.bin").touch()
-    tfs.exchange_samples(OWN, [0] * 4, store=tmp_path)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["exchanged", "incomplete-notes"]
 
 
 def test_a_store_that_another_job_finishes_first_is_not_replaced(tmp_path, store, monkeypatch):

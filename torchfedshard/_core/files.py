@@ -1,15 +1,16 @@
-"""Paths that users pass, and writes that happen whole or not at all."""
+"""Paths that users pass, who may read them, and writes that happen whole or not at all."""
 
 import errno
 import os
 import reprlib
 import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
-from torchfedshard._core.temporary import temporary_file_in
+from torchfedshard._core.temporary import Temporary, remove
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -30,6 +31,30 @@ def size_of_file(path: Path) -> int:
     if not path.is_file():
         raise ValueError(f"{path} is {'a folder' if path.is_dir() else 'a stream'}, not a file")
     return size
+
+
+def make_private_folder(path: Path) -> None:
+    """Create what is missing of ``path``, for samples: see ``keep_private``."""
+    for folder in reversed([path, *path.parents]):
+        if not folder.is_dir():
+            folder.mkdir(0o700, exist_ok=True)
+            keep_private(folder)
+
+
+def keep_private(folder: Path) -> None:
+    """Leave ``folder`` and its content to their owner, and to a group that shares the one above.
+
+    A group shares a folder that is setgid, or that it may write to while others may not.
+    """
+    above = folder.parent.stat()
+    setgid = above.st_mode & stat.S_ISGID
+    is_shared = setgid or above.st_mode & (stat.S_IWGRP | stat.S_IWOTH) == stat.S_IWGRP
+    mode = stat.S_IRWXU | setgid | (above.st_mode & stat.S_IRWXG if is_shared else 0)
+    for path in [*folder.rglob("*"), folder]:
+        with suppress(OSError):  # The file system has no modes, or the owner is not in the group.
+            if is_shared:
+                os.chown(path, -1, above.st_gid)
+            path.chmod(mode if path.is_dir() else mode & 0o660)
 
 
 class Draft:
@@ -86,24 +111,18 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
                 yield stream
             return
         with (
-            temporary_file_in(target.parent) as draft,
-            Draft(draft, target),
-            draft.open("wb") as file,
+            closing(Temporary.within(target.parent)) as temporary,
+            Draft(temporary.path, target) as draft,
+            draft.open("xb") as file,
         ):
             with suppress(OSError):  # There is no old file, or the file system has no modes.
                 shutil.copymode(target, draft)
             yield file
     except OSError as error:
-        if error.errno is None or (error.filename and Path(error.filename).parent != target.parent):
+        place = Path(error.filename or target)
+        if error.errno is None or target.parent not in (place, place.parent):
             raise  # It is not about this write.
         raise OSError(error.errno, error.strerror, str(path)) from None
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def _name_path(error: OSError, path: Path) -> None:

@@ -1,8 +1,11 @@
 """Collectives in which the ranks go on together or fail together."""
 
 import json
+import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,9 @@ from torchfedshard._distributed.ranks import (
 
 _ERROR_TYPES = (TypeError, ValueError, OSError, MemoryError, RuntimeError)
 _SHORT_TEXT = 504
+_CONNECTING_SECONDS = 120
+_OWN_GROUPS: dict[str, Any] = {}
+"""The only references to them. A forked worker that collected one would wait for its threads."""
 
 
 class LostContactError(RuntimeError):
@@ -32,7 +38,7 @@ class Communicator:
         """``caller`` is the public call that errors name."""
         self._group, self._caller = as_process_group(group), caller
         self.rank, self.global_rank, self.size = 0, 0, 1
-        self._is_grouped = has_process_group()
+        self._is_grouped, self._takes_cpu = has_process_group(), True
         if self._is_grouped:
             self.rank, self.global_rank = dist.get_rank(self._group), dist.get_rank()
             self.size = dist.get_world_size(self._group)
@@ -70,10 +76,9 @@ class Communicator:
         received = target if device.type == "cpu" else torch.empty_like(target, device=device)
         source = torch.from_numpy(outbox).to(device)
         with self._explaining_lost_contact():
-            work: Any = dist.all_to_all_single(
-                received, source, in_sizes, out_sizes, group=self._group, async_op=True
-            )
-            yield
+            work = self._start_all_to_all(received, source, in_sizes, out_sizes)
+        yield
+        with self._explaining_lost_contact():
             work.wait()
         if received is not target:
             target.copy_(received)
@@ -95,24 +100,41 @@ class Communicator:
             self.raise_together(None)
 
     def raise_together(self, error: Exception | None) -> None:
-        """Raise if any rank passes an error: the same type on all, so that all handle it alike."""
-        flags = self.swap_rows(np.full(self.size, error is not None, np.int64))
-        failed = np.flatnonzero(flags).tolist()
+        """Raise if any rank passes an error: the same type on all, so that all handle it alike.
+
+        Only the type and the errno travel. The text may quote a file, a label or a sample.
+        """
+        codes = self.swap_rows(np.full(self.size, _code_of(error), np.int64))
+        failed = np.flatnonzero(codes).tolist()
         if not failed:
             return
-        reports = self.gather(None if error is None else _report(error))
-        kind, errno, message = reports[failed[0]]
-        if any(report != reports[0] for report in reports):
-            message = f"on rank {failed[0]}: {message}"
-            if len(failed) > 1:
-                message += f" (ranks {failed} failed)"
-        raise (OSError(errno, message) if errno else _ERROR_TYPES[kind](message)) from error
+        code = int(codes[failed[0]])
+        kind = OSError if code < 0 else _ERROR_TYPES[code - 1]
+        if error is None:
+            cause = os.strerror(-code) if code < 0 else kind.__name__
+            message = f"on rank {failed[0]}: {cause} in {self._caller}; only that rank has the text"
+        else:
+            message = _text_of(error)
+            if len(failed) < self.size:
+                message = f"on rank {self.rank}: {message}"
+        if 1 < len(failed) < self.size:
+            message += f" (ranks {failed} failed)"
+        raise (OSError(-code, message) if code < 0 else kind(message)) from error
+
+    def _process_group(self) -> Any:
+        return self._group or dist.group.WORLD
+
+    def _start_all_to_all(self, *arguments: Any) -> Any:
+        return dist.all_to_all_single(*arguments, group=self._group, async_op=True)  # type: ignore[misc]
+
+    def _all_gather(self, parts: list[torch.Tensor], source: torch.Tensor) -> None:
+        dist.all_gather(parts, source, group=self._group)
 
     def _gather_bytes(self, mine: bytes) -> list[bytes]:
         source = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device())
         parts = [torch.empty_like(source, device=source.device) for _ in range(self.size)]
         with self._explaining_lost_contact():
-            dist.all_gather(parts, source, group=self._group)
+            self._all_gather(parts, source)
         return [part.cpu().numpy().tobytes() for part in parts]
 
     def _device(self) -> torch.device:
@@ -126,19 +148,81 @@ class Communicator:
         try:
             yield
         except RuntimeError as error:
+            lost = [f"rank {rank}" for rank in range(self.size) if self._is_cut_off(rank)]
             raise LostContactError(
-                f"{self._caller} lost contact with a rank that has died, has timed out or never "
-                f"made the call; the dataset is as it was: {error}"
+                f"{self._caller} lost contact with {' and '.join(lost) or 'a rank'}, after a rank "
+                f"died, timed out or never made the call; the dataset is as it was: {error}"
             ) from error
 
+    def _is_cut_off(self, rank: int) -> bool:
+        """gloo's errors name an address at best, but it refuses a closed connection at once."""
+        try:
+            if self._takes_cpu and rank != self.rank:
+                self._process_group().recv([torch.empty(1, device="cpu")], rank, 0)
+        except RuntimeError:
+            return True
+        return False
 
-def _report(error: Exception) -> list[Any]:
-    if isinstance(error, OSError) and error.errno:
-        return [None, error.errno, str(error).removeprefix(f"[Errno {error.errno}] ")]
-    for kind, error_type in enumerate(_ERROR_TYPES):
-        if isinstance(error, error_type):
-            return [kind, None, str(error)]
-    return [_ERROR_TYPES.index(RuntimeError), None, repr(error)]
+
+class SideCommunicator(Communicator):
+    """The same ranks on a gloo group of their own, which never meets the job's collectives.
+
+    It is no ``new_group``: ranks name those by counting, so the job's other ranks must call too.
+    """
+
+    def __init__(self, main: Communicator, timeout: float) -> None:
+        """A collective. ``timeout`` is in seconds."""
+        super().__init__(main._group, main._caller)
+        self._group, self._takes_cpu = None, True
+        self._name = main.gather(f"torchfedshard-{secrets.token_hex(16)}")[0]
+        try:
+            with main.together():
+                if self._is_grouped:
+                    self._connect(main._process_group().get_group_store(), timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End the group's threads and connections."""
+        _OWN_GROUPS.pop(self._name, None)
+
+    def _connect(self, store: Any, timeout: float) -> None:
+        store = dist.PrefixStore(self._name, store)  # type: ignore[attr-defined]
+        limit = timedelta(seconds=min(timeout, _CONNECTING_SECONDS))  # All ranks are here by now.
+        try:
+            _OWN_GROUPS[self._name] = dist.ProcessGroupGloo(store, self.rank, self.size, limit)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{self._caller} cannot connect the ranks over gloo; on each node, set "
+                f"GLOO_SOCKET_IFNAME to the network interface that reaches the others: {error}"
+            ) from error
+        self._process_group().set_timeout(timedelta(seconds=timeout))
+
+    def _process_group(self) -> Any:
+        return _OWN_GROUPS[self._name]
+
+    def _start_all_to_all(self, *arguments: Any) -> Any:
+        return self._process_group().alltoall_base(*arguments)
+
+    def _all_gather(self, parts: list[torch.Tensor], source: torch.Tensor) -> None:
+        self._process_group().allgather([parts], [source]).wait()
+
+
+def _code_of(error: Exception | None) -> int:
+    """Return 0 for no error, an errno negated, or else the type's number from 1."""
+    if error is None:
+        return 0
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
+        return -error.errno
+    kind = next((each for each in _ERROR_TYPES if isinstance(error, each)), RuntimeError)
+    return 1 + _ERROR_TYPES.index(kind)
+
+
+def _text_of(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return str(error).removeprefix(f"[Errno {error.errno}] ")
+    return str(error) if isinstance(error, _ERROR_TYPES) else repr(error)
 
 
 def describe_disagreement(settings_by_rank: list[dict[str, Any]]) -> str | None:

@@ -8,8 +8,9 @@ import numpy as np
 
 from torchfedshard._core.arrays import MAX_INDEX, IntArray
 from torchfedshard._core.labels import as_labels
-from torchfedshard._core.wrappers import datasets_within
+from torchfedshard._core.wrappers import datasets_within, used_by
 from torchfedshard._distributed.ranks import Ranks
+from torchfedshard.datasets._readers import reader_of
 
 
 class LocalData(NamedTuple):
@@ -33,10 +34,24 @@ def local_data(dataset: Any) -> LocalData | None:
     return None
 
 
+def silo_datasets_within(dataset: Any) -> list[Any]:
+    """Return each silo's dataset that ``dataset`` is, holds, or reaches when it is read."""
+    if len(local_data.registry) == 1:  # No class of them has been imported.
+        return []
+    within = list(datasets_within(dataset, stop=_is_local))
+    if reader_of(dataset).draws():  # Reading runs the user's code.
+        within = used_by(within, stop=_is_local)
+    return [each for each in within if _is_local(each)]
+
+
 def local_data_within(dataset: Any) -> list[tuple[int, LocalData]]:
     """Return the length and the description of each silo's dataset, however it is wrapped."""
-    within = datasets_within(dataset, stop=lambda each: local_data(each) is not None)
-    return [(len(each), data) for each in within if (data := local_data(each)) is not None]
+    silos = silo_datasets_within(dataset)
+    return [(len(each), data) for each in silos if (data := local_data(each)) is not None]
+
+
+def _is_local(value: Any) -> bool:
+    return local_data.dispatch(type(value)) is not local_data.dispatch(object)
 
 
 def implied_local_sizes(found: list[tuple[int, LocalData]], num_samples: int) -> IntArray:

@@ -1,6 +1,5 @@
 """How often each sample was read, by a process and its workers together."""
 
-import fcntl
 import mmap
 import os
 import tempfile
@@ -8,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.reduction import DupFd, ForkingPickler
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -87,17 +86,21 @@ class ReadCounts:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Two workers may read one sample at once. The system frees a killed worker's lock."""
+        """Two workers may read one sample at once. The system frees a killed worker's lock.
+
+        The locks of ``filelock`` belong to an open file, which all workers share here.
+        """
         with _THREAD_LOCKS.setdefault(os.getpid(), threading.Lock()):
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+            os.lockf(self._descriptor, os.F_LOCK, 0)
             try:
                 yield
             finally:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+                os.lockf(self._descriptor, os.F_ULOCK, 0)
 
 
 def _send(counts: ReadCounts) -> tuple[Any, ...]:
-    return _receive, (counts.size, DupFd(counts._descriptor), counts._creator, counts._row())
+    descriptor = reduction.DupFd(counts._descriptor)
+    return _receive, (counts.size, descriptor, counts._creator, counts._row())
 
 
 def _receive(size: int, descriptor: Any, creator: int, row: int) -> ReadCounts:
@@ -106,4 +109,4 @@ def _receive(size: int, descriptor: Any, creator: int, row: int) -> ReadCounts:
     return counts
 
 
-ForkingPickler.register(ReadCounts, _send)
+reduction.ForkingPickler.register(ReadCounts, _send)

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from torchfedshard._core.files import Draft, remove
+from torchfedshard._core.files import Draft, keep_private, make_private_folder
+from torchfedshard._core.temporary import remove
 from torchfedshard._formats.memory_map import map_file
 from torchfedshard.preprocessing._conversion import ChunkedArray
 
@@ -55,18 +56,20 @@ def build_entry(
         contents: What they hold, in that order.
     """
     folder, identity = _locate(cache_dir, VERSION, settings)
-    cache_dir.mkdir(parents=True, exist_ok=True)
+    make_private_folder(cache_dir)
     with FileLock(folder.with_suffix(".lock")):  # The system releases it if its holder is killed.
         if find_entry(cache_dir, VERSION, settings, names):
             return folder, True
         draft = folder.with_suffix(".partial")
         remove(draft)
         with Draft(draft, folder):
+            make_private_folder(draft)
             checksums = {
                 name: _write_array(draft / name, chunks)
                 for name, chunks in zip(names, contents, strict=True)
             }
             (draft / _MANIFEST).write_text(json.dumps(identity | {"sha256": checksums}, indent=1))
+            keep_private(draft)
             remove(folder)
     return folder, False
 

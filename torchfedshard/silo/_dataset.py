@@ -22,8 +22,8 @@ from torchfedshard.silo._storage.reading import StoredFiles
 class ExchangedDataset(SampleDataset):
     """The samples that stayed on this rank, then those that arrived.
 
-    Get one from ``exchange_samples`` or ``open_store``. It is this rank's alone: read it
-    with ``DistributedShardSampler(result, local_sizes=result.sizes)``.
+    Get one from ``exchange_samples`` or ``open_store``. It is this rank's alone, so our
+    sampler and loaders do not split it again. Augment it with ``TransformedDataset``.
 
     Examples:
         >>> from torchfedshard import exchange_samples
@@ -69,10 +69,11 @@ class ExchangedDataset(SampleDataset):
 
     @property
     def sent(self) -> IntArray | None:
-        """A row for each sample that left this rank in this exchange, by receiver.
+        """The ledger: a row for each sample and each other rank that gets it, by receiver.
 
         A row has the sample's position in the dataset that was passed, and the receiver's global
-        rank. It is ``None`` for a store of version 1, which did not keep it.
+        rank. A receiver's rows are its arrivals in their order, and then this rank's pool. A store
+        of version 2 does not list the pool, and one of version 1 has ``None``.
         """
         return self._table("sent").reshape(-1, 2) if "sent" in self._files else None
 
@@ -84,8 +85,9 @@ class ExchangedDataset(SampleDataset):
     def gather_pool(self, *, group: "dist.ProcessGroup | None" = None) -> Dataset[Any]:
         """Send this rank's ``pool`` to all ranks, and return the whole pool. A collective.
 
-        Whole samples leave their rank, labels included and unencrypted. They are not listed in
-        ``sent``, and neither ``approve`` nor ``links`` applies. If one rank fails, all raise.
+        Whole samples leave their rank, labels included and unencrypted: those that ``approve`` saw
+        at the exchange, and that ``sent`` lists. Each call sends them again. If one rank fails, all
+        raise, and if one does not call, nothing is sent.
 
         Args:
             group: The one that ``exchange_samples`` was given; by default all ranks.
@@ -95,8 +97,8 @@ class ExchangedDataset(SampleDataset):
             cluster. Every rank has the same one, so a sampler splits it among the ranks.
 
         Raises:
-            ValueError: If the ranks' results are of different exchanges or of another group, or a
-                rank has another's result.
+            ValueError: If the ranks' results are of different exchanges or of another group, a
+                rank has another's result, or reading a sample is random.
             TypeError: If a sample cannot travel.
             RuntimeError: If reading a sample fails, data is damaged on the way, or a rank is lost.
 

@@ -1,15 +1,17 @@
 """Samples of any kind, each of which is encoded on its own to be sent and stored."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
-from torchfedshard.datasets._readers import read_samples
-from torchfedshard.silo._encoding.codec import UnsupportedError, decode, encode
+from torchfedshard.datasets._readers import read_samples, reader_of
+from torchfedshard.silo._encoding.codec import decode
 from torchfedshard.silo._encoding.raw import Piece
+from torchfedshard.silo._repeatable import encoded_sample, watched
+from torchfedshard.silo._storage.sinks import LENGTH_BYTES, EncodedSink
 from torchfedshard.silo._storage.writing import StoreWriter
 
 
@@ -37,6 +39,9 @@ class EncodedSamples:
         if spans != list(map(len, self._parts)) or (np.diff(self._offsets) <= 0).any():
             raise ValueError("the samples that arrived do not have the sizes that were sent")
 
+    def draws(self) -> bool:
+        return len(self.kept) > 0 and reader_of(self.source).draws()
+
     def read(self, position: int) -> Any:
         if position < len(self.kept):
             return self.source[int(self.kept[position])]
@@ -55,54 +60,22 @@ class EncodedSamples:
 class EncodedSender:
     """Encodes some samples as one stream, and reads each only when it is needed."""
 
-    def __init__(self, samples: Any, positions: IntArray) -> None:
-        self._samples, self._positions = samples, positions
-        self.lengths = np.zeros(len(positions), np.int64)
+    def __init__(self, read: Callable[[int], Any], positions: IntArray, may_draw: bool) -> None:
+        """If reading ``may_draw``, a random transform is looked for, now and on the way."""
+        self._read = read
+        self._positions = watched(read, positions) if may_draw else map(int, positions)
         self.num_sent = 0
 
     def __iter__(self) -> Iterator[Piece]:
-        for at, position in enumerate(map(int, self._positions)):
-            self.lengths[at] = yield from self._counted(position)
+        for position in self._positions:
+            size, pieces = encoded_sample(self._read, position)
+            yield size.to_bytes(LENGTH_BYTES, "little")
+            yield from pieces
             self.num_sent += 1
 
-    def _counted(self, position: int) -> Generator[Piece, None, int]:
-        length = 0
-        for piece in encoded_sample(self._samples.read, position):
-            length += len(piece)
-            yield piece
-        return length
 
-
-class EncodedSink:
-    """Appends one sender's stream to the file of its part."""
-
-    def __init__(self, writer: StoreWriter, part: int) -> None:
-        self._writer, self._name = writer, _file_name(part)
-        self.num_bytes = 0
-        writer.create(self._name)
-
-    def window(self, size: int) -> Array | None:
-        return None
-
-    def write(self, data: Array) -> None:
-        self._writer.write(self._name, self.num_bytes, data)
-        self.num_bytes += len(data)
-
-
-def encoded_sample(read: Callable[[int], Any], position: int) -> Iterator[Piece]:
-    """Read and encode one sample. An error names its position."""
-    try:
-        sample = read(position)
-    except Exception as error:
-        raise RuntimeError(f"dataset[{position}] raised {error!r}") from error
-    try:
-        return encode(sample)
-    except UnsupportedError as error:
-        raise TypeError(
-            f"dataset[{position}]{error.path} is {error}, which cannot travel; have the dataset "
-            "return tensors, arrays, PIL images, numbers, strings or bytes, alone or in tuples, "
-            "lists and dicts"
-        ) from None
+def encoded_sinks(writer: StoreWriter, num_parts: int) -> list[EncodedSink]:
+    return [EncodedSink(writer.create(_file_name(part))) for part in range(num_parts)]
 
 
 def _file_name(part: int) -> str:

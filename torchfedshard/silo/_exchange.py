@@ -1,7 +1,6 @@
 """The collective that moves samples between ranks."""
 
 import secrets
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -46,14 +45,15 @@ def exchange_samples(
     """Move samples between ranks that each have only their own data. A collective.
 
     Each rank gets what ``Exchange.apply`` would give its client on shared storage: what
-    stayed, then what arrived. If anything fails on one rank, all raise. ``dataset`` is not changed.
+    stayed, then what arrived. If anything fails on one rank, all raise, and the others learn
+    only the rank and the type of error. ``dataset`` is not changed.
 
     Raw samples leave their rank, unencrypted, and the planning rank sees all ranks' cluster counts.
 
     Args:
         dataset: This rank's map-style dataset, or an earlier result. Samples are tensors, arrays,
-            PIL images, numbers, strings or bytes, alone or in tuples, lists and dicts. One that
-            leaves is read once, so a random transform is frozen into it.
+            PIL images, numbers, strings or bytes, alone or in tuples, lists and dicts. A random
+            transform is refused: wrap the result in ``TransformedDataset`` instead.
         clusters: The cluster of each of its samples.
         transition: This rank's clusters x ranks fractions, as in ``Exchange.from_transition``.
             Without it, the group's first rank plans as ``plan_exchange`` does.
@@ -64,17 +64,20 @@ def exchange_samples(
         uplink: The seconds that each rank needs to send one sample; 1 by default.
         links: For the planner: ``links[sender][receiver]`` allows that route.
         pool_size: For the planner: how many samples all ranks together offer to the pool. Only
-            ``ExchangedDataset.gather_pool`` sends them.
+            ``ExchangedDataset.gather_pool`` sends them. ``links`` must lead from each rank that
+            offers some to every other.
         features: One row of numbers for each of this rank's samples. Those that leave a cluster
             are then chosen to cover it, as in ``Exchange.apply``. Features never travel.
         private: A boolean mask of this rank's samples that neither leave nor join its pool.
-            Samples that an earlier exchange kept private stay so, also through ``Subset`` and
-            ``ConcatDataset``. Behind any other wrapper, they must be marked here again.
-        approve: Gets this rank's ``ExchangedDataset.sent`` before any sample is read. Nothing
+            Samples that an earlier exchange kept private stay so, also through ``Subset``,
+            ``ConcatDataset`` and ``TransformedDataset``. Behind any other wrapper, they must be
+            marked here again.
+        approve: Gets this rank's ``ExchangedDataset.sent``, the pool included. Nothing
             moves unless it returns ``True`` on every rank that passes one.
         ids: One value for each sample that this rank had before any exchange, such as its file
-            name. They never travel. ``open_store`` then needs the same ones.
-        keys: The clusters in the order that numbers them; by default those of all ranks, sorted.
+            name. They never travel. ``open_store`` then compares these, and not the dataset.
+        keys: The clusters in the order that numbers them; by default those of all ranks, sorted,
+            but for those that are private wherever they occur. It may leave those out too.
         copy: Senders keep what they send, too.
         seed: Draws the samples that move. Without it or ``features``, they are the first of their
             cluster.
@@ -83,13 +86,14 @@ def exchange_samples(
         group: The ranks that take part; by default all.
         chunk_bytes: The most that a rank sends, or receives, at once. The smallest value across
             ranks is used.
-        progress: Show how far a transfer is, once it has taken a few seconds.
+        progress: On each machine's first rank, show how far its transfer is, after a few seconds.
 
     Returns:
         This rank's samples after the exchange, with their origin and a ledger of what left.
 
     Raises:
-        ValueError: If an argument is wrong on any rank, ranks disagree, or one does not approve.
+        ValueError: If an argument is wrong on any rank, the ranks disagree or number their
+            classes differently, reading a sample is random, or a rank does not approve.
         TypeError: If an argument has the wrong type, or a sample cannot travel.
         RuntimeError: If reading a sample fails, data is damaged on the way, or a rank is lost.
         OSError: If a store cannot be written.
@@ -131,8 +135,6 @@ def exchange_samples(
     try:
         with communicator.together():
             request.agree(announcements)
-            for message in request.warnings:
-                warnings.warn(message, stacklevel=2)
             if request.store is not None:
                 writer = DiskWriter(request.store, announcements[0]["token"])
         result = _run(request, Channel(communicator, request.chunk_bytes), writer)
@@ -158,7 +160,7 @@ def _run(request: Request, channel: Channel, writer: StoreWriter) -> ExchangedDa
 
 
 def _require_approval(request: Request, sent: IntArray, communicator: Communicator) -> None:
-    """A collective. An error in ``approve`` is a refusal, and its text stays on its rank."""
+    """A collective. An error in ``approve`` is a refusal."""
     cause = None
     try:
         answer = True if request.approve is None else request.approve(read_only(sent.copy()))

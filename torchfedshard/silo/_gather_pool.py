@@ -10,9 +10,11 @@ from torchfedshard._distributed.communicator import Communicator, describe_disag
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._structure import map_columns
-from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, EncodedSink
+from torchfedshard.silo._digests import digest_of
+from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, encoded_sinks
 from torchfedshard.silo._row_samples import RowSamples, RowSender, row_sinks
 from torchfedshard.silo._sample_dataset import SampleDataset
+from torchfedshard.silo._storage.sinks import check_complete
 from torchfedshard.silo._storage.writing import MemoryWriter
 from torchfedshard.silo._transport.channel import CHUNK_BYTES, Channel
 
@@ -31,7 +33,7 @@ def gather_pool(
         {
             "common": {"the exchange": description.get("exchange"), "sizes": sizes},
             "owner": description.get("rank", communicator.rank),
-            "layout": samples.layout,
+            "layout": digest_of(samples.layout),
             "count": len(pool),
         }
     )
@@ -39,7 +41,7 @@ def gather_pool(
 
     channel, counts = Channel(communicator, CHUNK_BYTES), [each["count"] for each in announcements]
     alike = all(each["layout"] == announcements[0]["layout"] for each in announcements)
-    if alike and isinstance(samples, RowSamples):
+    if alike and samples.layout and isinstance(samples, RowSamples):
         return SampleDataset(_gather_rows(samples, pool, counts, channel), sum(counts))
     return SampleDataset(_gather_encoded(samples, pool, counts, channel), sum(counts))
 
@@ -77,8 +79,7 @@ def _gather_rows(
         sinks = row_sinks(writer, rows, counts)
     channel.send(streams, dict(enumerate(sinks)))
     with communicator.together():
-        row_bytes = sum(column.width for column in rows.columns)
-        _check_sizes([sink.num_bytes for sink in sinks], [row_bytes * count for count in counts])
+        check_complete(zip(range(communicator.size), sinks, counts, strict=True))
         return RowSamples(_without_rows(rows.source), _NONE_KEPT, writer.commit(), sum(counts))
 
 
@@ -88,27 +89,21 @@ def _gather_encoded(
     communicator, writer = channel.communicator, MemoryWriter()
     ranks = range(communicator.size)
     with communicator.together():
-        # Each sample is read once, so that all ranks get the same draw of a random transform.
-        sender, encoded = EncodedSender(samples, pool), bytearray()
-        for piece in sender:
+        encoded = bytearray()  # Each sample is read once, for all receivers.
+        for piece in EncodedSender(samples.read, pool, samples.draws()):
             encoded.extend(piece)
-        sinks = [EncodedSink(writer, rank) for rank in ranks]
+        sinks = encoded_sinks(writer, communicator.size)
     channel.send(dict.fromkeys(ranks, (np.frombuffer(encoded, np.uint8),)), dict(enumerate(sinks)))
-    lengths = list(channel.send_tables(dict.fromkeys(ranks, sender.lengths), ranks).values())
     with communicator.together():
-        _check_sizes([sink.num_bytes for sink in sinks], [each.sum() for each in lengths])
-        return EncodedSamples(None, _NONE_KEPT, writer.commit(), counts, np.concatenate(lengths))
-
-
-def _check_sizes(received: list[int], expected: list[int]) -> None:
-    for sender in np.flatnonzero(np.not_equal(received, expected))[:1]:
-        raise RuntimeError(f"the data from rank {sender} has the wrong size")
+        check_complete(zip(ranks, sinks, counts, strict=True))
+        lengths = np.concatenate([sink.extents()[:, 1] for sink in sinks])
+        return EncodedSamples(None, _NONE_KEPT, writer.commit(), counts, lengths)
 
 
 def _without_rows(source: ArrayDataset) -> ArrayDataset:
-    """Keep the columns' form and the transform. A view would pickle a silo's data with the pool."""
+    """Keep the columns' form. A view would pickle a silo's data with the pool."""
 
     def emptied(column: Any) -> Any:
         return column[:0].clone() if isinstance(column, torch.Tensor) else np.array(column[:0])
 
-    return ArrayDataset(map_columns(emptied, source.data), batch_transform=source.batch_transform)
+    return ArrayDataset(map_columns(emptied, source.data))

@@ -6,9 +6,9 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard._core.wrappers import datasets_within
-from torchfedshard.datasets._local import local_data_within
-from torchfedshard.datasets._readers import as_rows
+from torchfedshard.datasets._local import local_data_within, silo_datasets_within
+from torchfedshard.datasets._readers import as_rows, reading_class
+from torchfedshard.datasets._transformed import TransformedDataset
 from torchfedshard.exchange._holdings import as_private_mask
 from torchfedshard.silo._dataset import ExchangedDataset
 
@@ -21,8 +21,6 @@ class Lineage(NamedTuple):
     private: Array
     results: list[ExchangedDataset]
     """The earlier results within the dataset."""
-    warning: str | None
-    """What the caller must tell the user, if a mask may have been lost."""
 
 
 def lineage_of(dataset: Any, private: Any, global_rank: int) -> Lineage:
@@ -38,7 +36,6 @@ def lineage_of(dataset: Any, private: Any, global_rank: int) -> Lineage:
     here = np.column_stack([np.full(len(origin), global_rank), np.arange(len(origin))])
     origin = np.where(origin == _NO_ORIGIN, here, origin)
 
-    warning = None
     if private is not None:
         mask = mask | as_private_mask(private, len(mask))
     elif any(result.private is not None and result.private.any() for result in hidden):
@@ -46,12 +43,18 @@ def lineage_of(dataset: Any, private: Any, global_rank: int) -> Lineage:
             "dataset holds an earlier result that has private samples, behind a wrapper that may "
             "reorder them; pass private= in the positions of dataset, or exchange the result itself"
         )
-    elif any(result.private is None for result in followed + hidden):
-        warning = (
-            "dataset comes from a store of version 1, whose mask of private samples is unknown, so "
-            "any of its samples may leave; pass private=, all False if none is private"
+    elif not all(map(_is_mask_certain, followed + hidden)):
+        raise ValueError(
+            "dataset comes from a store of an earlier release, which kept no mask of private "
+            "samples, or cannot tell whether its dataset was reordered; pass private=, all False "
+            "if none is private"
         )
-    return Lineage(origin, mask, followed + hidden, warning)
+    return Lineage(origin, mask, followed + hidden)
+
+
+def _is_mask_certain(result: ExchangedDataset) -> bool:
+    is_checked = "fingerprint" in result._description or result._description.get("ids")
+    return result.private is not None and bool(is_checked or not result.private.any())
 
 
 def _trace(
@@ -65,6 +68,9 @@ def _trace(
         followed.append(dataset)
         mask = dataset.private
         return dataset.origin, np.zeros(len(dataset), np.bool_) if mask is None else mask
+    if _indexes_as(dataset, TransformedDataset):
+        hidden += silo_datasets_within(dataset.transform)
+        return _trace(dataset.dataset, followed, hidden)
     if _indexes_as(dataset, Subset):
         if (inner := _trace(dataset.dataset, followed, hidden)) is None:
             return None
@@ -77,7 +83,7 @@ def _trace(
         pairs = zip(traces, dataset.datasets, strict=True)
         origins, masks = zip(*(trace or _untraced(part) for trace, part in pairs), strict=True)
         return np.concatenate(origins), np.concatenate(masks)
-    hidden += [each for each in datasets_within(dataset) if isinstance(each, ExchangedDataset)]
+    hidden += silo_datasets_within(dataset)
     return None
 
 
@@ -87,6 +93,15 @@ def _untraced(dataset: Any) -> tuple[IntArray, Array]:
 
 def _indexes_as(dataset: Any, base: Any) -> bool:
     """Whether ``dataset`` maps positions as ``base`` does; a subclass may have its own way."""
-    kind = type(dataset)
-    is_same = issubclass(kind, base) and kind.__getitem__ is base.__getitem__
-    return is_same and kind.__len__ is base.__len__
+    has_same_length = getattr(type(dataset), "__len__", None) is base.__len__
+    return has_same_length and reading_class(dataset) is base
+
+
+def check_owner(results: list[ExchangedDataset], global_rank: int) -> None:
+    """Refuse another rank's store, whose mask would protect the wrong samples."""
+    for result in results:
+        if (owner := result._description.get("global_rank", global_rank)) != global_rank:
+            raise ValueError(
+                f"dataset comes from the store of global rank {owner}, but this is global rank "
+                f"{global_rank}; open this silo's own store, and start each silo as the same rank"
+            )

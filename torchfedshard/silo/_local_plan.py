@@ -6,8 +6,10 @@ import numpy as np
 
 from torchfedshard._core.arguments import as_floats
 from torchfedshard._core.arrays import Array, IntArray, sums_by
+from torchfedshard._core.grouping import encode
+from torchfedshard._core.labels import as_labels
 from torchfedshard._distributed.communicator import Communicator
-from torchfedshard.exchange._exchange import Exchange, exchange_of
+from torchfedshard.exchange._exchange import exchange_of
 from torchfedshard.exchange._holdings import Holdings, cells_of
 from torchfedshard.exchange._planner.plan import plan_moves
 from torchfedshard.exchange._pool import as_pool_size, pool_offers
@@ -25,11 +27,14 @@ class LocalPlan:
 
     after: Partition
     """The samples for each receiver. This rank's own entry lists what stays, ascending."""
+    moved: IntArray
+    """Rows of a position and the global rank that receives it."""
     sent: IntArray
-    """The ledger: rows of a position and the global rank that receives it."""
+    """The ledger: those rows, and the pool's for each other rank."""
     pool: IntArray
     pool_seconds: float
     keys: Array
+    """The clusters that all ranks know, and then this rank's wholly private ones."""
     codes: Array
     """The cluster number of each sample."""
 
@@ -45,31 +50,54 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
         size = len(request.clusters)
         offsets = np.where(np.arange(communicator.size + 1) > communicator.rank, size, 0)
         alone = from_flat(np.arange(size), offsets)
-        holdings = Holdings.of(alone, request.clusters, request.keys)
+        keys, num_common = _with_private_keys(request)
+        holdings = Holdings.of(alone, request.clusters, keys)
         codes = holdings.movable_codes
         if (private := request.lineage.private).any():
-            holdings = Holdings.of(alone, request.clusters, request.keys, private)
+            holdings = Holdings.of(alone, request.clusters, keys, private)
         counts = np.stack(
             [holdings.held.dense()[communicator.rank], holdings.movable.dense()[communicator.rank]]
         )
+        common, unnamed = np.hsplit(counts, [num_common])
 
     if request.transition is None:
-        moves, offers = _planned(counts, request, channel)
+        moves, offers = _planned(np.column_stack([common, unnamed.sum(axis=1)]), request, channel)
     else:
-        moves, offers = _from_transition(counts[0], request, communicator)
+        moves, offers = _from_transition(common[0], request, communicator)
     with communicator.together():
         _refuse_overdraft(np.concatenate([moves, offers]), counts[1], holdings.keys)
         exchange = exchange_of(holdings, moves, request.uplink, offers=offers)
-        after = _applied(exchange, request)
+        after = exchange.apply(seed=request.seed, copy=request.copy, features=request.features)
         pool = exchange.pool(seed=request.seed)
-        receivers = np.repeat(request.global_ranks, after.sizes)
-        rows = np.column_stack([after.indices, receivers]).astype(np.int64, copy=False)
-        sent = rows.compress(receivers != communicator.global_rank, axis=0)
-        return LocalPlan(after, sent, pool, exchange.pool_latency, holdings.keys, codes)
+        _refuse_unlinked_pool(len(pool), request.links, communicator.rank)
+        moved = _ledger(list(after), request.global_ranks, communicator.rank)
+        with_pool = [np.concatenate([each, pool]) for each in after] if len(pool) else None
+        sent = _ledger(with_pool, request.global_ranks, communicator.rank) if with_pool else moved
+        return LocalPlan(after, moved, sent, pool, exchange.pool_latency, holdings.keys, codes)
+
+
+def _with_private_keys(request: Request) -> tuple[Array, int]:
+    """Return the clusters that all ranks know, then the wholly private; and how many come first."""
+    assert request.keys is not None
+    common, private = request.keys.tolist(), request.lineage.private
+    if not private.any():
+        return request.keys, len(common)
+    named = {*common, *encode(request.clusters[~private]).keys.tolist()}
+    own = [key for key in encode(request.clusters[private]).keys.tolist() if key not in named]
+    return as_labels(common + own, "the clusters of all ranks"), len(common)
+
+
+def _ledger(by_receiver: list[IntArray], global_ranks: list[int], rank: int) -> IntArray:
+    by_receiver = [each[:0] if to == rank else each for to, each in enumerate(by_receiver)]
+    receivers = np.repeat(global_ranks, [len(each) for each in by_receiver])
+    return np.column_stack([np.concatenate(by_receiver), receivers]).astype(np.int64, copy=False)
 
 
 def _planned(counts: IntArray, request: Request, channel: Channel) -> tuple[IntArray, IntArray]:
-    """Return this rank's moves and offers. Only the planner sees those of the others."""
+    """Return this rank's moves and offers. Only the planner sees those of the others.
+
+    The last column of ``counts`` is the sum of the clusters whose names stay on their rank.
+    """
     communicator = channel.communicator
     is_planner = communicator.rank == _PLANNER
     tables = channel.send_tables({_PLANNER: counts}, range(communicator.size if is_planner else 0))
@@ -85,6 +113,8 @@ def _planned(counts: IntArray, request: Request, channel: Channel) -> tuple[IntA
 
 
 def _moves_and_offers(held: IntArray, movable: IntArray, request: Request) -> IntArray:
+    if not held[:, -1].any():
+        held, movable = held[:, :-1], movable[:, :-1]
     pool_size = as_pool_size(request.pool_size, int(movable.sum()))
     moves, _ = plan_moves(
         held,
@@ -104,7 +134,7 @@ def _from_transition(
 ) -> tuple[IntArray, IntArray]:
     """Return this rank's moves and offers. Of the other ranks, it needs only their totals."""
     rank, size = communicator.rank, communicator.size
-    meaning = "this rank's rows: the clusters of all ranks x ranks; pass keys= to list the clusters"
+    meaning = "the clusters of all ranks, less wholly private ones, x ranks; keys= lists the rows"
     with communicator.together():
         fractions = as_floats(request.transition, "transition", (len(held), size), meaning)
         rows = SenderRows.of(rank, fractions, held, size)
@@ -132,12 +162,12 @@ def _refuse_overdraft(rows: IntArray, movable: IntArray, keys: Array) -> None:
         )
 
 
-def _applied(exchange: Exchange, request: Request) -> Partition:
-    try:
-        return exchange.apply(seed=request.seed, copy=request.copy, features=request.features)
-    except ValueError as error:  # Its text tells of a sample's features, and would reach all ranks.
-        if request.features is None:
-            raise
+def _refuse_unlinked_pool(num_offered: int, links: Array | None, rank: int) -> None:
+    if num_offered == 0 or links is None:
+        return
+    if closed := [receiver for receiver in np.flatnonzero(~links[rank]) if receiver != rank]:
         raise ValueError(
-            "features must be finite for every sample that could leave; replace NaN and infinity"
-        ) from error
+            f"pool_size asks rank {rank} for {num_offered} samples, which go to every rank, but "
+            f"links[{rank}][{closed[0]}] forbids that route; allow it, mark this rank's samples as "
+            "private, or leave pool_size out"
+        )

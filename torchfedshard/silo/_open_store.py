@@ -7,8 +7,8 @@ from torchfedshard._core.arguments import as_int, as_number
 from torchfedshard._core.arrays import MAX_INDEX
 from torchfedshard._core.files import PathLike, as_path
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
-from torchfedshard.silo._digests import digest_of_own_ids
-from torchfedshard.silo._row_samples import layout_of
+from torchfedshard.silo._fingerprint import digest_of_own_ids, has_fingerprint
+from torchfedshard.silo._row_samples import columns_of
 from torchfedshard.silo._storage.manifest import damaged
 from torchfedshard.silo._storage.reading import StoredFiles
 
@@ -17,6 +17,10 @@ def open_store(store: PathLike, dataset: Any, *, ids: Any = None) -> ExchangedDa
     """Return the result of an earlier ``exchange_samples(dataset, ..., store=store)``.
 
     It needs no other rank. All of the store is read once, and compared with its checksums.
+
+    Without ``ids``, ``dataset`` is compared with the one that the store was made from: all rows of
+    an ``ArrayDataset`` or ``TensorDataset``, all file names of a ``DatasetFolder``, and otherwise
+    up to 64 samples. Stores before version 3 have only its length.
 
     Args:
         store: This rank's folder.
@@ -47,16 +51,23 @@ def open_store(store: PathLike, dataset: Any, *, ids: Any = None) -> ExchangedDa
             f"dataset has {len(source)} samples, but the store {folder} was made from one with "
             f"{description.get('source_length')}; pass this rank's dataset from before any exchange"
         )
-    if description.get("layout") not in (None, layout_of(source)):
+    if description.get("layout") not in (None, columns_of(source)):
         raise ValueError(
             f"the store {folder} holds rows of the columns {description['layout']}; pass the "
             f"ArrayDataset that it was made from, not {source!r:.200}"
         )
     _check_ids(folder, description.get("ids"), digest_of_own_ids(ids, len(source)))
     try:
-        return _checked(ExchangedDataset._of(source, files, description))
+        result = _checked(ExchangedDataset._of(source, files, description))
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError) as error:
         raise damaged(folder, f"its parts do not fit together ({error!r})") from error
+    if description.get("fingerprint") and not has_fingerprint(source, description["fingerprint"]):
+        raise ValueError(
+            f"dataset is not the one that the store {folder} was made from: the store is another "
+            "silo's, or samples were changed, reordered or transformed; pass the same dataset, and "
+            "wrap the result in TransformedDataset, or exchange again"
+        )
+    return result
 
 
 def _check_ids(folder: Path, stored: str | None, given: str | None) -> None:
@@ -91,6 +102,10 @@ def _checked(result: ExchangedDataset) -> ExchangedDataset:
             raise ValueError("its length is not that of its rank")
         if not isinstance(description["exchange"], str) or len(result._table("sent")) % 2:
             raise ValueError("its exchange or its ledger has the wrong form")
+    if fingerprint := description.get("fingerprint"):
+        as_int(fingerprint["crc32"], "a checksum")
+        for position in [] if fingerprint["reads"] is None else fingerprint["reads"]:
+            as_int(position, "a position", maximum=description["source_length"] - 1)
     for name, limit in limits.items():
         if ((result._table(name) < 0) | (result._table(name) >= limit)).any():
             raise ValueError(f"{name}.bin has an entry out of range")

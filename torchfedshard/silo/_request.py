@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from torchfedshard._core.arguments import as_flag, as_int, as_number
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard._core.files import as_path
@@ -19,12 +17,14 @@ from torchfedshard.exchange._features import as_features
 from torchfedshard.exchange._holdings import as_uplink
 from torchfedshard.exchange._planner.limits import as_links
 from torchfedshard.exchange._transition import as_rounding
+from torchfedshard.silo._classes import Classes
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
-from torchfedshard.silo._digests import digest_of, digest_of_own_ids, digests_of_classes
+from torchfedshard.silo._digests import digest_of
 from torchfedshard.silo._encoding.keys import keys_to_json, union_of_keys
-from torchfedshard.silo._lineage import Lineage, lineage_of
+from torchfedshard.silo._fingerprint import digest_of_own_ids
+from torchfedshard.silo._lineage import Lineage, check_owner, lineage_of
 
-_PROTOCOL = 3
+_PROTOCOL = 4
 """Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
 
 
@@ -46,6 +46,7 @@ class Request:
     approve: Callable[[IntArray], object] | None
     ids: Any
     keys: Array | None
+    """Once ``agree`` has run, the clusters that all ranks know."""
     copy: bool
     seed: int | None
     store: Path | None
@@ -56,7 +57,7 @@ class Request:
     ids_digest: str | None = field(init=False)
     global_ranks: list[int] = field(init=False)
     """Those of the group's members, once ``agree`` has run."""
-    warnings: list[str] = field(init=False, default_factory=list)
+    classes: Classes = field(init=False)
 
     def check(self, communicator: Communicator) -> None:
         source, num_ranks = source_of(self.dataset), communicator.size
@@ -68,12 +69,11 @@ class Request:
             )
         self._check_plan_options(num_ranks)
         if self.features is not None:
-            self.features = _as_own_features(self.features, len(self.clusters))
+            self.features = as_features(self.features, len(self.clusters))
         self.lineage = lineage_of(self.dataset, self.private, communicator.global_rank)
         if num_ranks > 1:
             check_owner(self.lineage.results, communicator.global_rank)
-        if self.lineage.warning:
-            self.warnings.append(self.lineage.warning)
+        self.classes = Classes(self.dataset)
         if self.approve is not None and not callable(self.approve):
             raise TypeError(f"approve must be a function, not {reprlib.repr(self.approve)}")
         self.ids_digest = _kept_ids_digest(self.dataset, digest_of_own_ids(self.ids, len(source)))
@@ -124,17 +124,21 @@ class Request:
             "max_latency": self.max_latency,
             "uplink": _summary(self.uplink),
             "links": _summary(self.links),
-            "keys": _summary(self.keys),
+            "keys": None
+            if self.keys is None
+            else f"digest {digest_of(keys_to_json(self.keys))[:8]}",
             "copy": self.copy,
             "seed": self.seed,
         }
-        own_keys = encode(self.clusters).keys if self.keys is None else np.empty(0, np.int64)
+        private = self.lineage.private
+        # A cluster's name leaves only if one of its samples may.
+        own_keys = encode(self.clusters[~private]).keys if self.keys is None else self.keys[:0]
         return {
             "common": common,
             "keys": keys_to_json(own_keys),
             "chunk": self.chunk_bytes,
             "global_rank": global_rank,
-            "classes": digests_of_classes(source_of(self.dataset)),
+            "classes": self.classes.announcement(private),
         }
 
     def agree(self, announcements: list[dict[str, Any]]) -> None:
@@ -145,27 +149,7 @@ class Request:
             self.keys = union_of_keys([each["keys"] for each in announcements])
         self.chunk_bytes = min(each["chunk"] for each in announcements)
         self.global_ranks = [each["global_rank"] for each in announcements]
-        self.warnings += class_warnings([each["classes"] for each in announcements])
-
-
-def _as_own_features(features: Any, num_samples: int) -> Array:
-    try:
-        return as_features(features, num_samples)
-    except Exception as error:  # Its text may quote a feature, and would reach all ranks.
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(
-            "features must be an array or tensor with one row of numbers for each of this rank's "
-            f"{num_samples} samples"
-        ) from error
-
-
-def check_owner(results: list[ExchangedDataset], global_rank: int) -> None:
-    """Refuse another rank's store, whose mask would protect the wrong samples."""
-    for result in results:
-        if (owner := result._description.get("global_rank", global_rank)) != global_rank:
-            raise ValueError(
-                f"dataset comes from the store of global rank {owner}, but this is global rank "
-                f"{global_rank}; open this silo's own store, and start each silo as the same rank"
-            )
+        self.classes.check([each["classes"] for each in announcements])
 
 
 def _kept_ids_digest(dataset: Any, given: str | None) -> str | None:
@@ -177,18 +161,6 @@ def _kept_ids_digest(dataset: Any, given: str | None) -> str | None:
             "rank's own dataset before any exchange, or leave ids out"
         )
     return given or earlier
-
-
-def class_warnings(digests_by_rank: list[list[str]]) -> list[str]:
-    ranks = [rank for rank, digests in enumerate(digests_by_rank) if digests]
-    for rank in ranks[1:]:
-        if digests_by_rank[rank] != digests_by_rank[ranks[0]]:
-            return [
-                f"the datasets of ranks {ranks[0]} and {rank} number their classes differently, "
-                "and arrivals keep their sender's numbers; give every silo the same class_to_idx "
-                "(or ClassLabel names), as the manual's page on silos shows"
-            ]
-    return []
 
 
 def _summary(values: Array | None) -> str | None:

@@ -9,8 +9,10 @@ import torch
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.datasets._array_dataset import ArrayDataset, as_batch_of
+from torchfedshard.datasets._readers import reading_class
 from torchfedshard.datasets._structure import map_columns, named_columns, samples_of
 from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, bytes_of, pieces_of
+from torchfedshard.silo._storage.sinks import RowSink
 from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import RowSelection
 
@@ -19,8 +21,14 @@ _RUN_BYTES = 2**22
 
 
 def layout_of(dataset: Any) -> list[Any] | None:
-    """Return the name, dtype and row shape of each column; ``None`` if rows cannot be sent raw."""
-    if type(dataset) is not ArrayDataset:  # A subclass may read its samples in another way.
+    """Return ``columns_of``, if the rows are what the dataset returns and so may be sent raw."""
+    columns = columns_of(dataset)
+    return columns if columns and dataset.batch_transform is None else None
+
+
+def columns_of(dataset: Any) -> list[Any] | None:
+    """Return the name, dtype and row shape of each column, if all are plain bytes."""
+    if reading_class(dataset) is not ArrayDataset:
         return None
     try:
         columns = named_columns(dataset.data, "data")
@@ -30,7 +38,10 @@ def layout_of(dataset: Any) -> list[Any] | None:
 
 
 class RowSamples:
-    """The ``kept`` rows of ``source``, then ``num_arrived`` rows in one file for each column."""
+    """The ``kept`` rows of ``source``, then ``num_arrived`` rows in one file for each column.
+
+    All go through the ``batch_transform`` of ``source``, which stores before version 3 rely on.
+    """
 
     def __init__(
         self, source: ArrayDataset, kept: IntArray, files: Mapping[str, Array], num_arrived: int
@@ -41,6 +52,9 @@ class RowSamples:
             _Column(own, kept, files.get(column_file(number), np.empty(0, np.uint8)), num_arrived)
             for number, (_, own) in enumerate(named_columns(source.data, "data"))
         ]
+
+    def draws(self) -> bool:
+        return self.source.batch_transform is not None
 
     def read(self, position: int) -> Any:
         if position < len(self.kept):
@@ -62,7 +76,6 @@ class RowSender:
     def __init__(self, rows: RowSamples, positions: IntArray) -> None:
         self._columns, self._positions = rows.columns, positions
         self._row_bytes = sum(column.width for column in rows.columns)
-        self.lengths = np.full(len(positions), self._row_bytes)
         self.num_sent = 0
 
     def __iter__(self) -> Iterator[Array | RowSelection]:
@@ -74,39 +87,15 @@ class RowSender:
                 self.num_sent = sent // self._row_bytes
 
 
-class RowSink:
-    """Writes one sender's stream to ``count`` rows of each column, starting at row ``first``."""
-
-    def __init__(self, writer: StoreWriter, rows: RowSamples, first: int, count: int) -> None:
-        self._writer = writer
-        self.num_bytes = 0
-        self._unwritten = [
-            (column_file(number), first * column.width, (first + count) * column.width)
-            for number, column in enumerate(rows.columns)
-            if column.width
-        ]
-
-    def window(self, size: int) -> Array | None:
-        for name, start, stop in self._unwritten[:1]:
-            if size <= stop - start:
-                return self._writer.window(name, start, size)
-        return None
-
-    def write(self, data: Array) -> None:
-        self.num_bytes += len(data)
-        while len(data) and self._unwritten:
-            name, start, stop = self._unwritten.pop(0)
-            fitting, data = data[: stop - start], data[stop - start :]
-            self._writer.write(name, start, fitting)
-            if start + len(fitting) < stop:
-                self._unwritten.insert(0, (name, start + len(fitting), stop))
-
-
 def row_sinks(writer: StoreWriter, rows: RowSamples, part_sizes: list[int]) -> list[RowSink]:
-    firsts = offsets_of(np.array(part_sizes, np.int64)).tolist()
-    for number, column in enumerate(rows.columns):
-        writer.create(column_file(number), firsts[-1] * column.width)
-    return [RowSink(writer, rows, firsts[part], size) for part, size in enumerate(part_sizes)]
+    """Return a sink for each part. The parts follow each other in each column's file."""
+    counts = np.array(part_sizes, np.int64)
+    columns = [
+        (writer.create(column_file(number), sum(part_sizes) * column.width), column.width)
+        for number, column in enumerate(rows.columns)
+    ]
+    runs = zip(offsets_of(counts)[:-1, None], counts[:, None], strict=True)
+    return [RowSink(columns, *run) for run in runs]
 
 
 class _Column:

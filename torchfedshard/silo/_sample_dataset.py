@@ -8,14 +8,7 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import MAX_INDEX
-from torchfedshard.datasets._readers import (
-    Reader,
-    Rows,
-    outside_error,
-    reader_of,
-    reads,
-    rows_within,
-)
+from torchfedshard.datasets._readers import Reader, Rows, outside_error, reads, rows_within
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._row_samples import RowSamples
 
@@ -54,4 +47,4 @@ class _SampleReader(Reader):
         return samples.read_batch(rows_within(rows, len(self.dataset)))
 
     def draws(self) -> bool:
-        return reader_of(self.dataset._samples.source).draws()
+        return bool(self.dataset._samples.draws())

@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._distributed.communicator import Communicator
 from torchfedshard.silo._dataset import ExchangedDataset
 from torchfedshard.silo._digests import digest_of
-from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, EncodedSink
+from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, encoded_sinks
 from torchfedshard.silo._encoding.keys import keys_to_json
 from torchfedshard.silo._encoding.raw import bytes_of
+from torchfedshard.silo._fingerprint import fingerprint_of
 from torchfedshard.silo._local_plan import LocalPlan
 from torchfedshard.silo._request import Request
-from torchfedshard.silo._row_samples import RowSamples, RowSender, RowSink, layout_of, row_sinks
+from torchfedshard.silo._row_samples import RowSamples, RowSender, layout_of, row_sinks
+from torchfedshard.silo._storage.sinks import EncodedSink, RowSink, check_complete
 from torchfedshard.silo._storage.writing import StoreWriter
-from torchfedshard.silo._transport.channel import Channel
+from torchfedshard.silo._transport.channel import Channel, Sink
 from torchfedshard.silo._transport.progress import progress_bar
 
-# After the samples comes a row for each: its origin (two numbers), its cluster and its size.
-_METADATA_WIDTH = 4
+# After the samples comes a row for each: its origin (two numbers) and its cluster.
+_METADATA_WIDTH = 3
 
 
 class SampleTransfer:
@@ -41,76 +43,67 @@ class SampleTransfer:
         by_receiver = dict(enumerate(plan.after)) | {communicator.rank: self._staying[num_own:]}
         self._outgoing = {receiver: each for receiver, each in by_receiver.items() if len(each)}
 
-    def _announcement(self, num_arriving: int) -> dict[str, Any]:
-        return {
-            "size": len(self._own) + num_arriving,
-            "num_sent": sum(map(len, self._outgoing.values())),
-            "pool_seconds": self._plan.pool_seconds,
-            "layout": self._samples.layout,
-            "digest": self._digest(),
-        }
-
-    def _digest(self) -> str:
-        """Identify this rank's part, so that an exchange that is repeated has the same id.
-
-        All ranks see it, and a digest of a few values can be guessed. So it leaves out the ids, the
-        mask, and the clusters of the samples that stay.
-        """
-        request, plan = self._request, self._plan
-        earlier = [each._description.get("exchange") for each in request.lineage.results]
-        settings = [earlier, keys_to_json(plan.keys), request.seed, request.copy, len(plan.pool)]
-        return digest_of(settings, request.lineage.origin, plan.sent, plan.codes[plan.sent[:, 0]])
-
     def run(self, channel: Channel, writer: StoreWriter) -> dict[str, Any]:
         """Fill ``writer``, and return the description that goes with its files. A collective."""
         communicator, samples = self._communicator, self._samples
         sending = [len(self._outgoing.get(rank, ())) for rank in range(communicator.size)]
         arriving = communicator.swap_rows(np.array(sending, np.int64))
-        announcements = communicator.gather(self._announcement(int(arriving.sum())))
+        announcements = communicator.gather(
+            {
+                "size": len(self._own) + int(arriving.sum()),
+                "pool_seconds": self._plan.pool_seconds,
+                "layout": digest_of(samples.layout),
+                "exchange": self._identity(),
+            }
+        )
         senders = sorted(arriving.nonzero()[0].tolist(), key=lambda s: s != communicator.rank)
         parts = arriving[senders].tolist()
         alike = all(each["layout"] == announcements[0]["layout"] for each in announcements)
-        rows = samples if alike and isinstance(samples, RowSamples) else None
+        rows = samples if alike and samples.layout and isinstance(samples, RowSamples) else None
 
+        sinks: Sequence[EncodedSink | RowSink]
+        streams: dict[int, EncodedSender | RowSender]
         with communicator.together():
-            streams = {
-                receiver: EncodedSender(samples, each) if rows is None else RowSender(rows, each)
-                for receiver, each in self._outgoing.items()
-            }
-            sinks: Sequence[EncodedSink | RowSink] = (
-                [EncodedSink(writer, part) for part in range(len(parts))]
-                if rows is None
-                else row_sinks(writer, rows, parts)
-            )
+            outgoing = self._outgoing.items()
+            if rows is None:
+                draws = samples.draws()
+                streams = {to: EncodedSender(samples.read, each, draws) for to, each in outgoing}
+                sinks = encoded_sinks(writer, len(parts))
+            else:
+                streams = {to: RowSender(rows, each) for to, each in outgoing}
+                sinks = row_sinks(writer, rows, parts)
+            fingerprint = self._fingerprint()
+            metadata = {to: self._metadata(each) for to, each in outgoing}
+
+        def count_done() -> int:
+            num_sent = sum(stream.num_sent for stream in streams.values())
+            return num_sent + sum(sink.num_received for sink in sinks)
+
         is_leader = communicator.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
         shown = self._request.progress and is_leader
-        total = sum(each["num_sent"] for each in announcements)
-        with progress_bar("exchange_samples", total, shown) as show:
-            channel.send(
-                streams,
-                dict(zip(senders, sinks, strict=True)),
-                lambda: sum(stream.num_sent for stream in streams.values()),
-                show,
-            )
-        with communicator.together():
-            metadata = {
-                receiver: self._metadata(self._outgoing[receiver], stream.lengths)
-                for receiver, stream in streams.items()
-            }
+        with progress_bar("exchange_samples", sum(sending) + sum(parts), shown) as show:
+            by_sender: dict[int, Sink] = dict(zip(senders, sinks, strict=True))
+            channel.send(streams, by_sender, lambda: shown and show(count_done()))
         received = channel.send_tables(metadata, senders)
 
         with communicator.together():
-            tables = [received[sender].reshape(-1, _METADATA_WIDTH) for sender in senders]
-            for sender, count, table, sink in zip(senders, parts, tables, sinks, strict=True):
-                if len(table) != count or table[:, 3].sum() != sink.num_bytes:
-                    raise RuntimeError(f"the data from rank {sender} has the wrong size")
-            self._write_tables(writer, tables, with_lengths=rows is None)
+            check_complete(zip(senders, sinks, parts, strict=True))
+            counts = zip(senders, parts, strict=True)
+            arrived = [received[sender].reshape(count, _METADATA_WIDTH) for sender, count in counts]
+            tables, keys = self._tables(arrived)
+            if rows is None:
+                lengths = [sink.extents()[:, 1] for sink in sinks]
+                tables["lengths"] = np.concatenate([self._own[:0], *lengths])
+            for name, table in tables.items():
+                data = bytes_of(table.astype("<i8", copy=False))
+                writer.create(name, len(data)).write(data, np.array([len(data)]), np.array([0]))
             return {
-                "exchange": digest_of([each["digest"] for each in announcements]),
+                "exchange": announcements[0]["exchange"],
                 "rank": communicator.rank,
                 "global_rank": communicator.global_rank,
                 "ids": self._request.ids_digest,
-                "keys": keys_to_json(self._plan.keys),
+                "fingerprint": fingerprint,
+                "keys": keys_to_json(keys),
                 "source_length": len(samples.source),
                 "layout": None if rows is None else rows.layout,
                 "parts": parts,
@@ -118,28 +111,45 @@ class SampleTransfer:
                 "pool_latency": sum((each["pool_seconds"] for each in announcements), 0.0),
             }
 
-    def _metadata(self, positions: IntArray, lengths: IntArray) -> IntArray:
-        origin = self._request.lineage.origin.take(positions, axis=0)
-        return np.column_stack([origin, self._plan.codes[positions], lengths])
+    def _identity(self) -> str | None:
+        """Return, on the first rank, an id that a repeated exchange has too. A collective.
 
-    def _write_tables(
-        self, writer: StoreWriter, arrived: list[IntArray], with_lengths: bool
-    ) -> None:
-        metadata = np.concatenate([self._metadata(self._own, np.zeros_like(self._own)), *arrived])
+        A digest of a few values can be guessed. So only that rank sees the others' parts, and they
+        leave out the ids, the mask, and the clusters of the samples that stay.
+        """
+        request, plan, communicator = self._request, self._plan, self._communicator
+        assert request.keys is not None
+        earlier = [each._description.get("exchange") for each in request.lineage.results]
+        settings = [earlier, keys_to_json(request.keys), request.seed, request.copy, len(plan.pool)]
+        own = digest_of(settings, request.lineage.origin, plan.moved, plan.codes[plan.moved[:, 0]])
+        rows = np.zeros((communicator.size, 2), "<i8")
+        rows[0] = np.frombuffer(bytes.fromhex(own), "<i8")
+        parts = [row.tobytes().hex() for row in communicator.swap_rows(rows)]
+        return digest_of(parts) if communicator.rank == 0 else None
+
+    def _fingerprint(self) -> dict[str, Any] | None:
+        if self._request.store is None or self._request.ids_digest is not None:
+            return None
+        kept = self._samples.kept
+        return fingerprint_of(self.source, kept[self._request.lineage.private[: len(kept)]])
+
+    def _metadata(self, positions: IntArray) -> IntArray:
+        origin = self._request.lineage.origin.take(positions, axis=0)
+        return np.column_stack([origin, self._plan.codes[positions]])
+
+    def _tables(self, arrived: list[IntArray]) -> tuple[dict[str, IntArray], Array]:
+        """Return the result's tables, and the names of just those clusters that it has."""
+        metadata = np.concatenate([self._metadata(self._own), *arrived])
+        is_held = np.bincount(metadata[:, 2], minlength=len(self._plan.keys)) > 0
         tables = {
             "kept": self._samples.kept[self._own],
             "origin": metadata[:, :2],
-            "clusters": metadata[:, 2],
+            "clusters": (np.cumsum(is_held) - 1)[metadata[:, 2]],
             "pool": np.searchsorted(self._staying, self._plan.pool),
             "private": np.flatnonzero(self._request.lineage.private[self._staying]),
             "sent": self._plan.sent,
         }
-        if with_lengths:
-            tables["lengths"] = metadata[len(self._own) :, 3]
-        for name, table in tables.items():
-            data = bytes_of(table.astype("<i8", copy=False))
-            writer.create(name, len(data))
-            writer.write(name, 0, data)
+        return tables, self._plan.keys[is_held]
 
 
 def _samples_of(dataset: Any) -> EncodedSamples | RowSamples:

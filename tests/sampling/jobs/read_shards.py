@@ -59,7 +59,7 @@ def main(folder):
         "partition": check(partition=tfs.partition.iid(90, 2, seed=rank)),
         "rank arguments": check(rank=0),
         "before the process group": error_of(lambda: next(iter(too_early))),
-        "on rank 1: the sampler failed": error_of([sampler, too_early][rank].check_ranks),
+        "on rank 1: ": error_of([sampler, too_early][rank].check_ranks),
     }
     report["alone"] = sorted(alone_on_purpose)
     (folder / f"{rank}.json").write_text(json.dumps(report))

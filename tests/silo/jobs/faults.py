@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import resource
 import signal
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from silo_job import Wrapper, pass_on
+from silo_job import Wrapper, from_all_ranks, pass_on, raises_on
 
 import torchfedshard as tfs
 
@@ -39,9 +40,16 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def raises(kind, match):
+    """A ``match`` that begins with a rank is that rank's alone."""
+    if own := re.match(r"(?:on )?rank (\d): (.*)", match):
+        return raises_on(int(own[1]), kind, own[2])
+    return pytest.raises(kind, match=match)
+
+
 def assert_fails_cleanly(folder, kind, match, dataset=SAMPLES, **options):
     before = contents(folder)
-    with pytest.raises(kind, match=match) as caught:
+    with raises(kind, match) as caught:
         pass_on(dataset, **{"store": folder, "chunk_bytes": 4096} | options)
     assert contents(folder) == before
     return caught.value
@@ -89,20 +97,20 @@ def check_bad_arguments_on_one_rank(rank, world_size, folder):
         (given, {"private": [True] * 30}, ValueError, "on rank 1: .* only 0 are not private"),
     ]:
         arguments = {"dataset": dataset, "clusters": CLUSTERS, "store": folder} | good
-        with pytest.raises(kind, match=message):
+        with raises(kind, message):
             tfs.exchange_samples(**arguments | (bad if rank == 1 else {}))
     assert (reads, contents(folder)) == ([], {})
 
 
 def check_a_plan_that_is_refused(rank, world_size, folder):
-    with pytest.raises(ValueError, match=r"on rank 0: .* can be planned for at most"):
+    with raises_on(0, ValueError, r".* can be planned for at most"):
         tfs.exchange_samples(range(10**5), np.arange(10**5) // 2 + rank * 10**5, max_latency=1)
 
 
 def check_a_getitem_that_raises(rank, world_size, folder):
     for error in (KeyError("lost"), IndexError("lost"), StopIteration("lost")):
         dataset = Faulty(mock.Mock(side_effect=error)) if rank == 2 else SAMPLES
-        message = r"on rank 2: dataset\[20\] raised \w+\('lost'\)"
+        message = r"on rank 2: dataset\[20\] raised \w+: '?lost"
         raised = assert_fails_cleanly(folder, RuntimeError, message, dataset)
         assert rank != 2 or raised.__cause__.__cause__ is error
 
@@ -165,7 +173,7 @@ def check_damage_on_the_way(rank, world_size, folder):
 def check_a_stream_that_falls_short(rank, world_size, folder):
     with ExitStack() as stack:
         if rank == 1:
-            stack.enter_context(mock.patch("torchfedshard.silo._encoded_samples.EncodedSink.write"))
+            stack.enter_context(mock.patch("torchfedshard.silo._storage.sinks.EncodedSink.write"))
         assert_fails_cleanly(folder, RuntimeError, "on rank 1: the data from rank 0 has the wrong")
 
 
@@ -175,9 +183,9 @@ def check_an_existing_store(rank, world_size, folder):
 
 
 def check_one_folder_for_two_ranks(rank, world_size, folder):
-    with pytest.raises(ValueError, match="also the store of another rank"):
+    with pytest.raises(ValueError) as caught:  # noqa: PT011
         pass_on(SAMPLES, store=folder.with_name(str(min(rank, 1))))
-    dist.barrier()
+    assert "also the store of another rank" in "".join(from_all_ranks(str(caught.value)))
     assert not list(folder.parent.glob("*/*"))
 
 
@@ -197,5 +205,5 @@ def check_a_rank_killed_in_mid_transfer(rank, world_size, folder):
     group.set_timeout(timedelta(seconds=5))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Or torchrun would end the survivors first.
     dataset = Faulty(lambda: os.kill(os.getpid(), signal.SIGKILL)) if rank == 1 else earlier
-    assert_fails_cleanly(folder, RuntimeError, "lost contact", dataset, group=group)
+    assert_fails_cleanly(folder, RuntimeError, "lost contact with .*rank 1", dataset, group=group)
     assert list(earlier) == SAMPLES

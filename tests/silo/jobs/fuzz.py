@@ -69,7 +69,7 @@ def try_decoding(data):
 
 
 def fuzz_samples(rounds):
-    samples = [b"".join(map(bytes, encode(value))) for value in specimens().values()]
+    samples = [b"".join(map(bytes, encode(value)[1])) for value in specimens().values()]
     for depth in (100, 900, 100_000):
         try_decoding(encoded(b'["list",' * depth + b"0" + b"]" * depth))
     for _ in range(rounds):
@@ -134,6 +134,7 @@ def main(rounds, scratch):
     for kind in ("records", "rows"):
         fuzz_store(f"v1-{kind}", kind, None, rounds // 30, scratch / kind)
     fuzz_store("v2", "rows", list("abcd"), rounds // 30, scratch / "v2")
+    fuzz_store("v3", "rows", None, rounds // 30, scratch / "v3")
     print(json.dumps(outcomes))
 
 

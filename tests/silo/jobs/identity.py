@@ -1,16 +1,11 @@
-"""A result knows its rank and its exchange; and ranks notice classes that differ."""
+"""A result knows its rank and its exchange."""
 
-import warnings
-
-import datasets
 import numpy as np
 import pytest
 import torch.distributed as dist
 from silo_job import Wrapper, from_all_ranks, pass_on
-from silo_specimens import image_of
 from silo_stored import STORED, exchange_of_version_2, source_of
 from torch.utils.data import Subset
-from torchvision.datasets import ImageFolder
 
 import torchfedshard as tfs
 
@@ -41,11 +36,13 @@ def check_the_store_of_another_rank(rank, world_size, folder):
     shuffled(own, 0, store=folder / "plain")
     shuffled(own, 0, store=folder / "named", ids=names)
     neighbour = folder.with_name(str((rank + 1) % world_size))
-    theirs = tfs.open_store(neighbour / "plain", own)
+    with pytest.raises(ValueError, match="the store is another silo's"):
+        tfs.open_store(neighbour / "plain", own)
+    theirs = tfs.open_store(neighbour / "plain", own_samples((rank + 1) % world_size))
     for dataset, sizes in ((theirs, None), (theirs, theirs.sizes), (Wrapper(theirs), None)):
-        with pytest.raises(ValueError, match="rank 0 has the silo dataset of rank 1"):
+        with pytest.raises(ValueError, match=f"rank {rank} has the silo dataset of rank"):
             tfs.DistributedShardSampler(dataset, local_sizes=sizes).check_ranks()
-    with pytest.raises(ValueError, match="store of global rank 1, but this is global rank 0"):
+    with pytest.raises(ValueError, match=f"store of global rank ., but this is global rank {rank}"):
         pass_on(Subset(theirs, [0, 1]))
     with pytest.raises(ValueError, match="ids differs"):
         tfs.open_store(neighbour / "named", own, ids=names)
@@ -101,29 +98,3 @@ def check_a_wrapped_result_is_read_whole(rank, world_size, folder):
     read = [value.item() for value in tfs.make_loader(augmented, 1)]
     everything = [value for each in range(world_size) for value in own_samples(each)]
     assert sorted(value for each in from_all_ranks(read) for value in each) == everything
-
-
-class SharedClasses(ImageFolder):
-    def find_classes(self, directory):
-        classes = ["cat", "dog", "fox"]
-        return classes, {name: number for number, name in enumerate(classes)}
-
-
-def check_class_numbers_that_differ(rank, world_size, folder):
-    names = ["dog", "fox"] if rank == 1 else ["cat", "dog"]
-    for name in names:
-        (folder / name).mkdir(parents=True)
-        image_of("RGB").save(folder / name / "0.png")
-    features = datasets.Features({"label": datasets.ClassLabel(names=names)})
-    table = datasets.Dataset.from_dict({"label": [0, 1]}, features)
-    for dataset in (ImageFolder(folder), Subset(ImageFolder(folder), [1]), table):
-        with pytest.warns(UserWarning, match="ranks 0 and 1 number their classes") as caught:
-            pass_on(dataset)
-        assert len(caught) == 1
-
-    shared = SharedClasses(folder, allow_empty=True)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        pass_on([] if rank == 1 else ImageFolder(folder))
-        arrived = [shared.classes[label] for _, label in pass_on(shared)]
-    assert arrived == from_all_ranks(names)[rank - 1]

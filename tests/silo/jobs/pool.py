@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from privacy import MARKER, recording_traffic
+from markers import MARKER, recording_traffic
 from results import LABELS, WORDS, array_dataset, skewed
 from silo_job import (
     Wrapper,
     assert_as_on_shared_storage,
     from_all_ranks,
     own_part,
+    raises_on,
     random_transition,
 )
 from silo_specimens import assert_same
@@ -76,12 +77,12 @@ def check_features_never_travel(rank, world_size, folder):
     with recording_traffic() as traffic:
         assert len(exchange(marked).gather_pool()) == 6
         for bad, kind, message in (
-            (Unreadable(), ValueError, "for each of this rank's 12 samples$"),
+            (Unreadable(), ValueError, "SECRET"),
             (np.zeros(12, [(MARKER.decode(), int)]), TypeError, "one row of numbers"),
             (marked[1:], ValueError, "one row of numbers"),
-            (np.full((12, 2), np.nan), ValueError, "finite for every sample"),
+            (np.full((12, 2), np.nan), ValueError, "finite"),
         ):
-            with pytest.raises(kind, match=f"on rank 1: features must be .*{message}"):
+            with raises_on(1, kind, f"features.*{message}"):
                 exchange(bad if rank == 1 else marked)
     assert MARKER not in traffic
 
@@ -113,10 +114,36 @@ def check_options_that_are_refused(rank, world_size, folder):
         ({"rounding": "even"}, "pass transition, or leave rounding out"),
         ({"pool_size": rank}, "pool_size is 0 on rank 0 but 1 on rank 1"),
         ({"pool_size": -1}, "pool_size must be at least 0"),
-        ({"pool_size": 81, "private": PRIVATE}, "pool_size is 81, but only 80"),
     ):
         with pytest.raises(ValueError, match=message):
             exchange_own_part(WORDS, skewed(world_size), **options)
+    with raises_on(0, ValueError, "pool_size is 81, but only 80"):
+        exchange_own_part(WORDS, skewed(world_size), pool_size=81, private=PRIVATE)
+
+
+def check_a_pool_needs_links_from_its_senders_to_every_rank(rank, world_size, folder):
+    links = np.zeros((world_size, world_size), bool)
+    with pytest.raises(ValueError, match=rf"go to every rank, but links\[{rank}\]\[\d\] forbids"):
+        tfs.exchange_samples(range(6), [0] * 6, pool_size=6, links=links)
+    links[0, 1:] = True
+    with pytest.raises(ValueError, match="on rank 1: " if rank == 0 else "forbids that route"):
+        tfs.exchange_samples(range(6), [0] * 6, pool_size=6, links=links)
+    options = {"pool_size": 6, "links": links, "private": [rank > 0] * 6}
+    assert list(tfs.exchange_samples([rank] * 6, [0] * 6, **options).gather_pool()) == [0] * 6
+
+
+def check_the_pool_is_approved_and_in_the_ledger(rank, world_size, folder):
+    with pytest.raises(ValueError, match="refused the exchange"):
+        tfs.exchange_samples(range(6), [0] * 6, pool_size=6, approve=lambda sent: len(sent) == 0)
+    own, asked = [(rank, at) for at in range(8)], []
+    options = {"transition": [[1 / 8] * world_size], "seed": 1, "store": folder}
+    result = tfs.exchange_samples(own, [0] * 8, approve=lambda it: not asked.append(it), **options)
+    assert asked[0].tolist() == result.sent.tolist() == tfs.open_store(folder, own).sent.tolist()
+    pool = list(result.gather_pool())
+    for sender, ledger in enumerate(from_all_ranks(result.sent.tolist())):
+        received = [at for home, at in [*result, *pool] if home == sender != rank]
+        assert received == [at for at, receiver in ledger if receiver == rank]
+        assert len(received) == 2 * (sender != rank)
 
 
 def check_the_gathered_pool(rank, world_size, folder):
@@ -151,11 +178,10 @@ def check_the_pool_is_shared_data(rank, world_size, folder):
         assert np.bincount(read).tolist() == [4] * world_size
 
 
-def check_all_ranks_get_the_same_draw(rank, world_size, folder):
-    noisy = tfs.ArrayDataset(torch.zeros(rank, rank + 1), batch_transform=torch.rand_like)
-    pool = [sample.tolist() for sample in offer_all(noisy).gather_pool()]
-    assert list(map(len, pool)) == [owner + 1 for owner in range(world_size) for _ in range(owner)]
-    assert from_all_ranks(pool) == [pool] * world_size
+def check_a_random_transform_is_not_frozen_into_the_pool(rank, world_size, folder):
+    noisy = offer_all(tfs.ArrayDataset(torch.zeros(2, 3), batch_transform=torch.rand_like))
+    with pytest.raises(ValueError, match="wrap the result in TransformedDataset"):
+        noisy.gather_pool()
 
 
 def check_gathering_fails_on_all_ranks(rank, world_size, folder):
@@ -164,15 +190,15 @@ def check_gathering_fails_on_all_ranks(rank, world_size, folder):
         (first if rank else second).gather_pool()
     with pytest.raises(ValueError, match="rank 1 holds the result of rank 0"):
         tfs.open_store(folder.parent / "0", [1, 2]).gather_pool()
-    with pytest.raises(TypeError, match=r"on rank 1: dataset\[1\] is .* cannot travel"):
+    with raises_on(1, TypeError, r"dataset\[1\] is .* cannot travel"):
         offer_all([1, object() if rank == 1 else 2]).gather_pool()
-    with pytest.raises(RuntimeError, match=r"on rank 1: dataset\[0\] raised ZeroDivisionError"):
+    with raises_on(1, RuntimeError, r"dataset\[0\] raised ZeroDivisionError"):
         offer_all(Wrapper([1, 2], lambda _: 1 / (rank - 1))).gather_pool()
     for result, sink in (
-        (first, "_encoded_samples.EncodedSink"),
-        (offer_all(tfs.ArrayDataset(np.ones(2))), "_row_samples.RowSink"),
+        (first, "EncodedSink"),
+        (offer_all(tfs.ArrayDataset(np.ones(2))), "RowSink"),
     ):
-        lost = mock.patch(f"torchfedshard.silo.{sink}.write")
+        lost = mock.patch(f"torchfedshard.silo._storage.sinks.{sink}.write")
         with lost, pytest.raises(RuntimeError, match="from rank 0 has the wrong size"):
             result.gather_pool()
     assert list(first.gather_pool()) == [1, 2] * world_size

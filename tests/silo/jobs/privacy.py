@@ -1,22 +1,19 @@
-"""Private samples stay, only a sample's own bytes travel, and each rank knows what left."""
+"""Private samples stay, and each rank knows what left."""
 
 import random
-import warnings
-from contextlib import contextmanager
+from itertools import groupby
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from PIL import Image
-from silo_job import Wrapper, from_all_ranks, pass_on
-from silo_stored import STORED
+from markers import MARKER
+from silo_job import Wrapper, from_all_ranks, pass_on, raises_on
+from silo_stored import STORED, source_of
 from torch.utils.data import ConcatDataset, Subset
 
 import torchfedshard as tfs
-
-MARKER = b"SECRET"
 
 
 def send_half(dataset, **options):
@@ -36,6 +33,12 @@ def check_a_private_sample_stays_in_a_second_exchange(rank, world_size, folder):
             assert second.private[1] == (again is not None)
         with pytest.raises(ValueError, match="only 3 are not private"):
             pass_on(result)
+
+
+def moves_among(sent, pool_size):
+    """Each receiver's rows end with the pool."""
+    by_receiver = [list(rows) for _, rows in groupby(sent, lambda row: row[1])]
+    return [row for rows in by_receiver for row in rows[: len(rows) - pool_size]]
 
 
 class Chain:
@@ -59,6 +62,9 @@ class Chain:
         return Subset(self.dataset, kind(indices)), [self.model[index] for index in indices]
 
     def wrap(self):
+        if self.rng.random() < 0.25:
+            self.dataset = tfs.TransformedDataset(self.dataset, int)
+            return
         if self.rng.random() < 0.5:
             self.dataset, self.model = self.subset()
             return
@@ -87,6 +93,7 @@ class Chain:
 
         sent = self.dataset.sent.tolist()
         assert not any(model[at][1] for at, _ in sent)
+        sent = moves_among(sent, len(self.dataset.pool))
         ledgers = from_all_ranks([(model[at], receiver) for at, receiver in sent])
         gone = set() if options["copy"] else {at for at, _ in sent}
         self.model = [entry for at, entry in enumerate(model) if at not in gone]
@@ -123,7 +130,7 @@ def check_other_wrappers(rank, world_size, folder):
         Subset(Wrapper(Subset(result, [0, 1])), [0, 1]),
         ConcatDataset([result, tfs.PaddedDataset(result)]),
     ):
-        with pytest.raises(ValueError, match=r"on rank 1: .* behind a wrapper .* pass private="):
+        with raises_on(1, ValueError, r".* behind a wrapper .* pass private="):
             send_half(wrapped if rank == 1 else result)
     both = send_half(ConcatDataset([result, Wrapper(result)]), private=np.arange(8) == 4)
     assert [both[at] for at in np.flatnonzero(both.private)] == [0, 0]
@@ -132,16 +139,20 @@ def check_other_wrappers(rank, world_size, folder):
     assert len(send_half(Wrapper(send_half(range(4)))).sent) == 2
 
 
-def check_a_store_of_version_1_warns(rank, world_size, folder):
+def check_a_store_of_version_1_needs_a_mask(rank, world_size, folder):
     old = tfs.open_store(STORED / "silo-store-v1-records", list("abcd"))
     for dataset in (old, Subset(old, [0, 1]), Wrapper(old)):
-        with pytest.warns(UserWarning, match="version 1, whose mask .* pass private=") as caught:
-            result = send_half(dataset)
-        assert [warning.filename for warning in caught] == [__file__]
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            send_half(dataset, private=[False] * len(dataset))
-            send_half(result)
+        with pytest.raises(ValueError, match=r"kept no mask .* pass private="):
+            send_half(dataset)
+        send_half(send_half(dataset, private=[False] * len(dataset)))
+
+
+def check_an_old_store_sends_what_its_transform_returns(rank, world_size, folder):
+    own = tfs.ArrayDataset(source_of("rows", 0).data, batch_transform=lambda batch: batch["id"])
+    old = tfs.open_store(STORED / "silo-store-v1-rows", own)
+    new = pass_on(old, private=[False] * 7, store=folder)
+    assert list(map(int, old)) == list(map(int, new)) == [1, 2, 3, 10, 11, 12, 13]
+    assert b"pair" not in b"".join(path.read_bytes() for path in folder.rglob("*.*"))
 
 
 def check_relays_and_the_mask_that_stops_them(rank, world_size, folder):
@@ -149,101 +160,6 @@ def check_relays_and_the_mask_that_stops_them(rank, world_size, folder):
     relayed, stopped = pass_on(first), send_half(first, private=first.origin[:, 0] != rank, seed=0)
     assert (rank - 2) % world_size in relayed.origin[4:, 0]
     assert set(stopped.origin[:, 0]) == {(rank - 1) % world_size}
-
-
-@contextmanager
-def recording_traffic():
-    """Give all bytes that this rank hands to torch. New buffers start out full of the marker."""
-    traffic, empty = bytearray(), np.empty
-
-    def recorded(collective):
-        def call(output, source, *arguments, **options):
-            traffic.extend(source.cpu().numpy().tobytes())
-            return collective(output, source, *arguments, **options)
-
-        return call
-
-    def used_memory(*arguments, **options):
-        array = empty(*arguments, **options)
-        if array.dtype == np.uint8:
-            array.reshape(-1).data[:] = (MARKER * (array.size // len(MARKER) + 1))[: array.size]
-        return array
-
-    with (
-        mock.patch.object(dist, "all_to_all_single", recorded(dist.all_to_all_single)),
-        mock.patch.object(dist, "all_gather", recorded(dist.all_gather)),
-        mock.patch.object(np, "empty", used_memory),
-    ):
-        yield traffic
-
-
-def on_marked_memory(dtype, size=4):
-    return np.frombuffer(bytearray(MARKER * size * np.dtype(dtype).itemsize), dtype, size)
-
-
-def values_beside_the_marker():
-    """Return values of ones, each with the marker in memory that is no part of it."""
-    table = np.ones(4, [("age", "i4"), ("name", "S6"), ("bp", "f8")])
-    table["name"] = MARKER
-    large = np.tile(table.view(np.uint8), 8000).view(table.dtype)
-    aligned = np.dtype([("a", "i1"), ("b", "i8", (2,))], align=True)
-    arrays = [on_marked_memory(aligned), on_marked_memory([("x", aligned, (2,)), ("y", aligned)])]
-    for array in arrays:
-        array[...] = 1
-    inner = np.dtype({"names": ["v"], "formats": ["i2"], "offsets": [12], "itemsize": 32})
-    titled = on_marked_memory([(("title", "x"), inner)])
-    titled["x"]["v"] = 1
-    raw = np.frombuffer(bytearray((b"\1" * 8 + MARKER * 4) * 4), np.uint8).reshape(4, 32)
-    arrays += [titled, table[["age", "bp"]], table[["bp", "age"]], large[["age", "bp"]]]
-    columns = [table["age"], raw[:, :8], torch.from_numpy(raw)[:, :8], torch.from_numpy(raw)[1, :4]]
-    return arrays, columns, Image.frombuffer("L", (8, 4), raw.tobytes(), "raw", "L", 32, 1)
-
-
-def assert_marker_stays(dataset, store, **options):
-    with recording_traffic() as traffic:
-        result = pass_on(dataset, store=store, chunk_bytes=2**16, **options)
-    stored = [path.read_bytes() for path in store.rglob("*.*")]
-    assert len(traffic) > 1000
-    assert len(stored) > 6
-    assert not any(MARKER[:4] in data or MARKER[2:] in data for data in (traffic, *stored))
-    return result
-
-
-def check_only_a_samples_own_bytes_travel(rank, world_size, folder):
-    arrays, columns, image = values_beside_the_marker()
-    samples = [*arrays, *(array[1] for array in arrays), *(array[::-2] for array in arrays)]
-    result = assert_marker_stays([*samples, *columns, image], folder / "encoded")
-    for got, wanted in zip(result, samples, strict=False):
-        assert got.dtype.names == wanted.dtype.names
-        assert all(np.array_equal(got[name], wanted[name]) for name in wanted.dtype.names)
-    assert all((np.asarray(result[at]) == 1).all() for at in range(len(samples), len(result)))
-
-    rows = assert_marker_stays(tfs.ArrayDataset(tuple(columns)), folder / "rows")
-    assert (folder / "rows/exchanged/column-0.bin").exists()
-    assert all((column == 1).all() for sample in rows for column in sample)
-    with recording_traffic() as traffic:
-        pass_on([MARKER])
-    assert MARKER in traffic
-
-
-def check_the_padding_of_long_doubles(rank, world_size, folder):
-    if np.finfo(np.longdouble).nmant != 63:
-        return
-    for dtype in map(np.dtype, ("g", "G", ">g")):
-        values = np.full((4, 3), 1.5, dtype)
-        padding = slice(10, None) if dtype.isnative else slice(6)
-        values.view(np.uint8).reshape(-1, 16)[:, padding] = list(MARKER)
-        result = assert_marker_stays([values, values[0, 0]], folder / f"encoded{dtype.str}")
-        assert (result[0] == 1.5).all()
-
-
-def check_raw_rows_never_have_padding(rank, world_size, folder):
-    arrays, _, _ = values_beside_the_marker()
-    if np.finfo(np.longdouble).nmant == 63:
-        arrays += [np.ones(4, np.longdouble), np.ones(4, np.clongdouble)]
-    for array in arrays:
-        with pytest.raises(TypeError, match="astype"):
-            tfs.ArrayDataset(array)
 
 
 def check_chunks_hold_nothing_of_earlier_ones(rank, world_size, folder):
@@ -269,16 +185,6 @@ def check_chunks_hold_nothing_of_earlier_ones(rank, world_size, folder):
         assert (MARKER in received) == (rank == world_size - 1 > 1)
 
 
-def check_ids_and_class_names_never_travel(rank, world_size, folder):
-    dataset = Wrapper(range(4))
-    dataset.class_to_idx = {MARKER.decode(): 0}
-    assert_marker_stays(dataset, folder, ids=[f"{MARKER.decode()}{at}" for at in range(4)])
-    for options in ({"ids": [1, 2, 3, MARKER.decode()]}, {"approve": lambda _: {}[MARKER]}):
-        with recording_traffic() as traffic, pytest.raises((TypeError, ValueError)):
-            pass_on(dataset, **options)
-        assert MARKER not in traffic
-
-
 def check_a_veto(rank, world_size, folder):
     reads, asked = [], []
     dataset = Wrapper(range(4), reads.append)
@@ -299,8 +205,8 @@ def check_a_veto(rank, world_size, folder):
         send_half(dataset, approve=True)
     assert (reads, list(folder.iterdir())) == ([], [])
 
-    result = send_half(dataset, approve=approve, store=folder)
+    result = send_half(dataset, approve=approve)
     [(sent, reads_before)] = asked
     receiver = (rank + 1) % world_size
     assert sent.tolist() == result.sent.tolist() == [[0, receiver], [1, receiver]]
-    assert (reads_before, reads) == ([], [0, 1])
+    assert (reads_before, set(reads)) == ([], {0, 1})

@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from silo_job import pass_on
+from silo_job import Wrapper, pass_on
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import torchfedshard as tfs
+from torchfedshard.datasets._readers import reader_of
 
 MEGABYTE = 2**20
 
@@ -71,6 +72,16 @@ def check_rows_are_read_as_one_batch(rank, world_size, folder):
     result = half_exchanged(numbered(rank, "rows"))
     with mock.patch("torchfedshard.loading._collate.collated", side_effect=AssertionError):
         assert ids_read(tfs.make_loader(result, 4, train=False)) == ids_of(result)
+
+
+def check_a_reader_knows_whether_it_draws(rank, world_size, folder):
+    rows, samples = numbered(rank, "rows"), numbered(rank, "encoded")
+    copying = tfs.ArrayDataset(rows.data, batch_transform=tuple)
+    for dataset, draws in ((rows, False), (samples, False), (copying, True), (Wrapper(rows), True)):
+        assert reader_of(half_exchanged(dataset)).draws() == draws
+        assert not reader_of(pass_on(dataset)).draws()
+        with contextlib.closing(tfs.ReshuffledDataset(dataset, 0.5)) as data:
+            assert reader_of(data).draws() == draws
 
 
 def check_persistent_workers(rank, world_size, folder):

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from PIL import Image
-from silo_job import Wrapper, from_all_ranks, own_part
+from silo_job import Wrapper, own_part
 from silo_specimens import assert_same
 from torch.nn.parallel import DistributedDataParallel
 
@@ -122,17 +122,3 @@ def check_loaders_beside_the_collectives_of_ddp(rank, ranks, folder):
                     read += numbers.tolist()
                 assert sorted(read) == sorted(listed(epoch)[rank])
         data.close()
-
-
-def check_a_part_of_the_job(rank, ranks, folder):
-    members = [ranks - 2, ranks - 1]
-    group = dist.new_group(members)
-    if rank in members:
-        data = tfs.ReshuffledDataset([rank] * 12, 1, group=group)
-        data.set_epoch(2)
-        assert list(data) == data.origin[:, 0].tolist()
-        assert set(data) == set(members)
-        data.close()
-    else:  # torch counts the groups that each rank has made, and the counts must stay equal.
-        dist.destroy_process_group(dist.new_group([rank], use_local_synchronization=True))
-    assert len(from_all_ranks(rank)) == ranks

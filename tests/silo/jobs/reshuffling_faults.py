@@ -10,12 +10,13 @@ import signal
 import threading
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch.distributed as dist
 from reshuffling import arrays, assert_holds, blocks
-from silo_job import Wrapper, own_part
+from silo_job import Wrapper, own_part, raises_on
 from torch.utils.data import DataLoader
 
 import torchfedshard as tfs
@@ -34,7 +35,9 @@ def check_bad_arguments_reach_every_rank(rank, ranks, folder):
         (ValueError, "is a file", {"store": folder / "file" if rank else folder}),
         (TypeError, "map-style", {"dataset": iter([1]) if rank else [1]}),
     ]:
-        with pytest.raises(error, match=message):
+        with pytest.raises(
+            error, match=f"{message}|on rank 1: .* only that rank" if rank == 0 else message
+        ):
             tfs.ReshuffledDataset(**{"dataset": range(8), "fraction": 0.5} | options)
     assert list(folder.iterdir()) == [folder / "file"]
     data = tfs.ReshuffledDataset(range(8), 0.5)
@@ -53,7 +56,7 @@ def check_a_sample_that_fails_stops_only_the_epoch_that_needs_it(rank, ranks, fo
     data = tfs.ReshuffledDataset(Wrapper(first[rank].tolist(), read), 0.5)
     data.set_epoch(0)
     for epoch in (1, 5):
-        with pytest.raises(RuntimeError, match=r"on rank 1: dataset\[\d+\] raised .*no such scan"):
+        with raises_on(1, RuntimeError, r"dataset\[\d+\] raised .*no such scan"):
             data.set_epoch(epoch)
     is_broken = False
     assert_holds(data, whole, first[rank])
@@ -68,7 +71,7 @@ def check_a_full_disk_reaches_every_rank(rank, ranks, folder):
         data = tfs.ReshuffledDataset(own, 1, store=folder)
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]) if rank == 1 else limits)
         data.set_epoch(0)
-        with pytest.raises(OSError, match=r"on rank 1: File too large.*arrivals-") as caught:
+        with raises_on(1, OSError, r"File too large.*torchfedshard-") as caught:
             data.set_epoch(1)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert (caught.value.errno, data.epoch) == (errno.EFBIG, 0)
@@ -137,6 +140,56 @@ def check_memory_files_and_the_store_level_off(rank, ranks, folder):
         assert later_files <= files + 2  # The background thread may have a file open.
         data.close()
         assert list(folder.iterdir()) == []
+
+
+def gloo_threads():
+    return sum("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+
+
+def assert_a_worker_that_collects_garbage_ends():
+    options = {"worker_init_fn": lambda _: gc.collect(), "multiprocessing_context": "fork"}
+    assert list(DataLoader([7], None, num_workers=1, timeout=20, **options)) == [7]
+
+
+def check_close_ends_the_threads_and_later_workers_start(rank, ranks, folder):
+    gc.collect()
+    before = gloo_threads()
+    gc.disable()
+    data = tfs.ReshuffledDataset(Wrapper(arrays(8)), 0.5)
+    assert gloo_threads() > before
+    options = {"persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = tfs.ShardLoader(data, 4, num_workers=1, **options)
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        assert len(list(loader)) == 2
+    data.close()
+    assert gloo_threads() == before
+    del loader, data
+    assert_a_worker_that_collects_garbage_ends()
+    gc.enable()
+
+
+def check_a_dataset_that_is_dropped_in_a_cycle_is_harmless_to_workers(rank, ranks, folder):
+    gc.disable()
+    cycle = [tfs.ReshuffledDataset(arrays(8), 0.5, store=folder)]
+    cycle[0].set_epoch(1)
+    cycle.append(cycle)
+    del cycle
+    assert_a_worker_that_collects_garbage_ends()
+    assert len(list(folder.glob("*.tmp"))) == 1
+    gc.enable()
+    gc.collect()
+    assert list(folder.iterdir()) == []
+
+
+def check_a_wrong_interface_is_named(rank, ranks, folder):
+    wrong = mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "missing0"} if rank else {})
+    with (
+        wrong,
+        pytest.raises(RuntimeError, match="set GLOO_SOCKET_IFNAME to the network interface"),
+    ):
+        tfs.ReshuffledDataset(range(8), 0.5, store=folder, timeout=1)
+    assert list(folder.iterdir()) == []
 
 
 def check_a_dataset_that_is_dropped_frees_all(rank, ranks, folder):

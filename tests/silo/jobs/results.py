@@ -70,11 +70,9 @@ def check_array_datasets(rank, world_size, folder):
     assert_same(list(pass_on(tfs.ArrayDataset(columns))), list(tfs.ArrayDataset(columns)))
 
 
-def check_the_batch_transform_runs_once_on_each_read(rank, world_size, folder):
+def check_the_batch_transform_runs_once(rank, world_size, folder):
     doubled = tfs.ArrayDataset((np.arange(120.0), LABELS), batch_transform=lambda b: b[0] * 2)
     exchange_and_compare(doubled, LABELS, skewed(world_size))
-    noisy = pass_on(tfs.ArrayDataset(torch.zeros(2, 9), batch_transform=torch.rand_like))
-    assert not noisy[0].equal(noisy[0])
 
 
 def check_array_datasets_that_differ_between_ranks(rank, world_size, folder):

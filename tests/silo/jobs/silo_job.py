@@ -1,15 +1,17 @@
-"""Runs every ``check_`` function of the named modules on all ranks.
+"""Runs the named checks on all ranks.
 
-Usage: silo_job.py BACKEND FOLDER MODULE...
+Usage: silo_job.py BACKEND FOLDER MODULE.CHECK...
 """
 
 import importlib
 import os
 import sys
+import traceback
 from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from silo_specimens import assert_same
@@ -35,6 +37,12 @@ def from_all_ranks(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def raises_on(culprit, kind, match):
+    """Expect an error on all ranks, whose text only ``culprit`` has."""
+    text = f".*{match}" if dist.get_rank() == culprit else ".*; only that rank has the text"
+    return pytest.raises(kind, match=f"on rank {culprit}: {text}")
 
 
 def own_part(dataset, members):
@@ -109,16 +117,20 @@ def pass_on(dataset, **options):
     return tfs.exchange_samples(dataset, [0] * len(dataset), transition=transition, **options)
 
 
-def main(backend, folder, *modules):
+def main(backend, folder, *checks):
     if backend == "nccl":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group(backend, timeout=timedelta(seconds=120))
     rank = dist.get_rank()
-    for module in modules:
-        for name, check in list(vars(importlib.import_module(module)).items()):
-            if name.startswith("check_"):
-                check(rank, dist.get_world_size(), Path(folder, name, str(rank)))
-                Path(folder, f"{name}.{rank}.passed").touch()
+    for check in checks:
+        module, name = check.split(".")
+        function = getattr(importlib.import_module(module), name)
+        try:
+            function(rank, dist.get_world_size(), Path(folder, check, str(rank)))
+        except BaseException:  # torchrun shows only one rank's, which may be a mere consequence.
+            Path(folder, f"{check}.{rank}.failed").write_text(traceback.format_exc())
+            raise
+        Path(folder, f"{check}.{rank}.passed").touch()
     dist.destroy_process_group()
 
 

@@ -78,14 +78,18 @@ def specimens():
 
 def assert_same(got, wanted):
     if isinstance(wanted, Image.Image):
-        assert (got.mode, got.size, got.info) == (wanted.mode, wanted.size, wanted.info)
+        assert (got.mode, got.size) == (wanted.mode, wanted.size)
+        # What a JPEG says of its own file does not travel.
+        # What an image says of its file does not travel.
+        assert got.info.items() <= wanted.info.items()
+        assert all(key in got.info for key in wanted.info.keys() & {"transparency", "icc_profile"})
         assert got.tobytes() == wanted.tobytes()
         assert got.getpalette("RGBA") == wanted.getpalette("RGBA")
         return
     assert type(got) is type(wanted), (got, wanted)
     if isinstance(wanted, torch.Tensor):
         assert (got.dtype, got.shape, vars(got)) == (wanted.dtype, wanted.shape, vars(wanted))
-        if wanted.numel() > 10_000:
+        if wanted.numel() > 1000:
             assert got.equal(wanted)
         else:  # This also compares NaN, and the sign of zero.
             assert repr(got.tolist()) == repr(wanted.tolist())

@@ -41,6 +41,7 @@ _TAGS = {
     kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS | _BINARY | _FROM_TEXT | _FROM_ISO).items()
 }
 _TV_TENSORS = frozenset({"BoundingBoxes", "Image", "KeyPoints", "Mask", "Video"})
+_TV_OPTIONS = ("format", "canvas_size", "clamping_mode")
 
 
 class UnsupportedError(TypeError):
@@ -49,11 +50,12 @@ class UnsupportedError(TypeError):
     path = ""
 
 
-def encode(sample: Any) -> Iterator[Piece]:
-    """Return the bytes in pieces. Large arrays are read as the pieces are, not copied first."""
+def encode(sample: Any) -> tuple[int, Iterator[Piece]]:
+    """Return how many bytes it has, and those in pieces. Large arrays are not copied first."""
     encoder = _Encoder()
     outline = json.dumps(encoder.outline(sample, 0), separators=(",", ":")).encode()
-    return itertools.chain([len(outline).to_bytes(4, "little") + outline], *encoder.payloads)
+    head = len(outline).to_bytes(4, "little") + outline
+    return len(head) + encoder.size, itertools.chain([head], *encoder.payloads)
 
 
 def decode(encoded: Array) -> Any:
@@ -74,6 +76,7 @@ def decode(encoded: Array) -> Any:
 class _Encoder:
     def __init__(self) -> None:
         self.payloads: list[Iterable[Piece]] = []
+        self.size = 0
 
     def outline(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -87,11 +90,12 @@ class _Encoder:
         if tag in _MAPPINGS:
             return [tag, *(self._entry(key, item, depth) for key, item in value.items())]
         if tag in _BINARY:
-            return [tag, self._add(value)]
+            return [tag, self._add([value], len(value))]
         if tag in _FROM_TEXT or tag in _FROM_ISO:
             return [tag, str(value)]
         if kind is str:
-            return ["text", self._add(value.encode("utf-8", "surrogatepass"))]
+            text = value.encode("utf-8", "surrogatepass")
+            return ["text", self._add([text], len(text))]
         if kind is datetime.timedelta:
             return ["timedelta", value.days, value.seconds, value.microseconds]
         if kind is np.ndarray and value.dtype.kind == "O":
@@ -105,7 +109,11 @@ class _Encoder:
             return ["named_tuple", *names, *self._items(value, depth)]
         if kind.__module__.startswith("torchvision.tv_tensors") and kind.__name__ in _TV_TENSORS:
             # The only attribute that is not plain is an enum, which is also accepted by name.
-            options = {name: getattr(each, "name", each) for name, each in vars(value).items()}
+            options = {
+                name: getattr(each, "name", each)
+                for name, each in vars(value).items()
+                if name in _TV_OPTIONS
+            }
             parts = value.as_subclass(torch.Tensor), options
             return ["tv_tensor", kind.__name__, *self._items(parts, depth)]
         if (pil := sys.modules.get("PIL.Image")) and isinstance(value, pil.Image):
@@ -127,9 +135,10 @@ class _Encoder:
             error.path = f"[{key!r}]{error.path}"
             raise
 
-    def _add(self, data: bytes | bytearray) -> int:
-        self.payloads.append([data])
-        return len(data)
+    def _add(self, pieces: Iterable[Piece], size: int) -> int:
+        self.payloads.append(pieces)
+        self.size += size
+        return size
 
     def _array(self, array: Any) -> list[Any]:
         array = in_field_order(array)
@@ -137,23 +146,14 @@ class _Encoder:
             form = Form.of(array)
         except TypeError as error:
             raise UnsupportedError(str(error)) from None
-        self.payloads.append(pieces_of(array))
+        self._add(pieces_of(array), form.nbytes)
         return form.to_json()
 
     def _image(self, image: Any, depth: int) -> list[Any]:
         image.load()  # Reading a file's pixels can change its mode, palette and info.
-        self.payloads.append(images.pixels_of(image))
-        # File readers leave objects of their own in info, which must not stop the pixels.
-        info = {key: item for key, item in image.info.items() if _is_supported(item, depth + 2)}
-        return [image.mode, image.size, *self._items((images.palette_of(image), info), depth)]
-
-
-def _is_supported(value: Any, depth: int) -> bool:
-    try:
-        _Encoder().outline(value, depth)
-    except UnsupportedError:
-        return False
-    return True
+        self._add(images.pixels_of(image), images.pixel_bytes(image.mode, *image.size))
+        extras = images.palette_of(image), images.display_info(image)
+        return [image.mode, image.size, *self._items(extras, depth)]
 
 
 class _Decoder:

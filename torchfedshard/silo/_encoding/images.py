@@ -1,14 +1,17 @@
-"""The pixels of PIL images as plain bytes, and back."""
+"""The pixels of PIL images as plain bytes, what is needed to show them, and back."""
 
 import functools
 import importlib
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from torchfedshard._core.arrays import Array
 from torchfedshard.silo._encoding.raw import PIECE_BYTES, Piece
 
 _LONGEST_EMPTY_SIDE = 2**16
+_COLOUR_INFO = ("transparency", "icc_profile", "srgb", "gamma", "chromaticity")
+_ORIENTATION = 0x0112
 
 
 def pixel_bytes(mode: str, width: int, height: int) -> int:
@@ -35,6 +38,21 @@ def palette_of(image: Any) -> tuple[str, bytes] | None:
         return None
     mode = image.palette.mode
     return mode, bytes(image.getpalette(mode) or ())
+
+
+def display_info(image: Any) -> dict[str, Any]:
+    """Return the part of ``info`` that says how the pixels look. The rest can name a person."""
+    info = {key: image.info[key] for key in _COLOUR_INFO if key in image.info}
+    # A PNG's text can have any key.
+    info = {
+        key: item for key, item in info.items() if isinstance(item, int | float | bytes | tuple)
+    }
+    with suppress(Exception):  # PIL refuses damaged EXIF data in many ways, but reads the pixels.
+        if (orientation := image.getexif().get(_ORIENTATION)) in range(2, 9):
+            exif = _pil().Exif()
+            exif[_ORIENTATION] = int(orientation)
+            info["exif"] = exif.tobytes()
+    return info
 
 
 def image_from(

@@ -1,5 +1,6 @@
 """Checks the arguments of ``ReshuffledDataset`` on each rank, and against those of the others."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,17 +8,18 @@ import numpy as np
 from torchfedshard._core.arguments import as_int, as_number, check_map_style
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.seeds import as_seed
-from torchfedshard._core.warn import warn
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard.datasets._local import local_data_within
+from torchfedshard.datasets._readers import reader_of
 from torchfedshard.exchange._reshuffle import Reshuffle
-from torchfedshard.silo._digests import digest_of, digests_of_classes
-from torchfedshard.silo._lineage import lineage_of
-from torchfedshard.silo._request import check_owner, class_warnings
+from torchfedshard.silo._classes import Classes
+from torchfedshard.silo._digests import digest_of
+from torchfedshard.silo._lineage import check_owner, lineage_of
+from torchfedshard.silo._repeatable import refuse_random
 from torchfedshard.silo._reshuffling.homes import Homes
 from torchfedshard.silo._row_samples import layout_of
 
-_PROTOCOL = 1
+_PROTOCOL = 2
 """Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
 
 
@@ -43,6 +45,7 @@ def agree_on_setup(
         lineage = lineage_of(dataset, private, communicator.global_rank)
         if silo is None and communicator.size > 1:
             check_owner(lineage.results, communicator.global_rank)
+        classes, layout = Classes(dataset), layout_of(dataset)
         common = {
             "the protocol of torchfedshard": _PROTOCOL,
             "fraction": as_number(fraction, "fraction", minimum=0, maximum=1),
@@ -57,17 +60,20 @@ def agree_on_setup(
             if lineage.private.any()
             else "",
             "exchanges": [data.exchange for _, data in local_data_within(dataset)],
-            "layout": layout_of(dataset),
-            "classes": digests_of_classes(dataset),
+            "layout": layout and digest_of(layout),
+            "classes": classes.announcement(lineage.private),
         }
     ranks = communicator.gather(own)
     with communicator.together():
         if difference := describe_disagreement([each["common"] for each in ranks]):
             raise ValueError(f"all ranks must pass the same options, but {difference}")
         _check_silos(ranks)
-        for message in (lineage.warning, *class_warnings([each["classes"] for each in ranks])):
-            if message:
-                warn(message)
+        classes.check([each["classes"] for each in ranks])
+        if fraction and len({each["silo"] for each in ranks}) > 1 and reader_of(dataset).draws():
+            with suppress(
+                RuntimeError, TypeError
+            ):  # Those wait for the epoch that needs the sample.
+                refuse_random(dataset.__getitem__, np.flatnonzero(~lineage.private))
         homes = Homes([each["silo"] for each in ranks], [each["length"] for each in ranks])
         blocks = zip(ranks, homes.firsts.tolist(), homes.sizes.tolist(), strict=True)
         mask = np.concatenate(

@@ -4,22 +4,22 @@ A rank's *table* has a row for each of its places: the sample's number, and the 
 of its data among the arrivals. A length of 0 means that the start is a position in its own dataset.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.datasets._readers import read_samples
-from torchfedshard.silo._encoded_samples import encoded_sample
+from torchfedshard._core.arrays import IntArray
+from torchfedshard.datasets._readers import read_samples, reader_of
+from torchfedshard.silo._encoded_samples import EncodedSender
 from torchfedshard.silo._encoding.codec import decode
-from torchfedshard.silo._reshuffling.folder import ArrivalFile
 from torchfedshard.silo._reshuffling.free_space import FreeSpace
 from torchfedshard.silo._row_samples import RowSamples, RowSender, column_file
+from torchfedshard.silo._storage.files import DiskFile
+from torchfedshard.silo._storage.sinks import EncodedSink, RowSink
 
 NUMBER, START, LENGTH = range(3)
-_LENGTH_BYTES = 8
 _ALIGNMENT = 32
 """So that samples fit each other's gaps when they differ only in the digits of a label."""
 
@@ -30,9 +30,7 @@ class RowArrivals:
     def __init__(self, source: Any, folder: Path) -> None:
         self._source, self._samples = source, _own_rows(source)
         self._widths = [column.width for column in self._samples.columns]
-        self._files = [
-            ArrivalFile(folder / column_file(n)).create() for n in range(len(self._widths))
-        ]
+        self._files = [DiskFile(folder / column_file(n)).create() for n in range(len(self._widths))]
         self._num_mapped = 0
 
     def read_batch(self, rows: IntArray) -> Any:
@@ -44,13 +42,14 @@ class RowArrivals:
     def stream(self, positions: IntArray) -> Iterable[Any]:
         return RowSender(self._samples, positions)
 
-    def sinks(self, in_use: IntArray, counts: list[int]) -> list["_RowSink"]:
+    def sinks(self, in_use: IntArray, counts: list[int]) -> list[RowSink]:
         """Return a sink for each sender. None overwrites an arrival of the table ``in_use``."""
         taken = in_use[in_use[:, LENGTH] > 0, START]
         is_free = np.ones(len(taken) + sum(counts), np.bool_)
         is_free[taken[taken < len(is_free)]] = False
         free = np.split(np.flatnonzero(is_free), np.cumsum(counts))
-        return [_RowSink(self._files, self._widths, rows) for rows in free[:-1]]
+        columns = list(zip(self._files, self._widths, strict=True))
+        return [RowSink(columns, rows, np.ones_like(rows)) for rows in free[:-1]]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_samples": None, "_num_mapped": 0}
@@ -78,7 +77,7 @@ class EncodedArrivals:
     """One file for all. A start and a length are in bytes."""
 
     def __init__(self, source: Any, folder: Path) -> None:
-        self._source, self._file = source, ArrivalFile(folder / "samples").create()
+        self._source, self._file = source, DiskFile(folder / "samples").create()
 
     def read_many(self, rows: IntArray) -> list[Any]:
         positions = rows[rows[:, LENGTH] == 0, START].tolist()
@@ -90,18 +89,16 @@ class EncodedArrivals:
             for _, start, length in rows.tolist()
         ]
 
-    def stream(self, positions: IntArray) -> Iterator[bytes]:
-        """Yield each sample behind its length, reading it only when it is needed."""
-        for position in positions.tolist():
-            data = b"".join(encoded_sample(self._source.__getitem__, position))  # type: ignore[arg-type]
-            yield len(data).to_bytes(_LENGTH_BYTES, "little")
-            yield data
+    def stream(self, positions: IntArray) -> Iterable[Any]:
+        draws = reader_of(self._source).draws()
+        # Copies, since the pieces wait to be sent while the dataset may reuse its buffers.
+        return map(bytes, EncodedSender(self._source.__getitem__, positions, draws))
 
-    def sinks(self, in_use: IntArray, counts: list[int]) -> list["_EncodedSink"]:
+    def sinks(self, in_use: IntArray, counts: list[int]) -> list[EncodedSink]:
         """Like ``RowArrivals.sinks``."""
         taken = in_use[in_use[:, LENGTH] > 0]
         space = FreeSpace(taken[:, START], _aligned(taken[:, LENGTH]))
-        return [_EncodedSink(self._file, space) for _ in counts]
+        return [EncodedSink(self._file, lambda size: space.take(_aligned(size))) for _ in counts]
 
     def compact(self, table: IntArray) -> None:
         """If gaps take more room than the arrivals of ``table``, move those to the front."""
@@ -115,65 +112,6 @@ class EncodedArrivals:
         for at in np.flatnonzero(targets != starts).tolist():
             sample = data[starts[at] : starts[at] + lengths[at]].copy()
             self._file.write(sample, lengths[at : at + 1], targets[at : at + 1])
-
-
-class _RowSink:
-    """Writes one sender's stream, which is one column after another, to the given rows."""
-
-    def __init__(self, files: list[ArrivalFile], widths: list[int], rows: IntArray) -> None:
-        self._columns = [column for column in zip(files, widths, strict=True) if column[1]]
-        self._rows, self._written = rows, 0
-
-    def window(self, size: int) -> Array | None:
-        return None
-
-    def write(self, data: Array) -> None:
-        while len(data):
-            file, width = self._columns[0]
-            first, stop = self._written, min(self._written + len(data), len(self._rows) * width)
-            touched = np.arange(first // width, -(-stop // width))
-            starts = np.maximum(touched * width, first)
-            offsets = self._rows[touched] * width + starts % width
-            file.write(data[: stop - first], np.diff(starts, append=stop), offsets)
-            data, self._written = data[stop - first :], stop % (len(self._rows) * width)
-            if self._written == 0:
-                self._columns.pop(0)
-
-    def extents(self) -> IntArray:
-        """Return the start and the length of each sample that has arrived whole."""
-        rows = self._rows[:0] if self._columns else self._rows
-        return np.column_stack([rows, np.ones_like(rows)])
-
-
-class _EncodedSink:
-    """Finds room for each sample of one sender's stream, as soon as all of it is there."""
-
-    def __init__(self, file: ArrivalFile, space: FreeSpace) -> None:
-        self._file, self._space = file, space
-        self._pending = bytearray()
-        self._extents: list[tuple[int, int]] = []
-
-    def window(self, size: int) -> Array | None:
-        return None
-
-    def write(self, data: Array) -> None:
-        self._pending += data.data
-        samples, done = [], 0
-        while (start := done + _LENGTH_BYTES) <= len(self._pending):
-            stop = start + int.from_bytes(self._pending[done:start], "little")
-            if stop > len(self._pending):
-                break
-            samples.append(self._pending[start:stop])
-            done = stop
-        del self._pending[:done]
-        extents = [(self._space.take(_aligned(len(each))), len(each)) for each in samples]
-        offsets, lengths = np.array(extents, np.int64).reshape(-1, 2).T.copy()
-        self._file.write(np.frombuffer(b"".join(samples), np.uint8), lengths, offsets)
-        self._extents += extents
-
-    def extents(self) -> IntArray:
-        """Like ``_RowSink.extents``."""
-        return np.array(self._extents, np.int64).reshape(-1, 2)
 
 
 def _own_rows(source: Any) -> RowSamples:

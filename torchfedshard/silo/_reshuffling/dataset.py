@@ -1,30 +1,30 @@
 """The dataset itself, and what it holds while its job runs."""
 
 import os
+import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from datetime import timedelta
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, as_positive
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
-from torchfedshard._core.files import PathLike, as_path
-from torchfedshard._distributed.communicator import Communicator
-from torchfedshard._distributed.ranks import Group, as_process_group, has_process_group
+from torchfedshard._core.files import PathLike, as_path, make_private_folder
+from torchfedshard._core.temporary import Temporary
+from torchfedshard._distributed.communicator import Communicator, SideCommunicator
+from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._local import LocalData, local_data
-from torchfedshard.datasets._readers import Reader, Rows, reads, rows_within
+from torchfedshard.datasets._readers import Reader, Rows, reader_of, reads, rows_within
 from torchfedshard.datasets._structure import named_columns
 from torchfedshard.silo._reshuffling.agreement import agree_on_setup
 from torchfedshard.silo._reshuffling.arrivals import NUMBER, EncodedArrivals, RowArrivals
 from torchfedshard.silo._reshuffling.epochs import Epochs
-from torchfedshard.silo._reshuffling.folder import Folder
 
 
 class ReshuffledDataset(Dataset[Any]):
@@ -38,19 +38,23 @@ class ReshuffledDataset(Dataset[Any]):
 
     Args:
         dataset: This rank's own map-style dataset. Its samples may be anything that
-            ``exchange_samples`` can send. Wrap the result in random transforms, not this.
+            ``exchange_samples`` can send. A random transform is refused: wrap the result in
+            ``TransformedDataset`` instead.
         fraction: The share of its samples that a rank gives up before each epoch, from 0 to 1.
         silo: Ranks with the same number pass the same dataset, which they split in consecutive
             blocks and read in place. By default, each rank is a silo.
         private: A boolean mask over ``dataset``, of the samples that never leave their rank. All
             ranks learn it. Samples that an earlier exchange kept private stay so.
-        store: The folder for arrivals, which ranks may share; by default a temporary one.
+        store: The folder for arrivals, which ranks may share; by default a temporary one. It is
+            only a cache: nothing could show a later job that the senders' data is unchanged.
         seed: The same on all ranks.
         group: The ranks that take part; by default all. Samples travel on a new gloo group.
         timeout: The seconds to wait for a rank that neither answers nor dies.
 
     Raises:
-        ValueError: An argument is wrong on any rank, or the ranks disagree.
+        ValueError: An argument is wrong on any rank, the ranks disagree or number their classes
+            differently, or reading a sample is random.
+        RuntimeError: The ranks cannot connect; ``GLOO_SOCKET_IFNAME`` chooses the interface.
 
     Examples:
         >>> # Under torchrun, each rank passes its own data.
@@ -76,25 +80,25 @@ class ReshuffledDataset(Dataset[Any]):
         caller = Communicator(group, "ReshuffledDataset")
         with caller.together():
             seconds = as_positive(timeout, "timeout")
-            path = None if store is None else as_path(store, "store").absolute()
+            path = as_path(tempfile.gettempdir() if store is None else store, "store").absolute()
         setup = agree_on_setup(caller, dataset, fraction, silo, private, seed)
         self._homes, self._private, self._digest = setup.homes, setup.private, setup.digest
-        self._rank, self._process = caller.rank, os.getpid()
+        self._source, self._rank, self._process = dataset, caller.rank, os.getpid()
         self._global_ranks = np.array(caller.gather(caller.global_rank))
         columns = [each for _, each in named_columns(dataset.data, "")] if setup.has_rows else []
         self._tensors = [column for column in columns if isinstance(column, torch.Tensor)]
 
         with ExitStack() as resources:
             with caller.together():
-                folder = Folder(path)
-                resources.callback(folder.remove)
+                folder = _new_folder(path, resources)
                 kind = RowArrivals if setup.has_rows else EncodedArrivals
-                self._arrivals = kind(dataset, folder.path)
+                self._arrivals = kind(dataset, folder)
                 # Its last row holds the epoch, or -1 once the dataset is closed.
                 self._shared = torch.zeros(len(self) + 1, 3, dtype=torch.int64, device="cpu")
                 self._table: IntArray = self._shared.share_memory_().numpy()
             resources.callback(self._table[-1].fill, -1)
-            communicator = Communicator(_new_group(group, seconds, resources), "ReshuffledDataset")
+            communicator = SideCommunicator(caller, seconds)
+            resources.callback(communicator.close)
             is_plain = setup.has_rows and all(tensor.is_cpu for tensor in self._tensors)
             self._epochs: Epochs | None = Epochs(communicator, setup, self._arrivals, is_plain)
             resources.callback(self._epochs.stop)
@@ -209,6 +213,9 @@ class _ReshuffledReader(Reader):
             return None
         return arrivals.read_batch(self.dataset._rows(rows))
 
+    def draws(self) -> bool:
+        return reader_of(self.dataset._source).draws()
+
 
 @local_data.register(ReshuffledDataset)
 def _local_data(dataset: ReshuffledDataset) -> LocalData:
@@ -216,22 +223,15 @@ def _local_data(dataset: ReshuffledDataset) -> LocalData:
     return LocalData(dataset.sizes, dataset._rank, dataset._digest, dataset.set_epoch, epoch)
 
 
-def _new_group(group: Group, seconds: float, resources: ExitStack) -> Any:
-    """Return a gloo group of the same ranks, on which nothing meets the job's own collectives."""
-    if not has_process_group():
-        return None
-    members = dist.get_process_group_ranks(as_process_group(group) or dist.group.WORLD)
-    is_part = len(members) < dist.get_world_size()  # Then the other ranks make no call.
-    own: Any = dist.new_group(
-        members, timedelta(seconds=seconds), "gloo", use_local_synchronization=is_part
-    )
-    resources.callback(_destroy, own)
-    return own
-
-
-def _destroy(group: "dist.ProcessGroup") -> None:
-    with suppress(ValueError):  # The job has already destroyed all its groups.
-        dist.destroy_process_group(group)
+def _new_folder(store: Path, resources: ExitStack) -> Path:
+    """Return a folder of this rank's own within ``store``, which many ranks and jobs may share."""
+    if store.exists() and not store.is_dir():
+        raise ValueError(f"store={str(store)!r} is a file; pass a folder")
+    make_private_folder(store)
+    temporary = Temporary.within(store)
+    resources.callback(temporary.close)
+    temporary.path.mkdir(0o700)
+    return temporary.path
 
 
 def _close_in(process: int, resources: ExitStack) -> None:

@@ -14,6 +14,7 @@ from torchfedshard.partition._partition import Partition
 from torchfedshard.silo._reshuffling.agreement import Setup
 from torchfedshard.silo._reshuffling.arrivals import START, EncodedArrivals, RowArrivals
 from torchfedshard.silo._reshuffling.homes import Moves
+from torchfedshard.silo._storage.sinks import EncodedSink, RowSink, check_complete
 from torchfedshard.silo._transport.channel import Channel
 
 _CHUNK_BYTES = 2**22
@@ -135,16 +136,17 @@ class Epochs:
         with communicator.together():
             epoch, moves, streams = make_plan()
             counts = [len(places) for places in moves.incoming]
-            sinks: Sequence[Any] = self._arrivals.sinks(self.current.table, counts)
+            sinks: Sequence[EncodedSink | RowSink] = self._arrivals.sinks(
+                self.current.table, counts
+            )
         Channel(communicator, _CHUNK_BYTES).send(
             {receiver: self._until_stopped(stream) for receiver, stream in streams.items()},
             {sender: sinks[sender] for sender in streams},  # The ranks of other silos.
         )
         with communicator.together():
-            for sender, (places, sink) in enumerate(zip(moves.incoming, sinks, strict=True)):
-                if len(extents := sink.extents()) != len(places):
-                    raise RuntimeError(f"the data from rank {sender} has the wrong size")
-                epoch.table[places, START:] = extents
+            check_complete(zip(range(communicator.size), sinks, counts, strict=True))
+            for places, sink in zip(moves.incoming, sinks, strict=True):
+                epoch.table[places, START:] = sink.extents()
         return epoch
 
     def _until_stopped(self, stream: Iterable[_T]) -> Iterator[_T]:

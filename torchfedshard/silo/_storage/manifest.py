@@ -6,8 +6,11 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
+from torchfedshard._core.arguments import check_version
+from torchfedshard.silo._digests import checksum_of
+
 FINISHED = "exchanged"
-_FORMAT, _VERSION = "torchfedshard-store", 2
+_FORMAT, _VERSION = "torchfedshard-store", 3
 _MANIFEST = "manifest.json"
 _BLOCK_BYTES = 2**18
 
@@ -35,11 +38,9 @@ def read_manifest(store: Path) -> tuple[int, dict[str, Any]]:
         kind, version = manifest["format"], manifest["version"]
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise damaged(store, "its manifest cannot be read") from error
-    if kind != _FORMAT or version not in range(1, _VERSION + 1):
-        raise ValueError(
-            f"{store} is a {kind} of version {version}, but this release reads a {_FORMAT} of "
-            f"version {_VERSION} or lower; upgrade torchfedshard"
-        )
+    if kind != _FORMAT or type(version) is not int:
+        raise damaged(store, "its manifest is not that of a store")
+    check_version(version, _VERSION, f"the store {store}")
     content = manifest.get("content")
     if not isinstance(content, dict) or manifest.get("crc32") != _json_crc32(content):
         raise damaged(store, "its manifest does not match its checksum")
@@ -51,11 +52,8 @@ def path_of(folder: Path, name: str) -> Path:
 
 
 def file_crc32(path: Path) -> int:
-    value = 0
     with path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            value = crc32(block, value)
-    return value
+        return checksum_of(iter(lambda: file.read(_BLOCK_BYTES), b""))
 
 
 def _json_crc32(content: dict[str, Any]) -> int:

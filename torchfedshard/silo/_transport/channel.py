@@ -16,7 +16,7 @@ _BLOCK_BYTES = 2**19
 """A chunk is filled in blocks, each checksummed while it is still in the cache of its core."""
 
 # Before each round, each rank tells each other rank these numbers.
-_SIZE, _CHECKSUM, _BUSY, _FAILED, _PROGRESS = _HEADER = range(5)
+_SIZE, _CHECKSUM, _BUSY, _FAILED = _HEADER = range(4)
 
 
 class RowSelection(NamedTuple):
@@ -51,16 +51,14 @@ class Channel:
         self,
         streams: Mapping[int, Iterable[Piece | RowSelection]],
         sinks: Mapping[int, Sink],
-        count_sent: Callable[[], int] = int,
-        show_sent: Callable[[int], object] = int,
+        after_round: Callable[[], object] = int,
     ) -> None:
         """Write each stream to its receiver's sink. If a stream or sink raises, all ranks do.
 
         Args:
             streams: This rank's, by receiver.
             sinks: This rank's, by sender: one for each rank that has a stream for it.
-            count_sent: Returns how many samples this rank has sent.
-            show_sent: Is called in each round with the sum of those counts over the ranks.
+            after_round: Shows progress.
         """
         communicator, error = self.communicator, None
         own = np.full((communicator.size, 2), [len(streams), len(sinks)], np.int64)
@@ -76,7 +74,6 @@ class Channel:
         def swap_headers() -> IntArray:
             out_headers[:, _BUSY] = out_headers[:, _SIZE].any()
             out_headers[:, _FAILED] = error is not None
-            out_headers[:, _PROGRESS] = count_sent()
             return communicator.swap_rows(out_headers)
 
         in_headers = swap_headers()
@@ -97,7 +94,7 @@ class Channel:
             try:
                 if error is None:
                     _unpack(received, in_headers, sinks)
-                show_sent(int(in_headers[:, _PROGRESS].sum()))
+                after_round()
             except Exception as caught:
                 error = error or caught
             in_headers = next_headers

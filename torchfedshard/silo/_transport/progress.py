@@ -11,7 +11,7 @@ QUIET_SECONDS = 3.0
 
 @contextmanager
 def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int], object]]:
-    """Give a function to call with the number of samples sent so far."""
+    """Give a function to call with the number of samples so far."""
     if not shown:  # Even a disabled bar starts tqdm's monitor thread.
         yield lambda done: None
         return

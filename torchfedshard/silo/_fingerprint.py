@@ -1,0 +1,82 @@
+"""How a store knows its rank's own dataset again. It never leaves the rank.
+
+Stores keep fingerprints, so the methods are fixed.
+"""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.ids import digest_of_ids
+from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._readers import as_rows, reader_of, reading_class
+from torchfedshard.datasets._structure import named_columns
+from torchfedshard.silo._digests import checksum_of
+from torchfedshard.silo._encoding.codec import encode
+from torchfedshard.silo._encoding.raw import Piece
+from torchfedshard.silo._repeatable import encoded_sample, refuse_random, spread
+
+_NUM_READS = 32
+
+
+def digest_of_own_ids(ids: Any, num_samples: int) -> str | None:
+    return None if ids is None else digest_of_ids(ids, num_samples)
+
+
+def fingerprint_of(dataset: Any, private: IntArray) -> dict[str, Any]:
+    """Cover all rows or file names. Else read some samples, and as many of the ``private`` ones."""
+    if (listing := _listing(dataset)) is not None:
+        return {"reads": None, "crc32": checksum_of(listing)}
+    reads = sorted({*spread(np.arange(len(dataset)), _NUM_READS), *spread(private, _NUM_READS)})
+    try:
+        if reader_of(dataset).draws():
+            refuse_random(dataset.__getitem__, np.array(reads))
+        return {"reads": reads, "crc32": checksum_of(_samples(dataset, reads))}
+    except TypeError as error:
+        raise TypeError(f"{error}; or pass ids=, by which the store knows its dataset") from None
+
+
+def has_fingerprint(dataset: Any, fingerprint: dict[str, Any]) -> bool:
+    reads = fingerprint["reads"]
+    pieces = _listing(dataset) if reads is None else _samples(dataset, reads)
+    return pieces is not None and checksum_of(pieces) == fingerprint["crc32"]
+
+
+def _samples(dataset: Any, positions: list[int]) -> Iterator[Piece]:
+    for position in positions:
+        yield from encoded_sample(dataset.__getitem__, position)[1]
+
+
+def _listing(dataset: Any) -> Iterable[Piece] | None:
+    """Return bytes that tell all samples apart, if there are some that need no reading."""
+    kind = reading_class(dataset)
+    if kind is Subset:
+        return _joined([encode(as_rows(dataset.indices))[1], _listing(dataset.dataset)])
+    if kind is ConcatDataset:
+        return _joined([_listing(part) for part in dataset.datasets])
+    if kind in (ArrayDataset, TensorDataset):
+        data = dataset.data if kind is ArrayDataset else dataset.tensors
+        return _joined([_rows(column) for _, column in named_columns(data, "data")])
+    if kind is getattr(sys.modules.get("torchvision.datasets"), "DatasetFolder", ()):
+        root = os.path.join(dataset.root, "")  # The folder may be moved, also to another system.
+        names = (os.fspath(path).removeprefix(root) for path, _ in dataset.samples)
+        return (os.fsencode(name.replace(os.sep, "/")) + b"\0" for name in names)
+    return None
+
+
+def _rows(column: Any) -> Iterable[Piece]:
+    if isinstance(column, torch.Tensor):
+        return encode(column.as_subclass(torch.Tensor))[1]
+    return encode(np.asarray(column) if column.dtype.kind in "biufc" else column.tolist())[1]
+
+
+def _joined(parts: list[Iterable[Piece] | None]) -> Iterable[Piece] | None:
+    known = [part for part in parts if part is not None]
+    return itertools.chain(*known) if len(known) == len(parts) else None

@@ -1,0 +1,83 @@
+"""Reads samples that leave, and refuses a dataset that gives another sample on each read.
+
+An arrival is read once, so it would keep one draw of a random transform for good.
+"""
+
+import pickle
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard.silo._digests import checksum_of
+from torchfedshard.silo._encoding.codec import UnsupportedError, encode
+from torchfedshard.silo._encoding.raw import Piece
+
+_READ_TWICE = 8
+_WATCHED_AT_ONCE = 256
+"""Looking at the generators takes longer than reading a small sample."""
+
+
+def encoded_sample(read: Callable[[int], Any], position: int) -> tuple[int, Iterator[Piece]]:
+    """Read and encode one sample. An error names its position."""
+    try:
+        sample = read(position)
+    except Exception as error:
+        raise RuntimeError(f"dataset[{position}] raised {type(error).__name__}: {error}") from error
+    try:
+        return encode(sample)
+    except UnsupportedError as error:
+        raise TypeError(
+            f"dataset[{position}]{error.path} is {error}, which cannot travel; have the dataset "
+            "return tensors, arrays, PIL images, numbers, strings or bytes, alone or in tuples, "
+            "lists and dicts"
+        ) from None
+
+
+def watched(read: Callable[[int], Any], positions: IntArray) -> Iterator[int]:
+    """Check a few of ``positions`` now. Return all, to be read in turn while draws are watched."""
+    refuse_random(read, positions)
+    return _watching(read, positions)
+
+
+def refuse_random(read: Callable[[int], Any], positions: IntArray) -> None:
+    """Read a few of ``positions`` twice, which also shows the draws of a generator of its own."""
+    for position in spread(positions, _READ_TWICE):
+        _read_twice(read, position)
+
+
+def spread(positions: IntArray, count: int) -> list[int]:
+    """Return at most ``count`` of them, evenly from the first to the last."""
+    count = min(count, len(positions))
+    return [int(positions[at * (len(positions) - 1) // max(count - 1, 1)]) for at in range(count)]
+
+
+def _watching(read: Callable[[int], Any], positions: IntArray) -> Iterator[int]:
+    for start in range(0, len(positions), _WATCHED_AT_ONCE):
+        run, before = positions[start : start + _WATCHED_AT_ONCE].tolist(), _generator_states()
+        yield from run
+        if _generator_states() != before:
+            for position in run:
+                _read_twice(read, position)
+
+
+def _read_twice(read: Callable[[int], Any], position: int) -> None:
+    """A dataset that seeds a generator for each sample leaves it the same both times."""
+    first, second = (
+        (checksum_of(encoded_sample(read, position)[1]), _generator_states()) for _ in range(2)
+    )
+    if first != second:
+        raise ValueError(
+            f"reading dataset[{position}] draws random numbers or gives another sample each time, "
+            "and one draw would be frozen; pass the dataset without its random transform, and "
+            "wrap the result in TransformedDataset"
+        )
+
+
+def _generator_states() -> tuple[object, ...]:
+    # Pickled, since NumPy's state holds arrays, which == does not compare as a whole.
+    of_numpy = pickle.dumps(np.random.get_state(legacy=False))  # noqa: NPY002
+    return torch.get_rng_state().numpy().tobytes(), of_numpy, random.getstate()
