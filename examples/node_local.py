@@ -34,10 +34,16 @@ def fill_folder(folder: Path) -> None:
     np.savez(folder / "test.npz", images=test_images, labels=test_labels)
 
 
+def add_noise(image: torch.Tensor) -> torch.Tensor:
+    return image + 0.05 * torch.randn_like(image)
+
+
 def train(folder: Path, fraction: float, epochs: int, save_every: int) -> None:
     columns = (np.load(folder / f"{name}.npy", mmap_mode="r") for name in ("images", "labels"))
     data = tfs.ReshuffledDataset(tfs.ArrayDataset(tuple(columns)), fraction, store=folder / "store")
-    loader = tfs.ShardLoader(data, 16, num_workers=1, persistent_workers=True)
+    augmented = tfs.TransformedDataset(data, add_noise)
+    # BatchNorm cannot train on a last batch of one sample.
+    loader = tfs.ShardLoader(augmented, 16, drop_last=True, num_workers=1, persistent_workers=True)
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 10))

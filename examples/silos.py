@@ -4,7 +4,6 @@
 
 Each rank is a silo with only some of the digits. The clusters are k-means ids, not labels.
 Each silo writes the names and receivers of the samples that left it to LEDGERS/sent-RANK.csv.
-The receiver "pool" stands for all silos.
 """
 
 import argparse
@@ -41,7 +40,11 @@ def common_clusters(images: torch.Tensor) -> np.ndarray:
     return kmeans.fit(centres.numpy()).predict(images.numpy())
 
 
-def write_ledger(path: Path, names: list[str], sent: list) -> None:
+def add_noise(image: torch.Tensor) -> torch.Tensor:
+    return image + 0.05 * torch.randn_like(image)
+
+
+def write_ledger(path: Path, names: list[str], sent: np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8-sig") as file:
         writer = csv.writer(file)
@@ -74,17 +77,15 @@ def train(rounds: int, send: float, offer: float, ledgers: Path) -> None:
         keys=range(NUM_CLUSTERS),
         seed=0,
     )
-    # Every silo gets the whole pool. The exchange's own ledger does not list those samples.
-    pool = dataset.gather_pool()
-    pooled = [(position, "pool") for position in dataset.origin[dataset.pool, 1]]
-    write_ledger(ledgers / f"sent-{rank}.csv", names, [*dataset.sent, *pooled])
+    write_ledger(ledgers / f"sent-{rank}.csv", names, dataset.sent)
+    pool = dataset.gather_pool()  # Every silo gets all of it, as the ledgers say.
     pool_batches = [inputs for inputs, _ in torch.utils.data.DataLoader(pool, 128)]
     if rank == 0:
         arrived = (dataset.origin[:, 0] != rank).sum()
         print(f"{arrived} samples arrived on rank 0; the pool has {len(pool)}")
 
-    sampler = tfs.DistributedShardSampler(dataset, local_sizes=dataset.sizes)
-    loader = tfs.make_loader(dataset, 32, sampler=sampler)
+    # Augment after the exchange, so that arrivals too get new noise on each read.
+    loader = tfs.ShardLoader(tfs.TransformedDataset(dataset, add_noise), 32)
     weight = len(dataset) / dataset.sizes.sum()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
@@ -96,7 +97,7 @@ def train(rounds: int, send: float, offer: float, ledgers: Path) -> None:
         optimizer.step()
 
     for round_number in range(rounds):
-        sampler.set_epoch(round_number)
+        loader.set_epoch(round_number)
         for inputs, targets in loader:
             step(inputs, targets)
         with torch.no_grad():  # Average the silos' predictions on the pool, and their weights.

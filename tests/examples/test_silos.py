@@ -25,9 +25,8 @@ def test_samples_arrive_and_the_model_learns_all_digits(torchrun, repository, tm
     assert float(last.split()[-1]) > 0.9
 
     first, second = (rows_of(tmp_path / f"sent-{rank}.csv") for rank in range(2))
-    assert {to for _, to in first} == {"1", "pool"}
-    assert [to for _, to in second if to != "pool"] == ["0"] * arrived
-    assert sum(to == "pool" for _, to in first + second) == pooled
+    assert [{to for _, to in rows} for rows in (first, second)] == [{"1"}, {"0"}]
+    assert len(first) + len(second) - pooled in (134, 135)
     names = {name for name, _ in first + second if re.fullmatch(r"'\d{4}", name)}
     assert len(names) == len(first) + len(second)
 

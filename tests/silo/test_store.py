@@ -158,7 +158,7 @@ def test_ids_that_cannot_be_compared_are_refused(store):
     with pytest.raises(ValueError, match="made without ids"):
         tfs.open_store(store, OWN, ids=OWN)
     for ids in (OWN[1:], "abcd", set(OWN), [0.5] * 4, ["a", 1, 2, 3], [("a", 0)] * 4):
-        with pytest.raises((TypeError, ValueError), match="^ids "):
+        with pytest.raises((TypeError, ValueError), match=r"^ids "):
             tfs.exchange_samples(OWN, [0] * 4, ids=ids)
 
 

@@ -24,7 +24,7 @@ THIRDS = np.full((3, 3), 1 / 3)
 
 
 class Faulty:
-    """Calls ``fault`` in place of reading sample 20."""
+    """Calls ``fault`` in place of reading sample 21, which only the transfer itself reads."""
 
     def __init__(self, fault):
         self.fault = fault
@@ -33,7 +33,7 @@ class Faulty:
         return len(SAMPLES)
 
     def __getitem__(self, index):
-        return self.fault() if index == 20 else SAMPLES[index]
+        return self.fault() if index == 21 else SAMPLES[index]
 
 
 def contents(folder):
@@ -50,7 +50,9 @@ def raises(kind, match):
 def assert_fails_cleanly(folder, kind, match, dataset=SAMPLES, **options):
     before = contents(folder)
     with raises(kind, match) as caught:
-        pass_on(dataset, **{"store": folder, "chunk_bytes": 4096} | options)
+        pass_on(
+            dataset, **{"store": folder, "chunk_bytes": 4096, "ids": range(len(dataset))} | options
+        )
     assert contents(folder) == before
     return caught.value
 
@@ -110,7 +112,7 @@ def check_a_plan_that_is_refused(rank, world_size, folder):
 def check_a_getitem_that_raises(rank, world_size, folder):
     for error in (KeyError("lost"), IndexError("lost"), StopIteration("lost")):
         dataset = Faulty(mock.Mock(side_effect=error)) if rank == 2 else SAMPLES
-        message = r"on rank 2: dataset\[20\] raised \w+: '?lost"
+        message = r"on rank 2: dataset\[21\] raised \w+: '?lost"
         raised = assert_fails_cleanly(folder, RuntimeError, message, dataset)
         assert rank != 2 or raised.__cause__.__cause__ is error
 
@@ -128,7 +130,7 @@ def check_samples_that_cannot_travel(rank, world_size, folder):
         (cyclic, "is nested more than 64 deep"),
     ]:
         dataset = Faulty(mock.Mock(return_value=(1, {"a": value}))) if rank == 0 else SAMPLES
-        message = rf"on rank 0: dataset\[20\]\[1\]\['a'\]\S* {words}"
+        message = rf"on rank 0: dataset\[21\]\[1\]\['a'\]\S* {words}"
         assert_fails_cleanly(folder, TypeError, message, dataset)
 
 
