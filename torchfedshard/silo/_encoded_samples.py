@@ -14,6 +14,8 @@ from torchfedshard.silo._repeatable import encoded_sample, watched
 from torchfedshard.silo._storage.sinks import LENGTH_BYTES, EncodedSink
 from torchfedshard.silo._storage.writing import StoreWriter
 
+_SMALL_BYTES = 2**16
+
 
 class EncodedSamples:
     """The ``kept`` samples of ``source``, then the encoded samples of each part in turn.
@@ -67,11 +69,19 @@ class EncodedSender:
         self.num_sent = 0
 
     def __iter__(self) -> Iterator[Piece]:
+        joined = bytearray()  # The channel takes longer over a small piece than a copy does.
         for position in self._positions:
             size, pieces = encoded_sample(self._read, position)
-            yield size.to_bytes(LENGTH_BYTES, "little")
-            yield from pieces
+            joined += size.to_bytes(LENGTH_BYTES, "little")
+            if size < _SMALL_BYTES:
+                for piece in pieces:
+                    joined.extend(piece)
+            if max(size, len(joined)) >= _SMALL_BYTES:
+                yield joined
+                yield from pieces  # None are left of a small sample.
+                joined = bytearray()
             self.num_sent += 1
+        yield joined
 
 
 def encoded_sinks(writer: StoreWriter, num_parts: int) -> list[EncodedSink]:

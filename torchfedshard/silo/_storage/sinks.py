@@ -67,7 +67,7 @@ class EncodedSink:
     def __init__(self, file: File, find_room: Callable[[int], int] | None = None) -> None:
         """``find_room`` takes a sample's length and returns its offset."""
         self._offset = self._missing = 0
-        self._file, self._find_room = file, find_room or (lambda _: self._offset)
+        self._file, self._find_room = file, find_room
         self._extents: list[int] = []
         self._header = b""
 
@@ -80,16 +80,21 @@ class EncodedSink:
 
     def write(self, data: Array) -> None:
         rest, pieces, offsets = data.data, [], []
-        while len(rest):
-            if self._missing:
-                size = min(self._missing, len(rest))
-                pieces.append(rest[:size])
-                offsets.append(self._offset)
-                self._offset, self._missing = self._offset + size, self._missing - size
-            else:
+        while rest:
+            if not self._missing:
                 size = LENGTH_BYTES - len(self._header)
-                self._take_header(rest[:size])
-            rest = rest[size:]
+                self._header, rest = self._header + rest[:size], rest[size:]
+                if len(self._header) < LENGTH_BYTES:
+                    break
+                self._missing, self._header = int.from_bytes(self._header, "little"), b""
+                if self._find_room is not None:
+                    self._offset = self._find_room(self._missing)
+                self._extents += self._offset, self._missing
+            piece, rest = rest[: self._missing], rest[self._missing :]
+            pieces.append(piece)
+            offsets.append(self._offset)
+            self._offset += len(piece)
+            self._missing -= len(piece)
         lengths, starts = np.array([[*map(len, pieces)], offsets], np.int64)
         # Pieces that touch are written as one.
         firsts = np.flatnonzero(starts != np.append(-1, (starts + lengths)[:-1]))
@@ -102,13 +107,6 @@ class EncodedSink:
     def extents(self) -> IntArray:
         """Return the start and the length of each sample, in bytes."""
         return np.array(self._extents, np.int64).reshape(-1, 2)
-
-    def _take_header(self, part: memoryview) -> None:
-        self._header += part
-        if len(self._header) == LENGTH_BYTES:
-            self._missing, self._header = int.from_bytes(self._header, "little"), b""
-            self._offset = self._find_room(self._missing)
-            self._extents += self._offset, self._missing
 
 
 def check_complete(expected: Iterable[tuple[int, RowSink | EncodedSink, int]]) -> None:
