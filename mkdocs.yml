@@ -67,6 +67,7 @@ nav:
       - flower.md
   - Data:
       - data.md
+      - files.md
       - preprocessing.md
       - label-files.md
       - command-line.md

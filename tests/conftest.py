@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import shutil
 import struct
 import subprocess
 import sys
@@ -27,6 +28,8 @@ def is_expected_skip(file, reason):
         return importlib.util.find_spec("flwr_datasets") is None
     if "../shared/data" in reason:
         return not PUBLIC_DATA.is_dir()
+    if "needs MinIO" in reason:
+        return shutil.which("minio") is None
     return bool(re.search(r"needs (a|\d+) GPU|this processor lacks avx", reason))
 
 

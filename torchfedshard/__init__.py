@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torchfedshard.clients._stacking import CohortStep
     from torchfedshard.datasets._array_dataset import ArrayDataset
     from torchfedshard.datasets._audited import AuditedDataset, AuditReport
+    from torchfedshard.datasets._file_dataset import FileDataset
     from torchfedshard.datasets._labels_of import labels_of
     from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset
     from torchfedshard.datasets._padded import PaddedDataset
@@ -43,6 +44,7 @@ __all__ = [
     "DistributedShardSampler",
     "Exchange",
     "ExchangedDataset",
+    "FileDataset",
     "MindRecordDataset",
     "PaddedDataset",
     "Partition",
@@ -74,6 +76,7 @@ _LAZY_MODULES = {
     "CohortStep": "clients._stacking",
     "DistributedShardSampler": "sampling._sampler",
     "ExchangedDataset": "silo",
+    "FileDataset": "datasets._file_dataset",
     "MindRecordDataset": "datasets._mindrecord_dataset",
     "PaddedDataset": "datasets._padded",
     "Preprocessed": "preprocessing._preprocessed",

@@ -71,6 +71,13 @@ class Table {
     return {std::move(out), copy};
   }
 
+  Span<const uint8_t> bytes() const { return {data_, num_rows_ * width_}; }
+
+  bool has_rows_like(const Table& other) const {
+    return dtype_.equal(other.dtype_) && std::equal(shape_.begin() + 1, shape_.end(),
+                                                    other.shape_.begin() + 1, other.shape_.end());
+  }
+
  private:
   py::dtype dtype_;
   std::vector<py::ssize_t> shape_;
@@ -113,6 +120,27 @@ py::list take_batches(const py::tuple& tables, const py::array& rows, const py::
   return columns;
 }
 
+// Returns an array whose row i is tables[owners[i]][rows[i]], or None if the tables' rows differ.
+py::object take_from_tables(const py::tuple& tables, const py::array& owners,
+                            const py::array& rows) {
+  const auto chosen = span_of<const int64_t>(rows), which = span_of<const int64_t>(owners);
+  require(tables.size() > 0 && which.size == chosen.size, "each row must have a table");
+  Table first(tables[0]);
+  std::vector<Span<const uint8_t>> all;
+  for (const py::handle given : tables) {
+    const Table table(given);
+    if (!table.has_rows_like(first)) return py::none();
+    require(py::len(given) > 0, "a table must have rows");
+    all.push_back(table.bytes());
+  }
+  const auto prepared = first.prepare(chosen, true);
+  const RowCopy& copy = prepared.second;
+  if (copy.width == 0) return prepared.first;
+  without_gil(
+      [&] { gather_from_tables({all.data(), all.size()}, copy.width, which, chosen, copy.out); });
+  return prepared.first;
+}
+
 // Fills `out` with table[rows], for a table of bytes.
 void copy_rows(const py::array& table, const py::array& rows, const py::array& out) {
   const auto from = span_of<const uint8_t>(table);
@@ -130,6 +158,8 @@ void bind_rows(py::module_& module) {
   module.def("take_rows", take_rows, py::arg("tables"), py::arg("rows"), py::arg("wrap"));
   module.def("take_batches", take_batches, py::arg("tables"), array_arg("rows"),
              array_arg("offsets"), py::arg("threads"));
+  module.def("take_from_tables", take_from_tables, py::arg("tables"), array_arg("owners"),
+             array_arg("rows"));
   module.def("copy_rows", copy_rows, array_arg("table"), array_arg("rows"), array_arg("out"));
 }
 

@@ -75,6 +75,22 @@ inline void gather_rows(const uint8_t* table, size_t num_rows, size_t width,
   gather(width);
 }
 
+// Fills row i of `out` with tables[owners[i]][rows[i]]. All rows have `width` bytes, at least one.
+inline void gather_from_tables(Span<const Span<const uint8_t>> tables, size_t width,
+                               Span<const int64_t> owners, Span<const int64_t> rows, uint8_t* out) {
+  std::vector<const uint8_t*> from(rows.size);
+  for (size_t i = 0; i < rows.size; ++i) {
+    const auto table = tables[place_of(owners[i], tables.size)];
+    from[i] = table.data + place_of(rows[i], table.size / width) * width;
+  }
+  constexpr size_t kLead = 4;
+  for (size_t i = 0; i < rows.size; ++i) {
+    const uint8_t* later = from[std::min(i + kLead, rows.size - 1)];
+    for (size_t at = 0; at < std::min(width, kWideRow); at += kCacheLine) prefetch_far(later, at);
+    std::memcpy(out + i * width, from[i], width);
+  }
+}
+
 // Some rows to copy from a table, and where to.
 struct RowCopy {
   const uint8_t* table;

@@ -267,6 +267,7 @@ VALID_CALLS = {
     "pack_by_size": (ints(3, 1, 2), 2),
     "take_rows": (np.ones((3, 40)), ints(2, -3)),
     "take_batches": (np.ones((3, 40)), ints(2, -3, 1), ints(0, 1, 3), 2),
+    "take_from_tables": (np.ones((3, 40)), ints(0, 0), ints(2, -3)),
     "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),
     "find_records": (RECORDS, 0, len(RECORDS), 2),
     "find_fields": (FIELDS, ints(0, len(FIELDS)).reshape(1, 2), 2),
@@ -326,7 +327,7 @@ def test_damaged_arguments_raise_or_return(name):
         ]
         if name == "take_rows":
             return _native.take_rows((copies[0],), copies[1], np.sum)
-        if name == "take_batches":
+        if name in ("take_batches", "take_from_tables"):
             copies[0] = (copies[0],)
         result = getattr(_native, name)(*copies)
         return result.apply(ints(0, 4)) if hasattr(result, "apply") else result

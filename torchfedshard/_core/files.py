@@ -25,6 +25,10 @@ def as_path(path: Any, name: str = "path") -> Path:
     return Path(os.path.expanduser(path))
 
 
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchfedshard"
+
+
 def size_of_file(path: Path) -> int:
     """Return the size of a regular file. Readers check what a header claims against it."""
     size = path.stat().st_size

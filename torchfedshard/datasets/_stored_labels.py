@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 from torchfedshard._core.arrays import IntArray, to_numpy
 from torchfedshard._formats.labels.columns import listed, positions_of
 from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._file_dataset import FileDataset, column_values
 from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset
 from torchfedshard.datasets._readers import reading_class
 
@@ -44,10 +45,14 @@ def stored_labels(dataset: Any, column: str | int | None, rows: IntArray) -> Any
     if (columns := stored_columns(dataset)) is not None:
         values = columns[label_key(columns, column)]
         return np.asarray(to_numpy(values))[rows] if hasattr(values, "__array__") else None
-    if reader is MindRecordDataset:
+    if reader in (MindRecordDataset, FileDataset):
         is_named = isinstance(column, str)  # It may be one that the samples leave out.
-        key = column if is_named else label_key(dict.fromkeys(dataset.columns), column)
-        return dataset.column(key)[rows]
+        key = str(column if is_named else label_key(dict.fromkeys(dataset.columns), column))
+        return (
+            column_values(dataset, key, rows)
+            if reader is FileDataset
+            else dataset.column(key)[rows]
+        )
     package = reader.__module__.partition(".")[0]
     if (package, reader.__name__) == ("datasets", "Dataset") and dataset.format["type"] != "custom":
         names = dataset.format["columns"] if column is None else dataset.column_names

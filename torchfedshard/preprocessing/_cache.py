@@ -5,7 +5,6 @@ An entry is written under another name and then renamed, and all of it is checke
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -22,10 +21,6 @@ VERSION = 2
 """Part of every key. Raise it when the same call would write other files."""
 
 _MANIFEST = "manifest.json"
-
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torchfedshard"
 
 
 def find_entry(

@@ -10,14 +10,13 @@ import numpy as np
 
 from torchfedshard._core.arguments import as_flag, as_number
 from torchfedshard._core.arrays import Array, read_only
-from torchfedshard._core.files import PathLike, as_path
+from torchfedshard._core.files import PathLike, as_path, default_cache_dir
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.partition._partition import Partition, as_partition, extent_of
 from torchfedshard.preprocessing._cache import (
     VERSION,
     build_entry,
-    default_cache_dir,
     find_entry,
 )
 from torchfedshard.preprocessing._conversion import ChunkedArray, Conversion, item_chunks

@@ -1,0 +1,91 @@
+"""The blocks that one process has at hand."""
+
+import os
+import threading
+from collections import OrderedDict
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from weakref import WeakValueDictionary
+
+from torchfedshard._core.warn import warn
+from torchfedshard._formats.files.source import Block, Source
+from torchfedshard._formats.files.spool import Spool
+
+_RECENT_ROWS = 1024
+"""A block that was used within this many rows belongs to the window that is being read."""
+_MIN_BLOCKS, _MAX_BYTES = 16, 2 << 30
+"""The cache outgrows that many blocks only up to that many bytes."""
+_PATIENCE = 256
+"""Evictions after which it is judged whether the order suits the blocks."""
+
+
+class BlockCache:
+    """Finds its own size: a new block replaces the oldest, unless that is still in use.
+
+    It so comes to hold two windows, however wide the sampler makes them.
+
+    Args:
+        source: Loads the blocks.
+        spool: Shares them.
+        rank: In a worker, the id of its loader's process.
+    """
+
+    def __init__(self, source: Source, spool: Spool, rank: int | None) -> None:
+        self._source, self._spool, self._rank = source, spool, rank
+        self.max_blocks = max(_MIN_BLOCKS, _MAX_BYTES // max(1, source.block_bytes))
+        self._held: OrderedDict[int, tuple[Block, int]] = OrderedDict()
+        """Each block with when it was last used, the oldest first."""
+        self._coming: WeakValueDictionary[int, Future[Block]] = WeakValueDictionary()
+        self._lock = threading.Lock()
+        self._rows_read = self._evictions = 0
+
+    def get(self, numbers: list[int], num_rows: int) -> list[Block]:
+        """Return blocks from which ``num_rows`` in all are about to be read."""
+        blocks = []
+        with self._lock:
+            now = self._rows_read + num_rows
+            for number in numbers:
+                held = self._held.pop(number, None)
+                blocks.append(self._admit(number) if held is None else held[0])
+                self._held[number] = blocks[-1], now
+            self._rows_read = now
+        return blocks
+
+    def prefetch(self, number: int, pool: Executor, for_workers: bool) -> Future[Block]:
+        """Start to load a block. It stays at hand for as long as the caller keeps the result."""
+        if not for_workers and (held := self._held.get(number)):
+            future: Future[Block] = Future()
+            future.set_result(held[0])
+        else:
+            future = pool.submit(self._load, number, os.getpid() if for_workers else None)
+        self._coming[number] = future
+        return future
+
+    def _admit(self, number: int) -> Block:
+        if self._held:
+            _, last_used = next(iter(self._held.values()))
+            if self._rows_read - last_used > _RECENT_ROWS or len(self._held) >= self.max_blocks:
+                self._evict()
+        if (future := self._coming.get(number)) is not None:
+            with suppress(Exception):  # It may have failed long ago, so it gets another try.
+                return future.result()
+        return self._load(number, self._rank)
+
+    def _evict(self) -> None:
+        self._held.popitem(last=False)
+        self._evictions += 1
+        if self._evictions == _PATIENCE and not self._source.by_offset:
+            rows_loaded = _PATIENCE * self._source.sizes.mean()
+            if rows_loaded > 100 * self._rows_read:
+                warn(
+                    "this order uses under 1% of the rows of each block that it decodes; let "
+                    "ShardLoader or DistributedShardSampler shuffle, with a block_window that fits "
+                    f"in {_MAX_BYTES >> 30} GiB, or write smaller blocks"
+                )
+
+    def _load(self, number: int, rank: int | None) -> Block:
+        source = self._source
+        if rank is None or source.by_offset:
+            return source.open(number, source.load(number))
+        keep = len(self._held) + len(self._coming) + _MIN_BLOCKS // 2
+        return source.open(number, self._spool.share(rank, number, source.load, keep))

@@ -1,0 +1,242 @@
+"""A map-style dataset over Parquet, JSON Lines and tar files as they lie."""
+
+import copy
+import multiprocessing
+import os
+import reprlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import Dataset, get_worker_info
+
+from torchfedshard import _native
+from torchfedshard._core.arguments import as_int
+from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, offsets_of, read_only
+from torchfedshard._core.extras import import_extra
+from torchfedshard._core.files import PathLike, as_path, default_cache_dir
+from torchfedshard._core.grouping import group
+from torchfedshard.datasets._prefetch import FindBlocks, prefetched
+from torchfedshard.datasets._readers import Blocks, Reader, Rows, reads, rows_within
+
+if TYPE_CHECKING:
+    from torchfedshard._formats.files.cache import BlockCache
+    from torchfedshard._formats.files.source import Source
+
+
+class FileDataset(Dataset[dict[str, Any]]):
+    """A map-style dataset over Parquet, JSON Lines or WebDataset tar files, local or remote.
+
+    A sample is a dict. Lists of numbers are NumPy arrays, and a null is ``None``. A tar member is
+    its bytes, under its extension in lower case, beside ``__key__``. Our samplers shuffle the files
+    by block, and a rank loads each block once, however many workers it has.
+
+    In a folder or glob, names that begin with ``.``, ``_``, ``README`` or ``LICENSE`` are passed
+    over, and a folder named ``key=value`` adds a column. In a tar file, so are members that are
+    hidden or have no extension. A rewrite is noticed by the size, and by the time or ETag.
+
+    Args:
+        files: A path, folder, glob or fsspec URL, or a list of them. A list keeps its order, and
+            all else is sorted by name. The endings of the names tell format and compression.
+        columns: The keys of a sample. A JSON or tar row that lacks one has ``None`` there. By
+            default, a sample has all that its row has.
+        storage_options: For fsspec's file system, such as ``key`` and ``endpoint_url`` for S3.
+        cache_dir: Where the index of each file is kept; by default ``~/.cache/torchfedshard``.
+
+    Raises:
+        ValueError: No file matches, or the files mix formats or Parquet types, lack one of
+            ``columns``, are damaged, exceed a limit, or change while they are read.
+        OSError: A file is missing or cannot be fetched, or ``cache_dir`` cannot be written.
+        ImportError: The ``files`` extra, or the package for a URL's protocol, is not installed.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("rows.jsonl").write_text('{"tokens": [5, 7], "label": 1}')
+        >>> FileDataset("rows.jsonl", cache_dir="cache")[0]
+        {'tokens': array([5, 7]), 'label': 1}
+    """
+
+    def __init__(
+        self,
+        files: PathLike | Iterable[PathLike],
+        *,
+        columns: str | Iterable[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_dir: PathLike | None = None,
+    ) -> None:
+        for module in ("pyarrow", "fsspec", "jiter"):
+            import_extra(module, extra="files", purpose="FileDataset")
+        from torchfedshard._formats.files.formats import open_source
+
+        if not isinstance(storage_options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+        cache = default_cache_dir() if cache_dir is None else as_path(cache_dir, "cache_dir")
+        options = dict(storage_options or {})
+        self._use(open_source(files, _as_names(columns), options, cache.absolute()))
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        reads(cls)(_BlockReader)
+
+    @property
+    def blocks(self) -> IntArray:
+        """The number of samples in each block, in order."""
+        return read_only(self._source.sizes.copy())
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """The keys that samples have."""
+        return tuple(self._source.chosen or self._source.names)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row, size = as_int(index, "index", minimum=-MAX_INDEX), int(self._starts[-1])
+        if not 0 <= row < size:
+            row = int(rows_within([row], size)[0])
+        number = bisect_right(self._starts, row) - 1
+        (block,) = self._cache().get([number], 1)
+        return block.samples([row - int(self._starts[number])])[0]
+
+    def __repr__(self) -> str:
+        files, num_blocks = self._source.files, len(self._source.sizes)
+        others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+        return (
+            f"FileDataset({len(self):,} rows in {num_blocks:,} blocks of {files[0].name}{others}; "
+            f"columns {reprlib.repr(list(self.columns))})"
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_caches": {}}
+
+    def _use(self, source: "Source") -> None:
+        from torchfedshard._formats.files.spool import Spool
+
+        self._source, self._spool, self._starts = source, Spool(), offsets_of(source.sizes)
+        self._caches: dict[int, BlockCache] = {}
+
+    def _cache(self) -> "BlockCache":
+        """Return this process's own. An inherited one may wait for threads that are gone."""
+        if (pid := os.getpid()) not in self._caches:
+            from torchfedshard._formats.files.cache import BlockCache
+
+            loader = multiprocessing.parent_process() if get_worker_info() else None
+            rank = None if loader is None else loader.pid
+            self._caches = {pid: BlockCache(self._source, self._spool, rank)}
+        return self._caches[pid]
+
+    def _locate(self, rows: Rows) -> "_Places":
+        rows = rows_within(rows, int(self._starts[-1]))
+        numbers = self._starts[1:].searchsorted(rows, "right")
+        blocks = sorted(set(numbers.tolist()))
+        return _Places(blocks, np.searchsorted(blocks, numbers), rows - self._starts[numbers])
+
+
+class _Places(NamedTuple):
+    """Sample ``i`` is row ``rows[i]`` of block ``blocks[owners[i]]``."""
+
+    blocks: list[int]
+    owners: IntArray
+    rows: IntArray
+
+    def by_block(self) -> tuple[list[IntArray], IntArray]:
+        """Return each block's rows, and where each sample stands once those are joined."""
+        _, offsets, order = group(self.owners, 1)
+        rows, places = self.rows[order], np.empty_like(order)
+        places[order] = np.arange(len(order))
+        return [rows[start:stop] for start, stop in pairwise(offsets.tolist())], places
+
+
+def _as_names(columns: Any) -> list[str] | None:
+    if columns is None:
+        return None
+    is_several = isinstance(columns, Iterable) and not isinstance(columns, str)
+    names = list(columns) if is_several else [columns]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns must be names, not {reprlib.repr(columns)}")
+    if not names:
+        raise ValueError("columns is empty; name at least one, or pass None for all")
+    return list(dict.fromkeys(names))
+
+
+def narrowed(dataset: FileDataset, names: Iterable[str]) -> FileDataset:
+    """Return a dataset over the same files that reads only these columns."""
+    duplicate = copy.copy(dataset)
+    duplicate._use(dataset._source.narrowed(list(names)))
+    return duplicate
+
+
+def column_values(dataset: FileDataset, name: str, rows: IntArray) -> Array | list[Any]:
+    """Return these rows of a column of the files, whether or not the samples have it."""
+    located = dataset._locate(rows)
+    by_block, places = located.by_block()
+    parts = dataset._source.read_column(name, list(zip(located.blocks, by_block, strict=True)))
+    shapes = {part.shape[1:] if isinstance(part, np.ndarray) else None for part in parts}
+    if len(shapes) > 1 or None in shapes:
+        return _in_order(parts, places)
+    joined: Array = np.concatenate(parts)[places]
+    return joined
+
+
+class _BlockReader(Reader):
+    """For a subclass with a ``__getitem__`` of its own, which still needs its rows by block."""
+
+    dataset: FileDataset
+
+    def blocks(self) -> Blocks | None:
+        sizes, identity = self.dataset.blocks, self.dataset._source.identity
+        return Blocks(sizes, None, identity) if sizes.sum() == len(self.dataset) else None
+
+    def ahead(self, batches: Iterator[Any], in_workers: int = 0) -> Iterator[Any]:
+        find = self.block_finder()
+        return batches if find is None else prefetched(batches, find, in_workers)
+
+    def block_finder(self) -> FindBlocks | None:
+        if self.dataset._source.by_offset:
+            return None
+        cache, locate = self.dataset._cache(), self.dataset._locate
+        return lambda rows: [(cache, number) for number in locate(rows).blocks]
+
+
+@reads(FileDataset)
+class _FileReader(_BlockReader):
+    _has_tables = True
+
+    def samples(self, rows: Rows) -> list[Any]:
+        located = self.dataset._locate(rows)
+        blocks = self.dataset._cache().get(located.blocks, len(rows))
+        by_block, places = located.by_block()
+        parts = (block.samples(own.tolist()) for block, own in zip(blocks, by_block, strict=True))
+        return _in_order(parts, places)
+
+    def batch(self, rows: Rows) -> Any:
+        if not self._has_tables or len(rows) == 0:
+            return None
+        numbers, owners, rows = self.dataset._locate(rows)
+        blocks = self.dataset._cache().get(numbers, len(rows))
+        tables = [block.tables for block in blocks if block.tables is not None]
+        self._has_tables = len(tables) == len(blocks)
+        if not self._has_tables:
+            return None
+        batch = {
+            name: _taken(tuple(each[name] for each in tables), owners, rows) for name in tables[0]
+        }
+        return None if any(column is None for column in batch.values()) else batch
+
+    def draws(self) -> bool:
+        return False
+
+
+def _taken(parts: tuple[Any, ...], owners: IntArray, rows: IntArray) -> Array | list[Any] | None:
+    """Return a batch's column, or ``None`` if its rows have another shape in each block."""
+    if isinstance(parts[0], np.ndarray):
+        return _native.take_from_tables(parts, owners, rows)
+    return [parts[owner](row) for owner, row in zip(owners.tolist(), rows.tolist(), strict=True)]
+
+
+def _in_order(parts: Iterable[Iterable[Any]], places: IntArray) -> list[Any]:
+    values = list(chain.from_iterable(parts))
+    return [values[place] for place in places.tolist()]

@@ -1,0 +1,89 @@
+"""Looks at a pass's coming indices, and loads the next window of blocks while this one is read."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from torchfedshard._core.arrays import IntArray
+
+_THREADS = 8
+_STRETCH_ROWS = 256
+"""Enough to meet every block of a window."""
+_MAX_STRETCHES, _STRETCHES_AT_ONCE = 4096, 16
+"""How far it looks ahead, and how much further for each stretch that is read."""
+_MIN_BLOCKS = 4
+"""A pass in order has one block in a window, which is too few to hide slow requests."""
+
+
+class Cache(Protocol):
+    max_blocks: int
+
+    def prefetch(self, number: int, pool: Executor, for_workers: bool) -> object:
+        """Start to load a block. It stays at hand for as long as the caller keeps the result."""
+
+
+Need = tuple[Cache, int]
+FindBlocks = Callable[[IntArray], list[Need]]
+"""From rows to the blocks that reading them takes."""
+
+
+class _Stretch(NamedTuple):
+    batches: list[Any]
+    needs: list[Need]
+
+
+def prefetched(batches: Iterator[Any], find: FindBlocks, in_workers: int) -> Iterator[Any]:
+    """Yield ``batches``. ``in_workers`` is how many of them workers may have yet to read."""
+    stretches = _stretches(batches, find)
+    queue: deque[_Stretch] = deque()
+    last_use: dict[Need, _Stretch] = {}
+    started: dict[Need, object] = {}
+    unread: deque[object] = deque(maxlen=in_workers + 2)
+
+    def has_next_window() -> bool:
+        is_far = len(last_use) >= _MIN_BLOCKS and set(queue[0].needs).isdisjoint(queue[-1].needs)
+        return is_far or len(queue) >= _MAX_STRETCHES
+
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        while True:
+            for _ in range(_STRETCHES_AT_ONCE):
+                if (queue and has_next_window()) or (stretch := next(stretches, None)) is None:
+                    break
+                queue.append(stretch)
+                last_use |= dict.fromkeys(stretch.needs, stretch)
+            if not queue:
+                return
+            for cache, number in last_use:
+                if (cache, number) not in started and len(started) < cache.max_blocks:
+                    started[cache, number] = cache.prefetch(number, pool, in_workers > 0)
+            head = queue.popleft()
+            loads = [started.get(need) for need in head.needs]
+            for batch in head.batches:
+                unread.append(loads)
+                yield batch
+            for need in head.needs:
+                if last_use[need] is head:
+                    del last_use[need]
+                    started.pop(need, None)
+    finally:
+        # At the end of the pass, workers still wait for the last blocks.
+        pool.shutdown(wait=False, cancel_futures=bool(last_use))
+
+
+def _stretches(batches: Iterator[Any], find: FindBlocks) -> Iterator[_Stretch]:
+    while True:
+        taken, num_rows = [], 0
+        while num_rows < _STRETCH_ROWS and (batch := next(batches, None)) is not None:
+            taken.append(batch)
+            num_rows += max(1, len(batch))
+        if not taken:
+            return
+        try:
+            needs = find(np.concatenate(taken))
+        except (IndexError, TypeError, ValueError):
+            needs = []  # The batch with the bad index raises when it is read.
+        yield _Stretch(taken, needs)
