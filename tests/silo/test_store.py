@@ -84,13 +84,16 @@ def test_an_old_store_of_rows_keeps_the_receivers_transform(repository):
 def test_an_old_store_without_ids_needs_its_mask_again(repository, tmp_path):
     store = shutil.copytree(repository / "tests/stored/silo-store-v2", tmp_path / "store")
     manifest = json.loads((path := store / "exchanged/manifest.json").read_text())
-    manifest["content"]["ids"] = None
+    manifest["content"] |= {"ids": None, "sizes": [7]}
     manifest["crc32"] = zlib.crc32(json.dumps(manifest["content"], sort_keys=True).encode())
     path.write_text(json.dumps(manifest))
     old = tfs.open_store(store, own_rows())
     with pytest.raises(ValueError, match="whether its dataset was reordered; pass private="):
         tfs.exchange_samples(old, old.clusters)
-    assert tfs.exchange_samples(old, old.clusters, private=old.private).private.sum() == 1
+    with pytest.raises(ValueError, match="would put private samples in its pool"):
+        old.gather_pool()
+    new = tfs.exchange_samples(old, old.clusters, private=old.private, max_moves=0, pool_size=6)
+    assert sorted(sample["id"] for sample in new.gather_pool()) == [2, 3, 10, 11, 12, 13]
 
 
 KINDS = {

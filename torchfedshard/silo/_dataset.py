@@ -108,7 +108,8 @@ class ExchangedDataset(SampleDataset):
             >>> list(result.gather_pool())
             ['cat', 'ant']
         """
-        return gather_pool(self._samples, self.pool, self._description, group)
+        is_safe = len(self.pool) == 0 or not may_mask_others(self)
+        return gather_pool(self._samples, self.pool, self._description, is_safe, group)
 
     def __repr__(self) -> str:
         own = len(self._samples.kept)
@@ -148,6 +149,12 @@ class ExchangedDataset(SampleDataset):
 def _local_data(result: ExchangedDataset) -> LocalData:
     description = result._description
     return LocalData(result.sizes, description.get("rank"), description.get("exchange"))
+
+
+def may_mask_others(result: ExchangedDataset) -> bool:
+    """A store of version 2 without ids cannot tell whether its dataset was reordered since."""
+    is_checked = "fingerprint" in result._description or result._description.get("ids")
+    return not is_checked and result.private is not None and bool(result.private.any())
 
 
 def source_of(dataset: Any) -> Any:

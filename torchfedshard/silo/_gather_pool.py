@@ -18,11 +18,17 @@ from torchfedshard.silo._storage.sinks import check_complete
 from torchfedshard.silo._storage.writing import MemoryWriter
 from torchfedshard.silo._transport.channel import CHUNK_BYTES, Channel
 
+_PROTOCOL = 2
+"""Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
 _NONE_KEPT = np.empty(0, np.int64)
 
 
 def gather_pool(
-    samples: EncodedSamples | RowSamples, pool: IntArray, description: dict[str, Any], group: Group
+    samples: EncodedSamples | RowSamples,
+    pool: IntArray,
+    description: dict[str, Any],
+    is_safe: bool,
+    group: Group,
 ) -> SampleDataset:
     """``pool`` has positions in ``samples``, which are those of the result in ``description``."""
     communicator, sizes = Communicator(group, "gather_pool"), description["sizes"]
@@ -31,7 +37,12 @@ def gather_pool(
         raise _wrong_group(len(sizes), communicator.size)
     announcements = communicator.gather(
         {
-            "common": {"the exchange": description.get("exchange"), "sizes": sizes},
+            "common": {
+                "the protocol of torchfedshard": _PROTOCOL,
+                "the exchange": description.get("exchange"),
+                "sizes": sizes,
+            },
+            "is_safe": is_safe,
             "owner": description.get("rank", communicator.rank),
             "layout": digest_of(samples.layout),
             "count": len(pool),
@@ -60,6 +71,12 @@ def _check_results(announcements: list[dict[str, Any]]) -> None:
             raise ValueError(
                 f"rank {rank} holds the result of rank {each['owner']}; open each silo's own "
                 "store, and start each silo as the same rank"
+            )
+        if not each["is_safe"]:
+            raise ValueError(
+                f"the store of rank {rank} cannot tell whether its dataset was reordered, which "
+                "would put private samples in its pool; exchange the results again with private=, "
+                "max_moves=0 and pool_size="
             )
 
 

@@ -10,7 +10,7 @@ from torchfedshard.datasets._local import local_data_within, silo_datasets_withi
 from torchfedshard.datasets._readers import as_rows, reading_class
 from torchfedshard.datasets._transformed import TransformedDataset
 from torchfedshard.exchange._holdings import as_private_mask
-from torchfedshard.silo._dataset import ExchangedDataset
+from torchfedshard.silo._dataset import ExchangedDataset, may_mask_others
 
 _NO_ORIGIN = -1
 
@@ -43,18 +43,13 @@ def lineage_of(dataset: Any, private: Any, global_rank: int) -> Lineage:
             "dataset holds an earlier result that has private samples, behind a wrapper that may "
             "reorder them; pass private= in the positions of dataset, or exchange the result itself"
         )
-    elif not all(map(_is_mask_certain, followed + hidden)):
+    elif any(result.private is None or may_mask_others(result) for result in followed + hidden):
         raise ValueError(
             "dataset comes from a store of an earlier release, which kept no mask of private "
             "samples, or cannot tell whether its dataset was reordered; pass private=, all False "
             "if none is private"
         )
     return Lineage(origin, mask, followed + hidden)
-
-
-def _is_mask_certain(result: ExchangedDataset) -> bool:
-    is_checked = "fingerprint" in result._description or result._description.get("ids")
-    return result.private is not None and bool(is_checked or not result.private.any())
 
 
 def _trace(
