@@ -6,7 +6,14 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 _CONTAINERS = (list, tuple, dict)
@@ -14,7 +21,17 @@ _FEW_PARTS = 64
 """A longer list holds samples, unless it begins with a torch dataset."""
 _MOST_USED = 1000
 """The search for what code uses ends after this many objects, the nearest first."""
-_READING = frozenset(["__getitem__", "__getitems__", "__getattr__", "__call__"])
+_READING = frozenset(["__getitem__", "__getitems__", "__getattr__", "__call__", "forward"])
+_LIBRARIES = sys.stdlib_module_names | {
+    "PIL",
+    "datasets",
+    "numpy",
+    "pandas",
+    "torch",
+    "torchvision",
+}
+"""Their code is long, and leads to a user's objects only through what it was given."""
+_PLAIN = frozenset([type(None), bool, int, float, str, bytes, BuiltinFunctionType])
 
 
 def datasets_within(dataset: Any, stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
@@ -34,7 +51,7 @@ def datasets_within(dataset: Any, stop: Callable[[Any], bool] = lambda _: False)
 
 
 def used_by(datasets: list[Any], stop: Callable[[Any], bool]) -> list[Any]:
-    """Return ``datasets``, and the objects that reading them may use. It runs none of their code.
+    """Return ``datasets``, and the objects that reading them may use.
 
     It follows closures, global variables, and the attributes that the code names. So a wrapper is
     not taken to read all else that its trainer or its configuration holds.
@@ -49,7 +66,7 @@ def used_by(datasets: list[Any], stop: Callable[[Any], bool]) -> list[Any]:
             found[id(holder)] = holder
             if not stop(holder):
                 parts, names = _used_parts(holder, names)
-                pending += [(part, names) for part in parts]
+                pending += [(part, names) for part in parts if type(part) not in _PLAIN]
     return list(found.values())
 
 
@@ -66,12 +83,19 @@ def _used_parts(holder: Any, names: frozenset[str]) -> tuple[list[Any], frozense
     if kind in _CONTAINERS:
         items = holder.values() if kind is dict else holder
         return list(items) if len(items) <= _FEW_PARTS else [next(iter(items))], names
-    parts = _named_attributes(holder, names)
     if issubclass(kind, ModuleType | type):  # Their functions would lead through whole libraries.
-        return [part for part in parts if _is_indexed(type(part))], _READING
-    codes = [part.__code__ for part in parts if type(part) is FunctionType]
-    more = names.union(*map(_names_in, codes))
-    return (parts, names) if more == names else _used_parts(holder, more)
+        return list(_datasets_among(_named_attributes(holder, names), depth=2)), _READING
+    if callable(holder) and _is_library(kind.__module__):  # Such as a Compose, or a Lambda in it.
+        return _attributes_of(holder), _READING
+    while True:  # One method names the next.
+        parts = _named_attributes(holder, names)
+        methods = [part for part in parts if type(part) is FunctionType and _is_users(part)]
+        if (more := names.union(*(_names_in(method.__code__) for method in methods))) == names:
+            break
+        names = more
+    if _is_indexed(kind):
+        parts += _datasets_among(_attributes_of(holder), depth=2)
+    return parts, names
 
 
 def _named_attributes(holder: Any, names: frozenset[str]) -> list[Any]:
@@ -89,12 +113,21 @@ def _named_attributes(holder: Any, names: frozenset[str]) -> list[Any]:
 
 
 def _variables_of(function: FunctionType) -> list[Any]:
-    names = _names_in(function.__code__)
+    names = _names_in(function.__code__) if _is_users(function) else {}
     values = [function.__globals__.get(name) for name, is_global in names.items() if is_global]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It has no value yet.
             values.append(cell.cell_contents)
     return [*values, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
+def _is_users(function: FunctionType) -> bool:
+    # Not __module__, which a decorator copies from the function that it wraps.
+    return not _is_library(function.__globals__.get("__name__"))
+
+
+def _is_library(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
 
 
 @functools.lru_cache(maxsize=_MOST_USED)

@@ -8,6 +8,7 @@ import pickle
 import resource
 import signal
 import threading
+import time
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -142,8 +143,8 @@ def check_memory_files_and_the_store_level_off(rank, ranks, folder):
         assert list(folder.iterdir()) == []
 
 
-def gloo_threads():
-    return sum("gloo" in path.read_text() for path in Path("/proc/self/task").glob("*/comm"))
+def thread_ids():
+    return set(os.listdir("/proc/self/task"))
 
 
 def assert_a_worker_that_collects_garbage_ends():
@@ -152,18 +153,19 @@ def assert_a_worker_that_collects_garbage_ends():
 
 
 def check_close_ends_the_threads_and_later_workers_start(rank, ranks, folder):
-    gc.collect()
-    before = gloo_threads()
+    own, before = Wrapper(arrays(8)), thread_ids()
     gc.disable()
-    data = tfs.ReshuffledDataset(Wrapper(arrays(8)), 0.5)
-    assert gloo_threads() > before
+    data = tfs.ReshuffledDataset(own, 0.5)
+    started = thread_ids() - before
+    assert started
     options = {"persistent_workers": True, "multiprocessing_context": "fork"}
     loader = tfs.ShardLoader(data, 4, num_workers=1, **options)
     for epoch in range(3):
         loader.set_epoch(epoch)
         assert len(list(loader)) == 2
     data.close()
-    assert gloo_threads() == before
+    time.sleep(0.2)  # The system lists a thread for a moment after it is joined.
+    assert not started & thread_ids()
     del loader, data
     assert_a_worker_that_collects_garbage_ends()
     gc.enable()

@@ -213,7 +213,9 @@ def check_a_sub_group(rank, world_size, folder):
         [rank], [0], transition=np.eye(len(members))[[mirror]], group=group
     )
     assert (list(result), result.origin.tolist()) == ([members[mirror]], [[members[mirror], 0]])
-    assert result.sent.tolist() == [[0, members[mirror]]] * (members[mirror] != rank)
+    is_pooled = members[mirror] == rank
+    receivers = [each for each in members if each != rank] if is_pooled else [members[mirror]]
+    assert result.sent.tolist() == [[0, receiver] for receiver in receivers]
     tfs.DistributedShardSampler(result, len(members), members.index(rank)).check_ranks(group)
     with pytest.raises(ValueError, match=r"^rank 1 refused"):
         tfs.exchange_samples([rank], [0], approve=lambda _: rank != 1, group=group)

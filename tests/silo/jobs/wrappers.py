@@ -6,9 +6,11 @@ from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
+import torch
 from privacy import send_half
 from silo_job import from_all_ranks
 from torch.utils.data import Dataset, Subset
+from torchvision.transforms import Compose, Lambda
 
 import torchfedshard as tfs
 
@@ -91,6 +93,8 @@ def check_a_closure(rank, world_size, folder):
         Reads(result.__getitem__),
         Reads(functools.partial(Trainer.load, Trainer(result))),
         tfs.TransformedDataset(range(SIZE), lambda index: result[index]),
+        Reads(torch.no_grad()(lambda index: result[index])),
+        Reads(Compose([Lambda(lambda index: result[index])])),
     ):
         assert_whole_and_refused(wrapped, result)
 
