@@ -32,9 +32,8 @@ SOURCES = {
 STOPS = {"mid-epoch": STEPS + 1, "again": STEPS + 3, "edge": 2 * STEPS}
 FRAMEWORKS = ["lightning", "fabric", "accelerate", "transformers"]
 RECIPES = [
-    *product(["released"], FRAMEWORKS, ["shared", "partition"], [0, 1]),
-    *(("manual", name, "shared", 1) for name in FRAMEWORKS),
-    *(("manual", name, "partition", 0) for name in FRAMEWORKS),
+    *((name, "shared", 1) for name in FRAMEWORKS),
+    *((name, "partition", 0) for name in FRAMEWORKS),
 ]
 LIGHTNING_VARIANTS = {
     "saving_after_validation": list(STOPS.values()),
@@ -42,12 +41,7 @@ LIGHTNING_VARIANTS = {
     "counting_steps": [STOPS["edge"]],
     "estimating_steps": [STOPS["mid-epoch"]],
 }
-RESIZED = [
-    ("released", "saving_after_epochs", "shared", "edge"),
-    *product(["released"], ["fabric", "accelerate"], ["shared"], ["mid-epoch"]),
-    *product(["released"], ["fabric", "accelerate"], ["partition"], ["edge"]),
-    *product(["manual"], FRAMEWORKS[:3], ["shared"], ["mid-epoch", "edge"]),
-]
+RESIZED = list(product(FRAMEWORKS[:3], ["mid-epoch", "edge"]))
 # The steps after which each of the job's fits stops, and its limit_train_batches.
 FITS = {
     "each step": ([1, 4, 5, 8, 10], None),
@@ -75,11 +69,11 @@ SETUP = {
     **{"size": SIZE, "batch": BATCH, "epochs": EPOCHS, "short epochs": SHORT_EPOCHS},
     **{"clients": CLIENTS, "growing": GROWING, "tokens": TOKENS, "stops": STOPS},
     **{"recipes": RECIPES, "lightning variants": LIGHTNING_VARIANTS, "resized": RESIZED},
-    **{"fits": FITS, "fabric": FABRIC, "fabric stops": [0, 1, 3, 4, 5, 6, 8]},
+    **{"fits": FITS, "stored": [1], "fabric": FABRIC, "fabric stops": [0, 1, 3, 4, 5, 6, 8]},
 }
 ALL_ONCE = [SIZE, 0, 0, 0]
 
-every_recipe = pytest.mark.parametrize(("page", "framework", "source", "workers"), RECIPES)
+every_recipe = pytest.mark.parametrize(("framework", "source", "workers"), RECIPES)
 
 
 @pytest.fixture(scope="module")
@@ -138,10 +132,8 @@ def assert_messages(found, expected):
 
 
 @every_recipe
-def test_each_epoch_has_every_sample_once_in_a_new_order(
-    two_ranks, page, framework, source, workers
-):
-    ranks = [trained(report[f"{page} {framework} {source} {workers}"]) for report in two_ranks]
+def test_each_epoch_has_every_sample_once_in_a_new_order(two_ranks, framework, source, workers):
+    ranks = [trained(report[f"{framework} {source} {workers}"]) for report in two_ranks]
     epochs = [
         [joined(batches[epoch * STEPS :][:STEPS]) for batches in ranks] for epoch in range(EPOCHS)
     ]
@@ -155,9 +147,9 @@ def test_each_epoch_has_every_sample_once_in_a_new_order(
 
 
 @every_recipe
-def test_resumed_runs_equal_an_unbroken_one(two_ranks, page, framework, source, workers):
+def test_resumed_runs_equal_an_unbroken_one(two_ranks, framework, source, workers):
     for rank, report in enumerate(two_ranks):
-        runs = report[f"{page} {framework} {source} {workers}"]
+        runs = report[f"{framework} {source} {workers}"]
         assert [len(run["batches"]) for run in runs] == [STEPS + 1, 2, 1, 2 * STEPS]
         assert trained(runs) == unbroken(rank, source)
 
@@ -167,47 +159,77 @@ def test_an_audit_finds_each_sample_read_once_by_its_own_rank(two_ranks, framewo
     assert two_ranks[0][f"audited {framework}"] == ALL_ONCE
 
 
-@pytest.mark.parametrize("page", ["manual", "released"])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_five_samples_are_scored_once_each(two_ranks, three_ranks, page, framework):
-    runs = [report[f"{page} {framework} shared 1"][-1] for report in two_ranks]
-    is_variant = (page, framework) == ("released", "lightning")
-    start = f"{page} {'saving_after_epochs' if is_variant else framework}"
+def test_five_samples_are_scored_once_each(two_ranks, three_ranks, framework):
+    runs = [report[f"{framework} shared 1"][-1] for report in two_ranks]
+    start = f"{framework} shared"
     runs += [run for found in three_ranks for name, run in found.items() if name.startswith(start)]
     assert len(runs) >= 5
     assert [run["result"] for run in runs] == pytest.approx([1 / 5] * len(runs))
 
 
-@pytest.mark.parametrize(("page", "framework", "source", "stop"), RESIZED)
-def test_resume_on_three_ranks(two_ranks, three_ranks, page, framework, source, stop):
-    name, done = f"{page} {framework} {source} 1", STOPS[stop]
+@pytest.mark.parametrize(("framework", "stop"), RESIZED)
+def test_resume_on_three_ranks(two_ranks, three_ranks, framework, stop):
+    name, done = f"{framework} shared 1", STOPS[stop]
     epoch_one = joined(joined(trained(report[name])[STEPS:done]) for report in two_ranks)
     for rank, report in enumerate(three_ranks):
         batches = report[f"{name} at {done}"]["batches"]
-        later = unbroken(rank, source, 3, range(2, EPOCHS))
+        later = unbroken(rank, "shared", 3, range(2, EPOCHS))
         assert batches[-len(later) :] == later
         epoch_one += joined(batches[: -len(later)])
     assert sorted(epoch_one) == list(range(SIZE))
 
 
-def test_checkpoints_keep_their_released_format(two_ranks, repository):
-    stored = json.loads((repository / "tests/stored/adapter-states-v1.json").read_text())
-    assert {name: two_ranks[0][name] for name in stored} == stored
+def test_stored_checkpoints_resume(two_ranks):
+    for rank, report in enumerate(two_ranks):
+        whole = unbroken(rank, epochs=range(SHORT_EPOCHS))
+        for lightning, trainer in zip(
+            report["lightning stored"], report["transformers stored"], strict=True
+        ):
+            assert [batch for *_, batch in lightning["batches"]] == whole[5:]
+            assert trainer["batches"] == whole[3:]
+            assert "seed was 0 and is now 1" in trainer["other"]
+
+
+@pytest.mark.parametrize("loop", ["plain", "accelerate", "transformers", "lightning"])
+def test_an_augmented_job_resumes_bit_for_bit_with_other_workers(two_ranks, loop):
+    seen = []
+    for report in two_ranks:
+        whole, resumed = report[f"augmented {loop}"]
+        assert resumed["batches"] == whole["batches"]
+        # Lightning saves no random generator, so its dropout differs.
+        assert (resumed["weights"] == whole["weights"]) == (loop != "lightning")
+        seen += whole["batches"]
+    assert len(set(seen)) == 2 * 3 * 3
 
 
 # Lightning
 
 
-@pytest.mark.parametrize("how", list(LIGHTNING_VARIANTS)[:3])
-def test_the_released_lightning_recipe_resumes_from_other_checkpoints(two_ranks, how):
+@pytest.mark.parametrize("how", LIGHTNING_VARIANTS)
+def test_the_lightning_recipe_resumes_from_other_checkpoints(two_ranks, how):
     for rank, report in enumerate(two_ranks):
-        assert trained(report[f"released {how} shared 1"]) == unbroken(rank)
+        assert trained(report[f"{how} shared 0"]) == unbroken(rank)
 
 
-def test_only_the_callback_keeps_the_position_when_the_steps_are_estimated(two_ranks):
+@pytest.mark.parametrize("hook", ["on_exception", "on_train_epoch_end"])
+def test_the_batches_of_an_open_accumulation_are_read_again(two_ranks, hook):
     for rank, report in enumerate(two_ranks):
-        assert trained(report["manual estimating_steps shared 0"]) == unbroken(rank)
-        assert trained(report["released estimating_steps shared 1"]) != unbroken(rank)
+        steps = report[f"lightning accumulating {hook}"]["batches"]
+        assert steps[0][:2] == [1, 2]
+        assert [batch for *_, batch in steps] == unbroken(rank, epochs=range(SHORT_EPOCHS))[6:]
+
+
+def test_lightnings_tensor_parallel_peers_get_the_same_batches_or_an_error(two_ranks):
+    for report in two_ranks:
+        error, batches = report["lightning tensor parallel"]
+        assert "group=" in error
+        assert batches == epoch_of(0, 0, num_ranks=1)
+
+
+def test_a_look_that_fabric_counts_costs_nothing_of_a_loaded_epoch(two_ranks):
+    for rank, report in enumerate(two_ranks):
+        assert report["fabric look"] == unbroken(rank, epochs=range(2))[2:]
 
 
 @pytest.mark.parametrize("name", FITS)
@@ -270,6 +292,8 @@ def test_the_callback_says_what_it_cannot_resume(two_ranks):
         "newer": "upgrade torchfedshard",
         "two loaders": "positions of 2 ShardLoaders",
         "no record": "mid-epoch without ShardCallback",
+        "no callback after a step": "lightning.ShardCallback",
+        "no callback after max_steps": "lightning.ShardCallback",
     }
     assert_messages(two_ranks[1]["lightning refusals"], expected)
 
@@ -314,6 +338,10 @@ def test_accelerate_evaluates_each_sample_once(two_ranks, three_ranks):
         assert (found["uneven"], found["partition"]) == ([SIZE + 1, 0, 0, 0], ALL_ONCE)
 
 
+def test_prepare_tells_deepspeed_the_batch_size(two_ranks):
+    assert two_ranks[0]["accelerate micro batch"] == [True, BATCH]
+
+
 def test_prepare_refuses_what_would_be_wrong(two_ranks):
     expected = {
         "replica": "give it the data-parallel group=",
@@ -350,14 +378,29 @@ def test_ranks_that_run_one_model_get_the_same_batches(two_ranks):
         assert report["transformers one replica"]["batches"] == epoch_of(0, 0, num_ranks=1)
 
 
-def test_a_trainer_gives_a_shard_loader_a_new_order_each_epoch(two_ranks):
+@pytest.mark.parametrize("source", ["shared", "partition"])
+def test_the_trainer_resumes_on_more_ranks_with_as_many_samples_a_step(
+    two_ranks, three_ranks, source
+):
+    name = f"transformers resizable {source}"
+    read = joined(joined(report[name]["batches"][STEPS:]) for report in two_ranks)
+    for rank, report in enumerate(three_ranks):
+        batches = report[name]["batches"]
+        assert joined(batches[-STEPS:]) == joined(epoch_of(2, rank, source, 3))
+        read += joined(batches[:-STEPS])
+    assert set(read) == set(range(SIZE))
+    assert source == "partition" or len(read) == SIZE
+
+
+@pytest.mark.parametrize("loader", ["ShardLoader", "make_loader"])
+def test_a_trainer_gives_our_loaders_a_new_order_each_epoch(two_ranks, loader):
     for rank, report in enumerate(two_ranks):
-        found = report["transformers ShardLoader"]
+        found = report[f"transformers {loader}"]
         assert found["batches"] == unbroken(rank, epochs=range(SHORT_EPOCHS))
         assert not any("read twice" in message for message in found["warnings"])
 
 
-@pytest.mark.parametrize("loader", [f"DataLoader {BATCH}", "DataLoader 7", "make_loader"])
+@pytest.mark.parametrize("loader", [f"DataLoader {BATCH}", "DataLoader 7"])
 def test_a_trainer_with_a_plain_loader_is_warned_of_its_one_order(two_ranks, loader):
     messages = two_ranks[0][f"transformers {loader}"]["warnings"]
     assert sum("read twice" in message for message in messages) == 1
@@ -370,16 +413,16 @@ def test_the_trainer_refuses_what_would_be_wrong(two_ranks, three_ranks):
         "both": "WithBoth overrides _get_train_sampler",
         "options": "sampler_options must be a dict",
         "uneven": "tail='uneven'",
-        "growing": "epoch 1 has 21 samples",
+        "growing": "epoch 1 has 4 batches",
         "strategy": "train_sampling_strategy must be one of",
         "split": "split_batches=True",
         "seed": "seed was 0 and is now 1",
-        "batch": "batch_size was 6 and is now 2",
+        "batch": "keep the samples of a step as many",
     }
     for report in two_ranks:
         assert_messages(report["transformers refusals"], expected)
     for report in three_ranks:
-        assert "num_replicas was 2 and is now 3" in report["transformers resized"]
+        assert "keep the samples of a step as many" in report["transformers resized"]
         assert report["transformers anyway"] is None
 
 

@@ -1,5 +1,6 @@
 """ShardLoader gathers several batches of arrays at once, and nobody can tell from the batches."""
 
+import contextlib
 import copy
 import io
 import os
@@ -11,7 +12,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import DataLoader, Subset
 
 import torchfedshard as tfs
 from torchfedshard import _native
@@ -66,25 +67,52 @@ def gathers(monkeypatch):
 
 
 @pytest.mark.parametrize("device", [None, "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_it_gives_the_batches_of_make_loader(device, gathers):
+def test_it_gives_the_batches_of_the_ordinary_path(device, gathers):
     for seed in range(80):
         rng = random.Random(seed)
         size = rng.randint(30, 70)
         data = random_data(rng, size)
-        dataset = tfs.ArrayDataset(data, batch_transform=rng.choice([None, lambda b: {"all": b}]))
+        is_plain = rng.random() < 0.5
+        dataset = tfs.ArrayDataset(data, batch_transform=None if is_plain else lambda b: {"all": b})
         if rng.random() < 0.3:
             dataset = Subset(Subset(dataset, range(-1, -size, -1)), rng.sample(range(25), 25))
+        if rng.random() < 0.3 and is_plain:
+            dataset = dataset + tfs.ArrayDataset(data) + Subset(dataset, [])
         options = {"drop_last": rng.random() < 0.5, "dtype": rng.choice([None, torch.float16])}
         if type(dataset[0]) is tuple and rng.random() < 0.5:
             options["columns"] = [1]
         ranks, tail = rng.randint(1, 3), rng.choice(["repeat", "drop", "uneven"])
         sampler = tfs.DistributedShardSampler(dataset, ranks, ranks - 1, tail=tail, seed=seed)
         batch_size = rng.randint(1, 8)
-        expected = list(tfs.make_loader(dataset, batch_size, sampler=sampler, **options))
-        sampler = tfs.DistributedShardSampler(dataset, ranks, ranks - 1, tail=tail, seed=seed)
+        expected = list(tfs.make_loader(dataset, batch_size, sampler=list(sampler), **options))
+        gathers.clear()
         loader = tfs.ShardLoader(dataset, batch_size, sampler=sampler, device=device, **options)
         assert_same(list(loader), expected)
-        assert len(gathers) == seed + 1
+        assert sum(gathers) == min(len(sampler), len(expected) * batch_size)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [np.arange(5, 9), np.arange(5, 9, dtype=np.float32), np.zeros((4, 2), int), list("abcd")],
+)
+@pytest.mark.parametrize("wrapped", [lambda each: each, tfs.AuditedDataset])
+def test_a_concatenation_gives_what_a_stock_loader_does(other, wrapped):
+    def outcome(make):
+        dataset = wrapped(tfs.ArrayDataset(np.arange(4)) + tfs.ArrayDataset(other))
+        batches = iter(make(dataset, 3, shuffle=False))
+        found = [next(batches)]
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):
+            found.append(next(batches))
+        return [*found, *batches]
+
+    assert_same(outcome(tfs.ShardLoader), outcome(DataLoader))
+
+
+def test_a_few_rows_of_a_long_subset():
+    subset = Subset(tfs.ArrayDataset(np.arange(1_000)), list(range(999, -1, -1)))
+    sampler = tfs.DistributedShardSampler(subset, 100, 0, shuffle=False)
+    (batch,) = tfs.ShardLoader(subset, 16, sampler=sampler)
+    assert batch.tolist() == list(range(999, 0, -100))
 
 
 def test_token_batches_take_the_fast_path(gathers):
@@ -92,7 +120,7 @@ def test_token_batches_take_the_fast_path(gathers):
     batches = tfs.ShardLoader(tfs.ArrayDataset(np.arange(90)), batch_sampler=tokens)
     expected = [list(batch) for batch in copy.deepcopy(tokens)]
     assert [batch.tolist() for batch in batches] == expected
-    assert gathers == [90]
+    assert sum(gathers) == 90
 
 
 @pytest.mark.parametrize("device", [None, "meta"])
@@ -144,7 +172,9 @@ def test_a_seeded_program_draws_the_same_numbers(own_generator, device):
                 log.append((torch.rand(()).item(), torch.rand((), generator=generator).item()))
         return log
 
-    assert program(tfs.ShardLoader, device=device) == program(tfs.make_loader)
+    assert program(tfs.ShardLoader, device=device) == program(
+        tfs.make_loader, collate_fn=torch.stack
+    )
 
 
 @pytest.mark.parametrize("device", [None, "meta"])
@@ -174,15 +204,17 @@ def test_a_failure_costs_only_its_own_batch():
     assert outcomes(tfs.ShardLoader(outside, 1, train=False)) == [[0], IndexError, [2]]
 
 
-@pytest.mark.parametrize(("error", "rest"), [(MemoryError, [1, 2]), (KeyboardInterrupt, [0, 1, 2])])
-def test_the_epoch_goes_on_after_a_gather_has_failed(monkeypatch, error, rest):
+@pytest.mark.parametrize(
+    ("error", "raised"), [(MemoryError, []), (KeyboardInterrupt, [KeyboardInterrupt])]
+)
+def test_the_epoch_goes_on_after_a_gather_has_failed(monkeypatch, error, raised):
     def fails_once(*arguments):
         monkeypatch.undo()
         raise error
 
     monkeypatch.setattr(_native, "take_batches", fails_once)
     loader = tfs.ShardLoader(tfs.ArrayDataset(np.arange(3)), 1, train=False)
-    assert outcomes(loader) == [error, *([row] for row in rest)]
+    assert outcomes(loader) == [*raised, [0], [1], [2]]
 
 
 class Doubled(tfs.ArrayDataset):

@@ -44,7 +44,7 @@ def test_it_is_a_loader_without_state_over_the_dataset():
     assert not hasattr(loader, "state_dict")
     assert loader.dataset is dataset
     assert isinstance(loader.sampler, tfs.DistributedShardSampler)
-    assert (len(loader), loader.batch_size, loader.drop_last) == (2, 4, True)
+    assert (len(loader), loader.batch_size, loader.drop_last) == (3, 4, False)
     assert (loader.pin_memory, loader.num_workers, loader.prefetch_factor) == (True, 1, 3)
 
 
@@ -74,8 +74,8 @@ def test_evaluation_yields_every_sample_once_in_order(monkeypatch, world_size):
 
 
 def test_shuffle_and_sampler_override_the_order():
-    assert torch.cat(list(tfs.make_loader(range(5), 2, shuffle=False))).tolist() == [0, 1, 2, 3]
-    assert torch.cat(list(tfs.make_loader(range(5), 2, sampler=[4, 0, 2]))).tolist() == [4, 0]
+    assert torch.cat(list(tfs.make_loader(range(5), 2, shuffle=False))).tolist() == [0, 1, 2, 3, 4]
+    assert torch.cat(list(tfs.make_loader(range(5), 2, sampler=[4, 0, 2]))).tolist() == [4, 0, 2]
 
 
 @pytest.mark.parametrize("table", TABLES)
@@ -141,7 +141,7 @@ def test_padding_is_not_scored(monkeypatch, world_size, padded_sample):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"batch_size": 11}, ValueError, "10 samples, fewer than batch_size=11.*drop_last=False"),
+        ({"batch_size": 11, "drop_last": True}, ValueError, "fewer than batch_size=11.*drop_last"),
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
         ({"sampler": []}, ValueError, "no samples"),
         ({"sampler": 3}, TypeError, "sampler must yield indices"),
@@ -149,7 +149,8 @@ def test_padding_is_not_scored(monkeypatch, world_size, padded_sample):
         ({"sampler": tfs.DistributedShardSampler(10, 3, 0, tail="pad")}, ValueError, "PaddedD"),
         ({"sampler": tfs.DistributedShardSampler(10, 3, 0, num_padded=2)}, ValueError, "PaddedD"),
         ({"sampler": [0, 1], "shuffle": True}, ValueError, "cannot be combined"),
-        ({"seed": 1}, TypeError, r"DistributedShardSampler\(dataset, seed="),
+        ({"tail": "pad"}, TypeError, r"DistributedShardSampler\(dataset, tail="),
+        ({"seed": 0.5}, TypeError, "seed must be an integer"),
         ({"columns": ["w"]}, ValueError, r"columns has 'w', but the columns are \['x', 'y', 'z'\]"),
         ({"columns": []}, ValueError, "columns is empty"),
         ({"columns": ["x"], "dtype": {"y": "int8"}}, ValueError, "dtype has 'y'"),

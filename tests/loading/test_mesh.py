@@ -19,7 +19,7 @@ def counts(audit):
 
 
 def test_the_ranks_of_a_replica_get_the_same_batches_and_the_replicas_cover_the_data(reports):
-    for name in ("batches", "turns"):
+    for name in ("batches", "turns", "draws"):
         assert reports[0][name] == reports[1][name] != reports[2][name] == reports[3][name]
     assert sorted(chain(*reports[0]["batches"], *reports[2]["batches"])) == list(range(48))
     assert len({*reports[0]["turns"], *reports[2]["turns"]}) == 4

@@ -92,7 +92,7 @@ def test_an_interrupted_run_gives_the_batches_of_an_unbroken_one(seed, tmp_path)
     stops = sorted(rng.sample([0, 1, ends[0], ends[1], ends[1] + 1, rng.randrange(ends[2])], 3))
     loader, seen = build(**workers[0]), []
     for number, stop in enumerate([*stops, len(unbroken)]):
-        if rng.random() < 0.5 and stop > len(seen):
+        if rng.random() < 0.5 and stop > len(seen) and len(loader) > 1:
             next(iter(loader), None)
         seen += islice(run(loader), stop - len(seen))
         resumed = build(**workers[-1])
@@ -128,7 +128,9 @@ def test_each_unread_sample_is_read_once_on_other_numbers_of_ranks(seed):
 
 @pytest.mark.parametrize("workers", WORKERS)
 def test_the_last_step_before_a_dropped_batch_resumes_in_the_next_epoch(workers):
-    loader, resumed, expected = (tfs.ShardLoader(range(10), 4, **workers) for _ in range(3))
+    loader, resumed, expected = (
+        tfs.ShardLoader(range(10), 4, drop_last=True, **workers) for _ in range(3)
+    )
     assert len(list(islice(loader, 2))) == 2
     resumed.load_state_dict(loader.state_dict())
     expected.set_epoch(1)
@@ -209,6 +211,7 @@ def test_a_rank_that_ran_out_saves_only_for_itself():
         return loaders(13, 2, 2, partition=shards, tail="uneven")
 
     short, long = job()
+    short.set_epoch(0), long.set_epoch(0)
     list(islice(short, 2)), list(islice(long, 2))
     assert short.state_dict() == long.state_dict()
     list(short), list(islice(long, 3))
@@ -269,7 +272,7 @@ def sampler_at(sampler_type, epoch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "newer"),
+        ({"version": 3}, "newer"),
         ({"step": 3}, "has the keys"),
         ({"point": "{"}, "damaged"),
         ({"point": "[]"}, "damaged"),
@@ -280,11 +283,12 @@ def test_a_damaged_state_is_refused(change, message):
         ordered().load_state_dict(state_after(2) | change)
 
 
-def test_a_stored_state_of_version_1_resumes(repository):
-    state = json.loads((repository / "tests/stored/loader-state-v1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_resumes(repository, version):
+    state = json.loads((repository / f"tests/stored/loader-state-v{version}.json").read_text())
     loader = ordered()
     loader.load_state_dict(state)
-    assert loader.state_dict() == state
+    assert loader.state_dict() == state_after(7)
     assert torch.cat(list(loader)).tolist() == [7, 8, 9, 10, 11]
 
 
@@ -294,13 +298,6 @@ def test_forever_needs_a_batch():
     )
     with pytest.raises(ValueError, match="no batches"):
         next(loader.forever())
-
-
-def test_a_forgotten_set_epoch_warns_once_and_here():
-    loader = tfs.ShardLoader(range(4), 2)
-    with pytest.warns(UserWarning, match="set_epoch") as caught:
-        [list(loader) for _ in range(3)]
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_it_can_be_pickled_in_mid_epoch():
@@ -335,25 +332,3 @@ def test_a_turns_sampler_serves_the_whole_dataset_after_a_split():
     for turn in tfs.ClientSchedule(shards, 2).round(0):
         loader = tfs.make_loader(range(9), 8, sampler=turn.sampler, drop_last=False)
         assert sorted(next(iter(loader)).tolist()) == shards[turn.client].tolist()
-
-
-class RandomDraws:
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return torch.rand(())
-
-
-def test_a_generator_of_its_own_separates_the_ranks_and_spares_the_global_one():
-    def draws(**options):
-        torch.manual_seed(0)
-        before = torch.get_rng_state()
-        batches = lists(tfs.ShardLoader(RandomDraws(), 4, num_workers=1, **options))
-        return batches, before.equal(torch.get_rng_state())
-
-    assert draws() == draws()
-    assert not draws()[1]
-    first, second = (draws(generator=torch.Generator().manual_seed(rank)) for rank in range(2))
-    assert first[0] != second[0]
-    assert first[1]

@@ -25,6 +25,10 @@ ORDERS = {
     "short balance": {"balance": LABELS, "epoch_size": 31},
     "long weights": {"weights": RNG.random(SIZE), "epoch_size": 83},
     "blocks": {"blocks": 7, "block_window": 2},
+    "balance in blocks": {"balance": LABELS, "blocks": 7, "block_window": 3},
+    "weights in blocks": {"weights": RNG.random(SIZE), "blocks": 7, "epoch_size": 83},
+    "parts in blocks": {"proportions": [1, 2], "blocks": 5, "block_window": 2},
+    "epoch_size in blocks": {"epoch_size": 41, "blocks": 7, "block_window": 2},
 }
 OTHERS = {
     "alone": {},
@@ -48,7 +52,7 @@ REFUSED = {
     "epoch_size": {"num_padded", "torch"},
     "blocks": {"stride layout", "offset", "num_padded", "torch"},
 }
-RIGID = {"local_sizes", "num_samples", "block layout", "offset", "num_padded"}
+RIGID = {"local_sizes", "num_samples", "offset", "num_padded"}
 TAILS = ["repeat", "drop", "pad", "uneven"]
 
 
@@ -69,10 +73,7 @@ def is_refused(order, other, tail, tokens):
     if other == "offset" and tail != "uneven":
         return True
     return tokens and (
-        tail == "pad"
-        or other == "num_padded"
-        or order == "blocks"
-        or (other == "local_sizes" and tail != "uneven")
+        tail == "pad" or other == "num_padded" or (other == "local_sizes" and tail != "uneven")
     )
 
 
@@ -117,7 +118,7 @@ def test_works_or_is_refused_when_built(order, tokens):
         assert resumed == [own[1:] for own in epochs], case
         if other in ("local_sizes", "num_padded") or max(steps) == 1:
             continue
-        if other in RIGID or order == "blocks":
+        if other in RIGID:
             with pytest.raises(ValueError, match="mid-epoch"):
                 job(options, tokens, 4, state)
         elif tail in ("pad", "uneven"):
@@ -129,7 +130,7 @@ def test_works_or_is_refused_when_built(order, tokens):
 def test_workers_give_the_samplers_order_and_resume(order):
     def loader(workers):
         sampler = job(ORDERS[order])[1]
-        return tfs.ShardLoader(DATASET, 4, sampler=sampler, drop_last=False, num_workers=workers)
+        return tfs.ShardLoader(DATASET, 4, sampler=sampler, num_workers=workers)
 
     first, resumed = loader(1), loader(0)
     seen = next(iter(first)).tolist()
@@ -139,10 +140,7 @@ def test_workers_give_the_samplers_order_and_resume(order):
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [
-        *product(["blocks"], ["balance", "weights", "parts", "epoch_size"]),
-        *product(["weights"], ["balance", "parts"]),
-    ],
+    [("weights", "balance"), ("weights", "parts")],
 )
 def test_orders_that_exclude_each_other(first, second):
     with pytest.raises(ValueError, match=f"^{first} cannot be combined"):
@@ -151,8 +149,7 @@ def test_orders_that_exclude_each_other(first, second):
 
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_state_fits_no_other_order(order):
-    state = job(ORDERS[order])[0].state_dict()
-    assert state["version"] == (1 if order in ("plain", "balance") else 2)
+    state = job(ORDERS[order])[0].state_dict(consumed=1)
     for other in ORDERS.keys() - {order}:
         with pytest.raises(ValueError, match=r"other settings|unknown to this sampler"):
             job(ORDERS[other], state=state)
@@ -162,7 +159,7 @@ def test_a_state_fits_no_other_order(order):
 def test_a_rank_without_samples(order):
     shards = tfs.Partition.from_indices([range(30), [], range(30, SIZE)])
     options = ORDERS[order] | {"partition": shards, "tail": "uneven"}
-    for tokens in {False, order != "blocks"}:
+    for tokens in (False, True):
         assert [len(list(each)) > 0 for each in job(options, tokens)] == [True, False, True]
 
 

@@ -53,7 +53,6 @@ def test_seven_clients_on_3_9_2_and_5_ranks(tail, shuffle):
     assert (len({len(own) for own in seen[-1]}) == 1) == (tail != "uneven")
     positions = [state["position"] for state in states]
     assert positions[:4] == [28, "28@7 30", "28@7 30@3 45", "28@7 30@3 54"]
-    assert [state["version"] for state in states] == [1, 2, 2, 2, 2, 1]
     assert len({tuple(state) for state in states}) == 1
 
 
@@ -88,7 +87,7 @@ def test_distributed_checkpoint_keeps_the_legs_and_lost_keys_are_noticed(tmp_pat
 
     _, (_, state) = run([(3, 10), (9, 5)], tail="pad")
     assert through_files(state, job(2, tail="pad")[0], "a") == list(job(2, state, tail="pad")[0])
-    with pytest.raises(ValueError, match="none of its keys"):
+    with pytest.raises(ValueError, match="lost the keys of epoch_size"):
         through_files(Sampler(9, epoch_size=5).state_dict(), Sampler(9), "b")
 
 

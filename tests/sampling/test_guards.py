@@ -61,6 +61,14 @@ def test_ranks_come_from_the_arguments_then_the_environment(monkeypatch):
         ({"offset": -1}, ValueError, "pass None"),
         ({"balance": [0, 1]}, ValueError, "^balance has 2 labels"),
         ({"balance": [0] * 4, "max_repeats": 0}, ValueError, "^max_repeats"),
+        ({"max_repeats": 50}, ValueError, "^max_repeats=50 would be ignored"),
+        (
+            {"balance": [0] * 4, "proportions": {0: 1}, "max_repeats": 3},
+            ValueError,
+            "^max_repeats=3 would be ignored",
+        ),
+        ({"block_window": "x"}, ValueError, "^block_window='x' would be ignored"),
+        ({"block_window": 8}, ValueError, "^block_window=8 would be ignored"),
         ({"partition": [[0], [1]]}, TypeError, "from_indices"),
         ({"partition": lambda epoch: None}, TypeError, r"partition\(0\)"),
         ({"partition": SHARDS, "dataset": 3}, ValueError, "has the index 3"),
@@ -141,6 +149,12 @@ def test_a_costly_tail_is_warned_of_unless_it_was_named():
     Sampler(1000, 3, 0, partition=tfs.partition.iid(1000, 3))
 
 
+def test_one_rank_that_repeats_much_is_warned_of_among_many():
+    shards = tfs.partition.iid(15_010, 16, sizes=[10] + [1_000] * 15)
+    with pytest.warns(UserWarning, match="a rank with 10 reads 1,000"):
+        Sampler(15_010, 16, 3, partition=shards)
+
+
 def test_a_copy_has_an_epoch_and_a_position_of_its_own():
     sampler = Sampler(9, shuffle=False)
     indices = iter(sampler)
@@ -152,26 +166,37 @@ def test_a_copy_has_an_epoch_and_a_position_of_its_own():
     assert (sampler.epoch, duplicate.epoch) == (0, 3)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("mistake", ["peek", "late load"])
-def test_a_loaded_position_that_a_stock_loader_misses_is_warned_of(mistake, workers):
+def loading_at(consumed, workers):
     sampler = Sampler(12, shuffle=False)
-    state = sampler.state_dict(consumed=6)
-    loader = DataLoader(range(12), sampler=sampler, num_workers=workers)
+    state = sampler.state_dict(consumed=consumed)
+    return sampler, state, DataLoader(range(12), sampler=sampler, num_workers=workers)
 
-    def job():
-        if mistake == "peek":
-            sampler.load_state_dict(state)
-        batches = iter(loader)
-        next(batches)
-        if mistake == "late load":
-            sampler.load_state_dict(state)
-            list(batches)
-            sampler.set_epoch(1)
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loaded_position_outlasts_a_look_through_a_stock_loader(workers):
+    sampler, state, loader = loading_at(6, workers)
+    sampler.load_state_dict(state)
+    next(iter(loader))
+    assert [batch.item() for batch in loader] == [6, 7, 8, 9, 10, 11]
+
+
+def test_a_look_whose_workers_read_to_the_end_is_warned_of():
+    sampler, state, loader = loading_at(11, workers=1)
+    sampler.load_state_dict(state)
+    next(iter(loader))
+    with pytest.warns(UserWarning, match="used up the loaded position.*ShardLoader"):
         list(loader)
 
-    with pytest.warns(UserWarning, match="loaded position.*ShardLoader"):
-        job()
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_load_after_a_stock_loader_has_begun_is_warned_of(workers):
+    sampler, state, loader = loading_at(6, workers)
+    batches = iter(loader)
+    next(batches)
+    sampler.load_state_dict(state)
+    with pytest.warns(UserWarning, match="loaded position.*ShardLoader") as caught:
+        list(batches)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_ids_are_checked_in_one_process_too():

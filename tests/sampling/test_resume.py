@@ -15,9 +15,8 @@ Sampler = tfs.DistributedShardSampler
 SIZE, RANKS = 23, 3
 LABELS = np.arange(SIZE) ** 2 % 5
 SHARDS = tfs.partition.iid(SIZE, 3, sizes=[1, 2, 3])
+STRETCHED = [{"layout": "block"}, {"layout": "block", "tail": "uneven"}, {"blocks": 4}]
 RIGID = [
-    {"layout": "block"},
-    {"layout": "block", "tail": "uneven"},
     {"offset": 1},
     {"num_padded": 1},
     {"num_samples": 5},
@@ -55,7 +54,7 @@ def saved(epoch, steps):
     return state_after(steps, sampler)
 
 
-@pytest.mark.parametrize("options", RIGID + PARTITIONED + ELASTIC)
+@pytest.mark.parametrize("options", RIGID + STRETCHED + PARTITIONED + ELASTIC)
 def test_every_resume_point_equals_an_unbroken_run(read, samplers, options):
     unbroken = read(SIZE, RANKS, 2, **options)
     for steps in range(max(map(len, unbroken)) + 1):
@@ -159,13 +158,49 @@ def test_set_epoch_and_loaded_state_in_either_order(named_first, steps, named, e
     assert list(early_iterator) == expected
 
 
-@pytest.mark.filterwarnings("ignore:epoch 3 (was read twice|starts from)")
+@pytest.mark.filterwarnings("ignore:epoch 3 was read")
 @pytest.mark.parametrize("steps", [5, SIZE])
 def test_a_loaded_position_serves_one_pass(steps):
     sampler = Sampler(SIZE)
     sampler.load_state_dict(saved(3, steps))
     sampler.set_epoch(3)
     assert (list(sampler), list(sampler)) == (epoch_of(3)[steps:], epoch_of(3))
+
+
+def test_a_caller_that_counts_from_0_goes_on_from_the_loaded_epoch():
+    sampler, passes = Sampler(SIZE), []
+    sampler.load_state_dict(saved(2, 5))
+    for epoch in range(4):
+        sampler.set_epoch(epoch)
+        passes.append(list(sampler))
+    assert passes == [epoch_of(2)[5:], *map(epoch_of, (3, 4, 5))]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"weights": LABELS + 1}, {"weights": LABELS + 2}),
+        ({}, {"weights": LABELS + 2}),
+        (
+            {"balance": LABELS % 2, "proportions": {0: 1, 1: 1}},
+            {"balance": LABELS % 2, "proportions": {0: 1, 1: 3}},
+        ),
+        ({"blocks": 4}, {"dataset": 30, "blocks": 4}),
+        ({"balance": LABELS}, {"dataset": 30, "balance": np.arange(30) % 3}),
+    ],
+)
+def test_weights_proportions_and_the_data_may_change_only_between_epochs(before, after):
+    new, expected = (Sampler(**{"dataset": SIZE} | after) for _ in range(2))
+    with pytest.raises(ValueError, match="other settings"):
+        new.load_state_dict(state_after(5, Sampler(SIZE, **before)))
+    new.load_state_dict(state_after(SIZE, Sampler(SIZE, **before)))
+    expected.set_epoch(1)
+    assert list(new) == list(expected)
+
+
+def test_a_dataset_that_has_shrunk_is_refused_between_epochs_too():
+    with pytest.raises(ValueError, match="dataset_size was 23"):
+        Sampler(20).load_state_dict(saved(0, SIZE))
 
 
 def test_rolls_back_within_one_process():
@@ -210,7 +245,7 @@ def test_other_settings_are_refused_by_name(name, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "newer"),
+        ({"version": 4}, "newer"),
         ({"position": SIZE}, "beyond"),
         ({"epoch": -1}, "epoch"),
         ({"colour": "red"}, r"keys \['colour'\], which are unknown"),

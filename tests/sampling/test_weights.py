@@ -3,7 +3,6 @@ from itertools import chain
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 import torchfedshard as tfs
 
@@ -90,9 +89,13 @@ def test_bad_weights_are_named_on_every_rank(weights, message):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_wrapped_sampler_is_warned_of():
-    for wrapped in (WeightedRandomSampler([1, 9], 4), SubsetRandomSampler([7, 8])):
-        with pytest.warns(UserWarning, match=f"{type(wrapped).__name__}.*weights="):
-            Sampler(wrapped)
-        Sampler(len(wrapped))
-    Sampler(RandomSampler(range(4)))
+def test_a_sampler_in_place_of_the_dataset_is_refused():
+    data = torch.utils.data
+    for wrapped in (
+        data.WeightedRandomSampler([0, 1], 2),
+        data.SubsetRandomSampler([90, 91, 92]),
+        data.RandomSampler(range(100), num_samples=3),
+    ):
+        with pytest.raises(ValueError, match=rf"{type(wrapped).__name__}.*weights=.*Subset"):
+            tfs.DistributedShardSampler(wrapped)
+    assert sorted(tfs.DistributedShardSampler(data.RandomSampler(range(3)))) == [0, 1, 2]

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 
-_OWN_MODULES = ("torchfedshard.", "torch.utils.data.")
+_OWN_MODULES = ("torchfedshard.", "torch.utils.data.", "contextlib")
 
 
 def warn(message: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,11 @@ from torchfedshard._distributed.ranks import Group, confirm_ranks, ranks_of_read
 from torchfedshard.clients._cohort import CohortRule
 from torchfedshard.clients._stacking import CohortStep, stacked_steps, step_rows
 from torchfedshard.loading._device import Device, as_device
+from torchfedshard.loading._seeds import batch_seeds, share_key
 from torchfedshard.partition._partition import Partition, extent_of, from_flat
+from torchfedshard.sampling._positions.passes import Passes
 from torchfedshard.sampling._sampler import DistributedShardSampler
-from torchfedshard.sampling._source import partition_at
+from torchfedshard.sampling._stages.source import partition_at
 
 
 @dataclass(frozen=True)
@@ -122,9 +124,10 @@ class ClientSchedule:
     ) -> Iterator[CohortStep]:
         """Yield this rank's turns in round ``r`` side by side, for ``torch.func.vmap``.
 
-        Each client gets the batches of its ``turn.sampler``, epoch after epoch, the short last one
-        included. Clients come longest first and drop off the end as they finish, so a step's
-        clients are a prefix of the first step's. A rank without turns gets no step.
+        Each client gets the batches and the random draws of a ``ShardLoader`` with this schedule's
+        seed over its ``turn.sampler``, epoch after epoch. Clients come longest first and drop off
+        the end as they finish, so a step's clients are a prefix of the first step's. A rank without
+        turns gets no step.
 
         Args:
             r: The round.
@@ -156,8 +159,13 @@ class ClientSchedule:
             )
         clients = clients[np.argsort(-partition.sizes[clients], kind="stable")]
         orders = self._orders(partition, clients, r, epochs)
-        steps = step_rows(orders, partition.sizes[clients], batch_size)
-        return stacked_steps(clients, steps, dataset, as_device(device))
+        sizes = partition.sizes[clients]
+        seeds = (
+            self._batch_seeds(client, r, epochs, -(-size // batch_size))
+            for client, size in zip(clients.tolist(), sizes.tolist(), strict=True)
+        )
+        steps = step_rows(orders, sizes, batch_size)
+        return stacked_steps(clients, steps, dataset, seeds, as_device(device))
 
     def _own_clients(self, r: int) -> tuple[Partition, IntArray, FloatArray]:
         """Return the round's partition, this rank's clients, and their weights."""
@@ -193,6 +201,13 @@ class ClientSchedule:
 
     def _seed_of(self, client: int, r: int) -> int:
         return derive_key(self._seed, "client order", r, client)
+
+    def _batch_seeds(self, client: int, r: int, epochs: int, steps: int) -> Iterator[int]:
+        """Yield those of a loader with this schedule's seed over the client's sampler."""
+        seed_and_share = [self._seed_of(client, r), 0, 1]
+        for epoch in range(epochs):
+            key = share_key(self._seed, seed_and_share, epoch, Passes(epoch))
+            yield from islice(batch_seeds(key, 0), steps)
 
     def _orders(self, partition: Partition, clients: IntArray, r: int, epochs: int) -> IntArray:
         """Return a row for each local epoch: what the clients' samplers yield, end to end."""

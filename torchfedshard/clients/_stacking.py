@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from torchfedshard._core.arrays import Array, IntArray, concatenated_ranges, offsets_of
-from torchfedshard.datasets._collated import as_collated, collated
 from torchfedshard.datasets._gather import upload
-from torchfedshard.datasets._readers import Reader, reader_of
 from torchfedshard.datasets._structure import map_columns, named_columns, parts_of, rebuilt
+from torchfedshard.loading._batcher import Batcher
+from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice
-from torchfedshard.loading._read_ahead import read_ahead
 
 _RAGGED_REMEDY = "pad them to one shape, or train the clients in turn with schedule.round"
 
@@ -58,15 +58,20 @@ def step_rows(orders: IntArray, sizes: IntArray, batch_size: int) -> list[StepRo
 
 
 def stacked_steps(
-    clients: IntArray, steps: list[StepRows], dataset: Any, device: torch.device | None
+    clients: IntArray,
+    steps: list[StepRows],
+    dataset: Any,
+    seeds: Iterator[Iterator[int]],
+    device: torch.device | None,
 ) -> Iterator[CohortStep]:
+    """``seeds`` has those of each client's batches."""
+    batcher = Batcher(dataset, Collate(ragged_remedy=_RAGGED_REMEDY))
     batches: Iterator[Any]
-    reader = reader_of(dataset)
-    if (arrays := reader.arrays()) is not None and arrays.transform is None:
-        flat = read_ahead(arrays, (rows.indices.ravel() for rows in steps), arrays.collate, device)
-        batches = map(_by_client, flat, steps)
+    if not batcher.reader.draws() and (arrays := batcher.arrays()) is not None:
+        indices = (rows.indices.ravel() for rows in steps)
+        batches = map(_by_client, batcher.read_ahead(arrays, indices, repeat(0), device), steps)
     else:
-        batches = map(partial(_read_apart, reader), steps)
+        batches = map(partial(_read_apart, batcher, list(seeds)), steps)
         batches = batches if device is None else OnDevice(batches, device, ahead=False)
     for batch, rows in zip(batches, steps, strict=True):
         device = device or _device_of(batch)
@@ -85,14 +90,12 @@ def _by_client(batch: Any, rows: StepRows) -> Any:
     return map_columns(cut, batch)
 
 
-def _read_apart(reader: Reader, rows: StepRows) -> Any:
+def _read_apart(batcher: Batcher, seeds: list[Iterator[int]], rows: StepRows) -> Any:
     """Read each client's real rows as a batch, so no transform mixes clients or sees padding."""
-    batches = []
-    for indices, mask in zip(*rows, strict=True):
-        if (batch := reader.batch(indices[mask])) is not None:
-            batches.append(as_collated(batch))
-        else:
-            batches.append(collated(reader.samples(indices[mask]), _RAGGED_REMEDY))
+    batches = [
+        batcher.read(indices[mask], next(own))
+        for indices, mask, own in zip(*rows, seeds, strict=False)
+    ]
     return _stacked(batches, rows.mask.shape[1], "batch")
 
 

@@ -76,8 +76,11 @@ class Reader:
         """Return the blocks that a shuffle should keep together, if there are any."""
         return None
 
-    def ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """Pass on a loader's batches of indices, in its own process. It may look at later ones."""
+    def ahead(self, batches: Iterator[Any], in_workers: int) -> Iterator[Any]:
+        """Pass on a loader's batches of indices, in its own process. It may look at later ones.
+
+        ``in_workers`` is how many of the batches that it has passed on may still be unread.
+        """
         return batches
 
 

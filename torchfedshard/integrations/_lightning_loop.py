@@ -9,7 +9,9 @@ def training_loaders(trainer: Any) -> list[Any]:
     return list(trainer.fit_loop._combined_loader.flattened)
 
 
-def rewrite_counters(loop: dict[str, Any], epoch: int, batches: int, ended: bool) -> bool:
+def rewrite_counters(
+    loop: dict[str, Any], epoch: int, batches: int, total: int, ended: bool
+) -> bool:
     """Make a checkpoint's ``fit_loop`` say where training stood. Return whether within an epoch.
 
     Lightning counts an epoch that ``max_steps`` cut short as done, and its counters drift apart
@@ -17,6 +19,7 @@ def rewrite_counters(loop: dict[str, Any], epoch: int, batches: int, ended: bool
     """
     epochs, steps = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
     at_batch_end = steps["current"]["completed"] < steps["current"]["processed"]
+    at_batch_end &= total == steps["total"]["processed"]  # Or that batch will be read again.
     # Saved in the epoch's last validation: Lightning has yet to call the hooks of its end.
     hooks_are_due = ended and not at_batch_end and epochs["current"]["processed"] == epoch
     is_within = hooks_are_due or (batches > 0 and not ended)
@@ -24,7 +27,7 @@ def rewrite_counters(loop: dict[str, Any], epoch: int, batches: int, ended: bool
     begun = epoch + (batches > 0)
     counts = _counts(begun, begun - is_within, begun - is_within)
     epochs.update(total=counts, current=counts)
-    for name, count in (("current", batches), ("total", steps["total"]["processed"])):
+    for name, count in (("current", batches), ("total", total)):
         steps[name] = _counts(count, count, count - (at_batch_end and is_within))
     steps["is_last_batch"] = hooks_are_due
     if at_batch_end and not is_within:  # The loggers' step, which Lightning counts a little later.

@@ -4,12 +4,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from torchfedshard.loading._workers import WORKER_OPTIONS
 from torchfedshard.sampling._sampler import DistributedShardSampler
-
-_WORKER_OPTIONS = (
-    *("generator", "in_order", "multiprocessing_context", "num_workers", "persistent_workers"),
-    *("pin_memory", "prefetch_factor", "timeout", "worker_init_fn"),
-)
 
 
 def sampler_of(loader: Any) -> DistributedShardSampler | None:
@@ -20,4 +16,4 @@ def sampler_of(loader: Any) -> DistributedShardSampler | None:
 
 def loading_options(loader: DataLoader[Any]) -> dict[str, Any]:
     """Return the arguments with which another loader loads and collates as this one does."""
-    return {name: getattr(loader, name) for name in ("collate_fn", *_WORKER_OPTIONS)}
+    return {name: getattr(loader, name) for name in ("collate_fn", "generator", *WORKER_OPTIONS)}

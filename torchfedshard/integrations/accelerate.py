@@ -1,6 +1,6 @@
 """The adapter for Hugging Face Accelerate."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from accelerate import Accelerator
@@ -10,9 +10,9 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from torchfedshard._core.arguments import as_flag
 from torchfedshard.integrations._loaders import loading_options, sampler_of
-from torchfedshard.loading._batch_loader import BatchLoader
+from torchfedshard.loading._loader import Loader, key_of
 from torchfedshard.loading._shard_loader import ShardLoader
-from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of, tracker_of
+from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of
 
 __all__ = ["PreparedLoader", "prepare"]
 
@@ -23,9 +23,10 @@ def prepare(
     """Use this in place of ``accelerator.prepare(loader)``, which would shard the loader again.
 
     The batches arrive on the accelerator's device, and ``accumulate`` knows an epoch's last one.
-    Each pass of a training loader reads the next epoch, and ``save_state`` and ``load_state`` keep
-    its position. With ``ShardLoader(dataset, batch_size, train=False)``, ``gather_for_metrics``
-    returns every sample once, in order.
+    ``save_state`` and ``load_state`` keep a training loader's position. Call it before
+    ``accelerator.prepare(model)``, so that DeepSpeed learns the batch size. With
+    ``ShardLoader(dataset, batch_size, train=False)``, ``gather_for_metrics`` returns every sample
+    once, in order.
 
     Args:
         accelerator: The job's ``Accelerator``.
@@ -63,8 +64,9 @@ def prepare(
             return _evened_out(accelerator, loader, sampler)
         return PreparedLoader(accelerator, loader, sampler)
     if not isinstance(loader, ShardLoader):
-        options = loading_options(loader)
+        options = loading_options(loader) | {"seed": key_of(loader)}
         loader = ShardLoader(loader.dataset, batch_sampler=loader.batch_sampler, **options)
+    _set_micro_batch(accelerator, loader.batch_sampler)
     prepared = _TrainingLoader(accelerator, loader, sampler)
     accelerator.register_for_checkpointing(prepared)
     return prepared
@@ -105,7 +107,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Set the epoch of the next pass."""
-        self.sampler.set_epoch(epoch)
+        (self._loader if isinstance(self._loader, Loader) else self.sampler).set_epoch(epoch)
 
     def _deliver(self, batches: Iterable[Any]) -> Iterator[Any]:
         accelerator = self._accelerator
@@ -125,33 +127,19 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
 
 class _TrainingLoader(PreparedLoader):
-    """Goes on to the next epoch after a whole pass, as Accelerate's own loaders do."""
-
-    _ended_epoch: int | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        if self._ended_epoch == (epoch := self.sampler.epoch):
-            self.set_epoch(epoch := epoch + 1)
-        yield from self._deliver(self._loader)
-        self._ended_epoch = epoch
-
     def forever(self) -> Iterator[Any]:
         return self._deliver(self._loader.forever())
 
-    def set_epoch(self, epoch: int) -> None:
-        self._loader.set_epoch(epoch)
-        self._ended_epoch = None
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._loader.load_state_dict(state)
-        self._ended_epoch = None
-
     def _is_last(self, step: int) -> bool:
-        # A resumed pass is shorter than the loader, so its steps do not tell.
-        this_pass = tracker_of(self.sampler).loader_pass
-        if this_pass is None:
-            return step == len(self)
-        return this_pass.point().finished or this_pass.steps == len(self)
+        # A resumed pass is shorter than the loader, so its own steps do not tell.
+        return bool(self._loader.step >= len(self))
+
+
+def _set_micro_batch(accelerator: Accelerator, batch_sampler: Any) -> None:
+    """Accelerate would take it from a loader that is prepared together with the model."""
+    key, plugin = "train_micro_batch_size_per_gpu", accelerator.state.deepspeed_plugin
+    if plugin is not None and plugin.is_auto(key) and hasattr(batch_sampler, "batch_size"):
+        plugin.deepspeed_config[key] = batch_sampler.batch_size
 
 
 def _check_accelerator(accelerator: Accelerator, sampler: DistributedShardSampler) -> None:
@@ -172,7 +160,7 @@ def _check_accelerator(accelerator: Accelerator, sampler: DistributedShardSample
 def _splits_evaluation(loader: DataLoader[Any], sampler: DistributedShardSampler) -> bool:
     """Whether the ranks together read one dataset in order, as ``train=False`` makes them."""
     sharding = sharding_of(sampler)
-    if sampler.num_replicas == 1 or sharding.is_local or loader.batch_size is None:
+    if sampler.num_replicas == 1 or sharding.data.is_local or loader.batch_size is None:
         return False
     plain = DistributedShardSampler(
         len(loader.dataset),  # type: ignore[arg-type]
@@ -192,6 +180,6 @@ def _evened_out(
     size, num_ranks = len(loader.dataset), sampler.num_replicas
     whole = BatchSampler(range(size), loader.batch_size, loader.drop_last)
     batches = BatchSamplerShard(whole, num_ranks, sampler.rank)
-    even = BatchLoader(loader.dataset, batch_sampler=batches, **loading_options(loader))
+    even = Loader(loader.dataset, train=False, batch_sampler=batches, **loading_options(loader))
     num_in_last_step = 0 if loader.drop_last else size % (loader.batch_size * num_ranks)
     return PreparedLoader(accelerator, even, sampler, num_in_last_step)

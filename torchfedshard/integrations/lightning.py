@@ -5,11 +5,11 @@ import importlib.util
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torchfedshard._core.arguments import check_version
 from torchfedshard._core.warn import warn
 from torchfedshard.integrations import _lightning_loop
 from torchfedshard.integrations._loaders import sampler_of
 from torchfedshard.loading._shard_loader import ShardLoader
-from torchfedshard.sampling._cursor import cursor_for
 
 __all__ = ["ShardCallback"]
 
@@ -96,7 +96,9 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
         self._position = at = _read_position(checkpoint.get(_CHECKPOINT_KEY))
         steps = loop["epoch_loop.batch_progress"]
         if at is not None:
-            within = _lightning_loop.rewrite_counters(loop, at.epoch, at.batches, at.ended)
+            within = _lightning_loop.rewrite_counters(
+                loop, at.epoch, at.batches, at.total_batches, at.ended
+            )
             self._resumes_within_epoch = within
         elif steps["current"]["ready"] and not steps["is_last_batch"]:
             warn(
@@ -108,6 +110,8 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
         steps = trainer.fit_loop.epoch_loop.batch_progress
         batches, total = steps.current.processed, steps.total.processed
         ended = steps.is_last_batch or batches >= trainer.num_training_batches
+        if batches % trainer.accumulate_grad_batches and not ended:
+            return  # A checkpoint has no gradients, so these batches must be read again.
         states = [loader.state_dict() for loader in _shard_loaders(trainer)]
         self._position = _Position(epoch, batches, total, ended, states)
 
@@ -120,9 +124,9 @@ def _shard_loaders(trainer: Any) -> list[ShardLoader]:
 def _check_loaders(trainer: Any) -> None:
     loaders = _lightning_loop.training_loaders(trainer)
     ours = [loader for loader in loaders if sampler_of(loader) is not None]
-    if others := [loader for loader in ours if not isinstance(loader, ShardLoader)]:
+    if not all(isinstance(loader, ShardLoader) for loader in ours):
         raise TypeError(
-            f"ShardCallback cannot resume a {type(others[0]).__name__}; return a ShardLoader from "
+            "ShardCallback cannot resume a loader without state; return a ShardLoader from "
             "train_dataloader"
         )
     if not ours:
@@ -154,8 +158,8 @@ def _resume(trainer: Any, position: _Position) -> None:
     left = []
     for loader, state in zip(loaders, position.loaders, strict=True):
         loader.load_state_dict(state)
-        left.append(_batches_left(loader))
         loader.set_epoch(position.epoch)
+        left.append(len(loader) - loader.step)
 
     # Lightning ends an epoch by its count of batches, which is another on other ranks.
     total, longest = trainer.num_training_batches, max(map(len, loaders))
@@ -166,16 +170,8 @@ def _resume(trainer: Any, position: _Position) -> None:
         trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(done - position.batches)
 
 
-def _batches_left(loader: ShardLoader) -> int:
-    cursor = cursor_for(loader.batch_sampler)
-    assert cursor is not None  # It has loaded a state.
-    return sum(1 for _ in cursor.batches(cursor.begin(endless=False), 0))
-
-
 def _read_position(saved: dict[str, Any] | None) -> _Position | None:
-    if saved is not None and saved["version"] > _FORMAT_VERSION:
-        raise ValueError(
-            f"the checkpoint has ShardCallback's format version {saved['version']}, newer than "
-            f"this release's {_FORMAT_VERSION}; upgrade torchfedshard"
-        )
-    return None if saved is None else _Position(**saved)
+    if saved is None:
+        return None
+    check_version(saved["version"], _FORMAT_VERSION, "ShardCallback's part of the checkpoint")
+    return _Position(**saved)

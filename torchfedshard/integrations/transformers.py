@@ -4,24 +4,28 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
+from accelerate.data_loader import BatchSamplerShard
 from torch.utils.data import DataLoader, SequentialSampler
 from transformers import Trainer, TrainerCallback
 
-from torchfedshard._core.arguments import as_choice
+from torchfedshard._core.arguments import as_choice, check_version
 from torchfedshard.datasets._local import local_data_within
 from torchfedshard.integrations._loaders import loading_options
-from torchfedshard.loading._loader import make_loader
+from torchfedshard.loading._shard_loader import ShardLoader
 from torchfedshard.sampling._sampler import DistributedShardSampler
 
 __all__ = ["ShardTrainer"]
+
+_KEY, _VERSION = "ShardResumeCheck", 2
 
 
 class ShardTrainer(Trainer):
     """A ``Trainer`` that reads its training set through a ``DistributedShardSampler``.
 
-    It resumes as any ``Trainer`` does, but refuses a checkpoint whose steps would lead to another
-    place in the data. Its ``eval_loss`` is the one that a single process computes.
+    It resumes as any ``Trainer`` does, with the random draws of an unbroken run. The number of
+    ranks may change if the Trainer's count of steps still leads to the same place in the data, as
+    when the samples of a step stay as many. Its ``eval_loss`` is the one that a single process
+    computes.
 
     Args:
         *args: For ``Trainer``.
@@ -72,24 +76,26 @@ class ShardTrainer(Trainer):
             )
         strategy = self.args.train_sampling_strategy
         as_choice(strategy, "train_sampling_strategy", ("random", "sequential"))
+        if not self.args.dataloader_in_order:
+            raise ValueError(
+                "with dataloader_in_order=False no checkpoint can say which batches were trained "
+                "on; leave it out"
+            )
         stock = super().get_train_dataloader()
-        loader = make_loader(
+        return _EqualEpochs(
             stock.dataset,
             self._train_batch_size,
             sampler=self._sampler_for(stock.dataset),
             drop_last=self.args.dataloader_drop_last,
+            seed=self.args.seed,
             **loading_options(stock),
         )
-        # As if for one process, or Accelerate would split this rank's share again.
-        prepared: DataLoader[Any] = prepare_data_loader(
-            loader,
-            self.args.device,
-            num_processes=1,
-            process_index=0,
-            put_on_device=True,
-            non_blocking=self.accelerator.non_blocking,
-        )
-        return prepared
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Return the loader itself, which has been moved to the checkpoint's position."""
+        if isinstance(dataloader, _EqualEpochs):
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the Trainer's loop, and score each batch as a single process would."""
@@ -150,7 +156,7 @@ class ShardTrainer(Trainer):
         if "group" not in self.sampler_options:
             defaults["num_replicas"] = args.world_size // replica_size
             defaults["rank"] = args.process_index // replica_size
-        sampler = _EqualEpochs(dataset, **defaults | self.sampler_options)
+        sampler = DistributedShardSampler(dataset, **defaults | self.sampler_options)
         if sampler.tail == "uneven" and sampler.num_replicas > 1:
             raise ValueError(
                 "sampler_options has tail='uneven', but the Trainer needs equally many steps on "
@@ -159,45 +165,76 @@ class ShardTrainer(Trainer):
         return sampler
 
 
-class _EqualEpochs(DistributedShardSampler):
+class _EqualEpochs(ShardLoader):
     """The Trainer measures one epoch, and would cut the longer ones short."""
+
+    sampler: DistributedShardSampler
 
     def set_epoch(self, epoch: int) -> None:
         length = len(self)
         super().set_epoch(epoch)
         if len(self) != length:
             raise ValueError(
-                f"epoch {epoch} has {len(self)} samples on each rank and an earlier one had "
+                f"epoch {epoch} has {len(self)} batches on each rank and an earlier one had "
                 f"{length}, but the Trainer needs epochs of one length; keep the clients' sizes "
                 "fixed, or cap them with num_samples in sampler_options"
             )
 
 
 class ShardResumeCheck(TrainerCallback):
-    """Keeps in each checkpoint what turns its count of steps into a place in the data.
+    """Keeps the loader's position in each checkpoint, and checks it against the count of steps.
 
     Checkpoints name this class, so it cannot be renamed.
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        batches = getattr(kwargs["train_dataloader"], "batch_sampler", None)
-        if batches is None or not isinstance(getattr(batches, "sampler", None), _EqualEpochs):
+        loader, saved = kwargs["train_dataloader"], state.stateful_callbacks.get(_KEY)
+        if not isinstance(loader, _EqualEpochs) or not state.global_step or args.ignore_data_skip:
             return
-        settings = batches.sampler.state_dict() | {
-            "batch_size": batches.batch_size,
-            "dataloader_drop_last": batches.drop_last,
-            "gradient_accumulation_steps": args.gradient_accumulation_steps,
-        }
-        saved = state.stateful_callbacks.get(type(self).__name__, {}).get("settings", settings)
-        differences = [
-            f"{name} was {saved.get(name)!r} and is now {settings.get(name)!r}"
-            for name in saved | settings
-            if saved.get(name) != settings.get(name)
-        ]
-        if differences and not args.ignore_data_skip:
+        accumulated = args.gradient_accumulation_steps
+        updates = -(-len(loader) // accumulated)
+        epoch, done = divmod(state.global_step, updates)
+        if saved is not None and "loader" in saved:
+            check_version(saved["version"], _VERSION, "ShardTrainer's part of the checkpoint")
+            loader.load_state_dict(saved["loader"])
+        else:
+            _check_settings(loader, accumulated, saved)
+            loader.sampler.set_epoch(epoch)
+            consumed = min(done * accumulated, len(loader))
+            loader.load_state_dict(loader.state_dict(consumed))
+
+        # It takes as many batches as its count leaves of the epoch, and needs one for each update.
+        fewer = loader.step - done * accumulated
+        if loader.sampler.epoch != epoch or not 0 <= fewer <= (len(loader) - 1) % accumulated:
             raise ValueError(
-                f"the checkpoint is from other settings: {'; '.join(differences)}. Its steps would "
-                "lead to another place in the data, so resume as it was saved, or pass "
-                "ignore_data_skip=True to begin at an epoch's start"
+                f"the checkpoint stands at batch {loader.step} of epoch {loader.sampler.epoch}, "
+                "but with these ranks, batch size and accumulation the Trainer takes step "
+                f"{state.global_step} for batch {done * accumulated} of epoch {epoch}; keep the "
+                "samples of a step as many as they were, or pass ignore_data_skip=True to begin "
+                "at an epoch's start"
             )
-        state.stateful_callbacks[type(self).__name__] = {"settings": settings}
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if isinstance(loader := kwargs["train_dataloader"], _EqualEpochs):
+            state.stateful_callbacks[_KEY] = {"version": _VERSION, "loader": loader.state_dict()}
+
+
+def _check_settings(loader: _EqualEpochs, accumulated: int, saved: Any) -> None:
+    """Version 1 has no position, but the settings under which the count of steps gives it."""
+    if saved is None:
+        return
+    settings = dict(saved["settings"])
+    now = {
+        "batch_size": loader.batch_size,
+        "dataloader_drop_last": loader.drop_last,
+        "gradient_accumulation_steps": accumulated,
+        "num_replicas": loader.sampler.num_replicas,
+    }
+    for name, value in now.items():
+        if (before := settings.pop(name)) != value:
+            raise ValueError(
+                f"the checkpoint is from other settings: {name} was {before!r} and is now "
+                f"{value!r}. Resume as it was saved, or pass ignore_data_skip=True to begin at an "
+                "epoch's start"
+            )
+    loader.load_state_dict(settings | {"num_replicas": now["num_replicas"]})

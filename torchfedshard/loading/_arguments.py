@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
 from torchfedshard._core.arguments import as_flag, as_int, check_map_style
 from torchfedshard._core.wrappers import datasets_within
@@ -17,45 +17,55 @@ from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset, narrowed
 from torchfedshard.datasets._padded import PaddedDataset
 from torchfedshard.datasets._structure import named_columns
-from torchfedshard.loading._collate import Collate, check_names
-from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of
+from torchfedshard.loading._collate import Collate, as_collate, check_names
+from torchfedshard.sampling._sampler import (
+    DistributedShardSampler,
+    is_ours,
+    sharding_of,
+    without_repeats,
+)
+from torchfedshard.sampling._token_sampler import batches_without_repeats
 
-_SAMPLER_OPTIONS = set(inspect.signature(DistributedShardSampler).parameters) - {"shuffle"}
+_SAMPLER_OPTIONS = set(inspect.signature(DistributedShardSampler).parameters) - {
+    "shuffle",
+    "drop_last",
+}
 
 
 def loader_arguments(
     dataset: Any,
-    batch_size: int | None,
     train: bool,
-    sampler: Iterable[int] | None,
+    seed: int | None,
     columns: Any,
     dtype: Any,
-    drop_last: bool | None,
     group: Group,
-    loader_options: dict[str, Any],
+    options: dict[str, Any],
 ) -> dict[str, Any]:
+    """``options`` are those of ``DataLoader``, as the user gave them."""
     check_map_style(dataset)
-    options, train = dict(loader_options), as_flag(train, "train")
     for name in options.keys() & _SAMPLER_OPTIONS:
         raise TypeError(
             f"a loader takes no {name}; pass sampler=DistributedShardSampler(dataset, {name}=...)"
         )
-    shuffle = options.pop("shuffle", None)
-    if options.get("batch_sampler") is not None:
+    shuffle, sampler = options.pop("shuffle", None), options["sampler"]
+    options["drop_last"] = drop_last = as_flag(options["drop_last"] or False, "drop_last")
+    if (batch_sampler := options["batch_sampler"]) is not None:
         # DataLoader's own defaults pass, since frameworks rebuild a loader with them.
-        if batch_size not in (None, 1) or sampler is not None or shuffle or drop_last:
+        if options["batch_size"] not in (None, 1) or sampler is not None or shuffle or drop_last:
             raise ValueError(
                 "batch_sampler sets the batches, so it cannot be combined with batch_size, "
                 "sampler, shuffle or drop_last; leave those out"
             )
-        _check_sampler(getattr(options["batch_sampler"], "sampler", ()), dataset, group)
+        _check_sampler(getattr(batch_sampler, "sampler", ()), dataset, group)
+        batch_sampler = batch_sampler if train else batches_without_repeats(batch_sampler)
+        options |= {"batch_size": 1, "batch_sampler": batch_sampler}
     else:
-        batch_size = as_int(batch_size, "batch_size", minimum=1)
-        drop_last = train if drop_last is None else as_flag(drop_last, "drop_last")
+        batch_size = as_int(options["batch_size"], "batch_size", minimum=1)
         if sampler is None:
             sampler = DistributedShardSampler(
                 dataset,
                 shuffle=train if shuffle is None else shuffle,
+                seed=seed or 0,
                 tail=None if train else "uneven",
                 group=group,
             )
@@ -65,7 +75,9 @@ def loader_arguments(
             _check_sampler(sampler, dataset, group)
         if train and isinstance(sampler, Sized):
             _check_has_batches(len(sampler), batch_size, drop_last)
-        options |= {"batch_size": batch_size, "sampler": sampler, "drop_last": drop_last}
+        elif is_ours(sampler):
+            sampler = without_repeats(sampler)
+        options |= {"batch_size": batch_size, "sampler": sampler}
 
     if (options.get("num_workers") or options.get("pin_memory")) and (
         device := _device_of(dataset)
@@ -93,11 +105,10 @@ def _check_sampler(sampler: Any, dataset: Sized, group: Group) -> None:
     pads = sampler.tail == "pad" or sharding.options.num_padded > 0
     # A schedule knows only how far its partition's indices reach.
     needs_only_its_indices = isinstance(sampler.dataset, int) and sampler.clients is not None
-    if sharding.size != len(dataset) and not (
-        needs_only_its_indices and sharding.size < len(dataset) and not pads
-    ):
+    size = sharding.data.size
+    if size != len(dataset) and not (needs_only_its_indices and size < len(dataset) and not pads):
         raise ValueError(
-            f"sampler was built for {sharding.size} samples, but dataset has {len(dataset)}; "
+            f"sampler was built for {size} samples, but dataset has {len(dataset)}; "
             "build the sampler from this dataset"
         )
     if pads and not isinstance(dataset, PaddedDataset):
@@ -113,7 +124,7 @@ def _check_has_batches(num_samples: int, batch_size: int, drop_last: bool) -> No
     if drop_last and num_samples < batch_size:
         raise ValueError(
             f"this rank has {num_samples} samples, fewer than batch_size={batch_size}, so training "
-            "would have no batches; lower batch_size, or pass drop_last=False"
+            "would have no batches; lower batch_size, or leave drop_last out"
         )
 
 
@@ -170,7 +181,9 @@ def _collate_for(dataset: Any, columns: Any, dtype: Any, collate_fn: Any) -> Col
             sample = dict.fromkeys(columns) if isinstance(sample, Mapping) else columns
         if names_dtypes:
             check_names(list(dtype), sample, "dtype")
-    return Collate(columns, dtype, collate_fn, padded)
+    if columns is None and dtype is None:
+        return as_collate(collate_fn)
+    return Collate(columns, dtype, None if collate_fn is default_collate else collate_fn, padded)
 
 
 def _as_dtype(value: Any, name: str) -> torch.dtype:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from torchfedshard.datasets._collated import as_collated, collated
 from torchfedshard.datasets._structure import is_text, parts_of, rebuilt, refilled
@@ -17,17 +18,18 @@ _RAGGED_REMEDY = "pass a collate_fn that pads them, or leave that column out wit
 class Collate:
     """Picks columns, collates, and casts. It is a class so that spawned workers can load it."""
 
-    columns: list[Any] | None
-    dtype: torch.dtype | dict[Any, torch.dtype] | None
-    collate_fn: Callable[[list[Any]], Any] | None
-    padded: bool
+    columns: list[Any] | None = None
+    dtype: torch.dtype | dict[Any, torch.dtype] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    padded: bool = False
     """Each sample comes as ``(sample, is_real)``."""
+    ragged_remedy: str = _RAGGED_REMEDY
 
     def __call__(self, samples: list[Any]) -> Any:
         if self.columns is not None:
             samples = [self._picked(sample) for sample in samples]
         if self.collate_fn is None:
-            return self._cast(collated(samples, _RAGGED_REMEDY))
+            return self._cast(collated(samples, self.ragged_remedy))
         return self._cast(self.collate_fn(samples))
 
     def finish(self, batch: Any) -> Any:
@@ -48,6 +50,13 @@ class Collate:
         if self.padded:
             return pick(sample[0], self.columns), sample[1]
         return pick(sample, self.columns)
+
+
+def as_collate(collate_fn: Any) -> Collate:
+    """Frameworks pass a loader's ``collate_fn`` on to the next, and users may replace it."""
+    if isinstance(collate_fn, Collate):
+        return collate_fn
+    return Collate(collate_fn=None if collate_fn is default_collate else collate_fn)
 
 
 def pick(sample: Any, columns: list[Any]) -> Any:

@@ -1,47 +1,202 @@
-"""From a dataset to this rank's ``DataLoader``."""
+"""The loader: picks each pass's epoch, and starts to read its batches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import count
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from torchfedshard._core.arguments import as_flag, as_int
+from torchfedshard._core.seeds import as_seed
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.loading._arguments import loader_arguments
-from torchfedshard.loading._batch_loader import BatchLoader
+from torchfedshard.loading._batcher import Batcher
+from torchfedshard.loading._collate import as_collate
+from torchfedshard.loading._device import Device, OnDevice, as_device
+from torchfedshard.loading._epochs import ForeignBatches, set_dataset_epoch
+from torchfedshard.loading._iterator import BatchIterator, Numbered, SizedBatchIterator
+from torchfedshard.loading._seeds import batch_seeds, drawn_key, pass_key
+from torchfedshard.loading._workers import Task, Workers
+from torchfedshard.sampling._batches import ShardBatches
+from torchfedshard.sampling._positions.cursor import Cursor, Cursors, Request
+from torchfedshard.sampling._positions.passes import Pass
+from torchfedshard.sampling._positions.position import Position
+from torchfedshard.sampling._sampler import cursor_of
+from torchfedshard.sampling._token_sampler import batches_of
 
 
-def make_loader(
-    dataset: Any,
-    batch_size: int,
-    *,
-    train: bool = True,
-    sampler: Iterable[int] | None = None,
-    columns: str | Iterable[str | int] | None = None,
-    dtype: Any = None,
-    drop_last: bool | None = None,
-    group: Group = None,
-    **loader_options: Any,
-) -> DataLoader[Any]:
-    """Return a ``DataLoader`` over this rank's share of ``dataset``.
+class Loader(DataLoader[Any]):
+    """All of ``ShardLoader`` but saving and loading."""
 
-    Call ``loader.sampler.set_epoch(epoch)`` before each training epoch. ``ShardLoader``
-    gives the same batches, and can also save and load its position.
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        *,
+        train: bool = True,
+        sampler: Iterable[int] | None = None,
+        batch_sampler: Iterable[Sequence[int]] | None = None,
+        columns: str | Iterable[str | int] | None = None,
+        dtype: Any = None,
+        drop_last: bool = False,
+        seed: int | None = None,
+        group: Group = None,
+        device: Device = None,
+        **loader_options: Any,
+    ) -> None:
+        options = loader_options | {"batch_sampler": batch_sampler}
+        self._device = as_device(device)
+        if self._device is not None and self._device.type == "cuda" and options.get("num_workers"):
+            options.setdefault("pin_memory", True)  # Then torch pins on a thread of its own.
+        self._train, seed = as_flag(train, "train"), None if seed is None else as_seed(seed)
+        options |= {"batch_size": batch_size, "sampler": sampler, "drop_last": drop_last}
+        arguments = loader_arguments(dataset, self._train, seed, columns, dtype, group, options)
+        super().__init__(**arguments)
+
+        self._key = drawn_key(self.generator) if seed is None else seed
+        ours = batches_of(self.batch_sampler)
+        self._batches = ForeignBatches(self.batch_sampler) if ours is None else ours
+        self._cursor = Cursor(Cursors()) if ours is None else cursor_of(self._sampler).branch()
+        self._persistent: Workers | None = None
+        self._dataset_epoch: int | None = None
+        self._runs_ahead = False
+
+    @property
+    def _sampler(self) -> Any:
+        return getattr(self.batch_sampler, "sampler", self.batch_sampler)
+
+    @property
+    def step(self) -> int:
+        """How many batches of this epoch lie behind, for ``enumerate(loader, loader.step)``."""
+        if (running := self._cursor.running()) is not None:
+            return max(0, self._batches.step_at(running.start) + running.steps)
+        return max(0, self._batches.step_at(self._cursor.upcoming().position))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pick the epoch of the next pass. From now on, only ``forever`` advances it by itself.
+
+        It also reaches a dataset that has a ``set_epoch``, in persistent workers too.
+
+        Args:
+            epoch: From 0, and the same on all ranks.
+        """
+        epoch = as_int(epoch, "epoch")
+        if isinstance(self._batches, ForeignBatches):
+            self._batches.set_epoch(epoch)
+        else:
+            cursor_of(self._sampler).set_epoch(Request(epoch))
+        self._cursor.set_epoch(Request(epoch, on_loader=True))
+        self._cursor.cursors.note_move(self._cursor)
+        self._set_dataset_epoch(self._cursor.epoch, collectives=False)
+
+    def forever(self) -> Iterator[Any]:
+        """Yield batches without end, from the loader's position. ``state_dict`` holds at any step.
+
+        Raises:
+            ValueError: An epoch has no batch on this rank.
+
+        Examples:
+            >>> loader = make_loader(range(4), 2, shuffle=False)
+            >>> [next(loader.forever()).tolist() for _ in range(3)]
+            [[0, 1], [2, 3], [0, 1]]
+        """
+        return BatchIterator(self, self._cursor, endless=True)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return SizedBatchIterator(self, self._cursor, endless=False)
+
+    def __len__(self) -> int:
+        if isinstance(self._batches, ForeignBatches):
+            return super().__len__()
+        return self._batches.steps(Position(self._cursor.epoch)).own
+
+    def _begin(self, endless: bool) -> Pass:
+        cursor, batches = self._cursor, self._batches
+        if isinstance(batches, ForeignBatches) and (named := batches.epoch_of_user()) is not None:
+            cursor.set_epoch(Request(named))
+        start, passes = cursor.upcoming(endless)
+        if isinstance(batches, ForeignBatches):
+            if endless or batches.shows_epoch():
+                batches.set_epoch(start.epoch)
+        else:
+            outer = None if endless else cursor.enclosing()
+            if outer is not None and outer is cursor.latest and batches.sharding.data.is_reshuffled:
+                # The loop around this pass needs the samples that the dataset holds now.
+                start, passes = Position(outer.start.epoch), outer.passes.after(outer.start.epoch)
+            batches.sharding.check(start.epoch)
+
+        # An evaluation loader reads whatever a training loader has made the dataset hold.
+        if self._train or (cursor.request is not None and cursor.request.on_loader):
+            self._set_dataset_epoch(start.epoch, collectives=True)
+            if isinstance(batches, ShardBatches):
+                batches.sharding.data.reshuffle(start.epoch)
+        cursor.begin(this := Pass(start, passes, batches, endless))
+        # Without a pause between epochs, a short rank can be any number of them ahead.
+        self._runs_ahead = endless and self._is_short(this)
+        return this
+
+    def _end(self, this: Pass) -> None:
+        self._runs_ahead |= self._is_short(this)
+
+    def _is_short(self, this: Pass) -> bool:
+        own, longest = self._batches.steps(this.start)
+        return own < longest
+
+    def _set_dataset_epoch(self, epoch: int, *, collectives: bool) -> None:
+        set_dataset_epoch(self.dataset, epoch, collectives=collectives)
+        self._dataset_epoch = epoch
+
+    def _read(self, this: Pass, skipped: int) -> Numbered:
+        """Start to load the batches of a pass, after the first ``skipped``."""
+        batches, collate = self._batches, as_collate(self.collate_fn)
+        indices = batches.read(batches.after(this.start, skipped) if skipped else this.start)
+        if isinstance(batches, ShardBatches) and batches.sharding.data.is_reshuffled:
+            indices = batches.sharding.data.while_unchanged(indices)
+        batcher = Batcher(self.dataset, collate)
+        indices = batcher.reader.ahead(indices, self.num_workers * (self.prefetch_factor or 0))
+        key = pass_key(self._key, self._sampler, this.start.epoch, this.passes)
+        numbers, seeds = count(skipped + 1), batch_seeds(key, batches.step_at(this.start) + skipped)
+
+        if self._uses_stock_loader():
+            workers = self._persistent or Workers(self, collate, self._dataset_epoch)
+            self._persistent = workers if self.persistent_workers else None
+            tasks = map(partial(Task, key, self._dataset_epoch), numbers, indices, seeds)
+            numbered = workers.read(tasks, key)
+        # A foreign sampler may choose by what the loop has seen, so it is not asked ahead.
+        elif isinstance(batches, ShardBatches) and (arrays := batcher.arrays()) is not None:
+            return zip(
+                numbers, batcher.read_ahead(arrays, indices, seeds, self._device), strict=False
+            )
+        else:
+            numbered = zip(numbers, map(batcher.read, indices, seeds), strict=False)
+        if self._device is None:
+            return numbered
+        return OnDevice(numbered, self._device, ahead=self.num_workers > 0)
+
+    def _uses_stock_loader(self) -> bool:
+        return self.num_workers > 0 or (self.pin_memory and self._device is None)
+
+    def _can_go_on(self, error: BaseException | None) -> bool:
+        if error is None:  # Another pass would have taken the persistent workers.
+            return not self.persistent_workers
+        if isinstance(self._batches, ForeignBatches):  # It may not give the same batches again.
+            return True
+        return isinstance(error, Exception) and self._uses_stock_loader()
+
+
+def key_of(loader: Any) -> int | None:
+    """Return the ``seed`` with which another loader draws as this one does."""
+    return loader._key if isinstance(loader, Loader) else None
+
+
+def make_loader(dataset: Any, batch_size: int, **options: Any) -> Loader:
+    """Return a ``ShardLoader`` without ``state_dict``, which frameworks therefore do not save.
 
     Args:
         dataset: Any map-style dataset.
         batch_size: Samples in a batch, on this rank.
-        train: Shuffle, and give all ranks equally many steps. If false, the ranks together yield
-            every sample once, in order, and their steps may differ.
-        sampler: Takes the place of the sampler that ``train`` picks.
-        columns: The keys of a dict sample, or the positions in a tuple sample, to keep.
-        dtype: The type for all floating columns, or a dict from column to type.
-        drop_last: Leave out a last batch that is short; by default, in training only.
-        group: The process group or one-dimensional ``DeviceMesh`` whose ranks share the dataset.
-        **loader_options: For ``DataLoader``: ``num_workers``, ``pin_memory``, ``collate_fn`` and
-            so on. ``shuffle`` overrides what ``train`` implies.
-
-    Returns:
-        A ``DataLoader`` without state. Set its epoch with ``loader.sampler.set_epoch``.
+        **options: Those of ``ShardLoader``.
 
     Raises:
         ValueError: Training would have no batches on this rank, the sampler was built for another
@@ -50,14 +205,5 @@ def make_loader(
     Examples:
         >>> [batch.tolist() for batch in make_loader(range(5), 2, train=False)]
         [[0, 1], [2, 3], [4]]
-        >>> import torch
-        >>> samples = [{"x": 0.5, "y": 1, "note": "a"}] * 5
-        >>> next(iter(make_loader(samples, 2, columns=["x"], dtype=torch.float16)))
-        {'x': tensor([0.5000, 0.5000], dtype=torch.float16)}
     """
-    if "batch_sampler" in loader_options:
-        raise TypeError("make_loader takes no batch_sampler; use ShardLoader, which does")
-    arguments = loader_arguments(
-        dataset, batch_size, train, sampler, columns, dtype, drop_last, group, loader_options
-    )
-    return BatchLoader(**arguments)
+    return Loader(dataset, batch_size=batch_size, **options)

@@ -8,6 +8,7 @@ from typing import overload
 from torchfedshard._core.arguments import as_client
 from torchfedshard._core.arrays import Array
 from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._clients import as_client_dataset
 from torchfedshard.datasets._mapped import map_saved_array
 from torchfedshard.partition import Partition
 
@@ -74,7 +75,7 @@ class StoredClients(Sequence[ArrayDataset]):
         number = as_client(client, len(self))
         latest = self._latest
         if latest is None or latest[0] != number:
-            dataset = open_split(self._folder / client_name(number))
+            dataset = as_client_dataset(open_split(self._folder / client_name(number)), number)
             latest = self._latest = number, dataset
         return latest[1]
 

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torchfedshard._core.ids import digest_of_ids
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group, has_process_group
+from torchfedshard.sampling._positions.state import Settings
 from torchfedshard.sampling._sharding import Sharding
-from torchfedshard.sampling._state import Settings
 
 
 def check_agreement(
@@ -31,7 +31,7 @@ def check_agreement(
     problem = (
         describe_disagreement([each["settings"] for each in reports])
         or _unread_ranks(reports, sharding.ranks.world_size)
-        or _other_ids(reports, sharding.is_local)
+        or _other_ids(reports, sharding.data.is_local)
     )
     if problem:
         raise ValueError(f"the ranks' samplers disagree: {problem}. Build them all alike")
@@ -40,13 +40,13 @@ def check_agreement(
 def _report(
     sharding: Sharding, settings: Callable[[int], Settings], epoch: int, ids: Any
 ) -> dict[str, Any]:
-    sharding.check_job()
+    sharding.data.check()
     rank, world_size, _ = sharding.ranks
     common = {"epoch": epoch, "num_replicas": world_size, "ids": None if ids is None else "given"}
     return {
         "settings": settings(epoch) | common,
         "rank": rank,
-        "ids": None if ids is None else digest_of_ids(ids, sharding.size),
+        "ids": None if ids is None else digest_of_ids(ids, sharding.data.size),
     }
 
 

@@ -3,31 +3,42 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from torchfedshard import _native
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.labels import Labels
 from torchfedshard._distributed.ranks import Group, ranks_of_reader
+from torchfedshard.datasets._clients import holds_one_client
+from torchfedshard.datasets._readers import reader_of
 from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._agreement import check_agreement
-from torchfedshard.sampling._epoch import Block
-from torchfedshard.sampling._iterator import IndexIterator
-from torchfedshard.sampling._second_split import refuse_second_split
+from torchfedshard.sampling._batches import ShardBatches
+from torchfedshard.sampling._frameworks import refuse_misuse
+from torchfedshard.sampling._plan import Chunk
+from torchfedshard.sampling._positions.sampler_cursor import SamplerCursor, SeesTorchdata
 from torchfedshard.sampling._sharding import Sharding
-from torchfedshard.sampling._state import read_state, write_state
-from torchfedshard.sampling._tracker import EpochTracker
+from torchfedshard.sampling._stages.blocks import by_block
+from torchfedshard.sampling._stages.data import Data
+from torchfedshard.sampling._stages.draws.choice import draw_for
+from torchfedshard.sampling._stages.options import Default, Options
+from torchfedshard.sampling._stages.order import Order
+
+_T = TypeVar("_T")
+_MAX_REPEATS, _BLOCK_WINDOW = Default(50), Default(8)
 
 
 class DistributedShardSampler(DistributedSampler[int]):
     """Yields this rank's sample indices, for ``DataLoader(sampler=...)``.
 
-    The first six arguments are those of torch's ``DistributedSampler``. Call ``set_epoch``
-    before each epoch. Construction never communicates with other ranks.
+    The first six arguments are those of torch's ``DistributedSampler``. Under a
+    stock ``DataLoader``, call ``set_epoch`` before each epoch. Construction never communicates
+    with other ranks.
 
     Args:
         dataset: Anything with a length, or the number of samples.
@@ -41,7 +52,6 @@ class DistributedShardSampler(DistributedSampler[int]):
         local_sizes: The length of each rank's dataset, when each rank has one of its own.
         balance: One label a sample. Every label that a rank's source has is drawn equally often.
         max_repeats: With ``balance``, how often one sample may be drawn; ``None`` for no limit.
-            It does not apply to ``proportions``.
         weights: One weight of at least 0 per sample. A sample is drawn its expected number of
             times, rounded up or down at random.
         proportions: The shares of a mixture: with ``balance``, a dict from label to weight; else
@@ -49,11 +59,13 @@ class DistributedShardSampler(DistributedSampler[int]):
         epoch_size: How many draws a source gives in an epoch, on all its ranks together; by
             default, as many as it has samples.
         blocks: For storage that is slow to seek: the size of a block, or that of each block in
-            turn. Blocks are shuffled, and each rank reads a stretch of them.
+            turn. Blocks are shuffled, and each rank reads a stretch of them. A shuffle of a
+            ``FileDataset`` uses its blocks by default, and 1 asks for a full shuffle.
         block_window: With ``blocks``, how many blocks' samples are shuffled together.
         tail: What ranks with fewer samples do. ``"repeat"`` (the default) wraps round; ``"drop"``
             stops all with the shortest; ``"pad"`` yields placeholders, which are indices of at
-            least ``len(dataset)``; ``"uneven"`` ends early.
+            least ``len(dataset)``; ``"uneven"`` ends early, as does the default under a loader
+            with ``train=False``.
         num_samples: Keep at most this many indices a rank; ``None`` or 0 keeps all.
         num_padded: Add this many placeholders before shuffling, as MindRecord does.
         layout: Whether ranks take turns (``"stride"``, the default) or runs (``"block"``).
@@ -87,12 +99,12 @@ class DistributedShardSampler(DistributedSampler[int]):
         partition: Partition | Callable[[int], Partition] | None = None,
         local_sizes: Sequence[int] | Array | None = None,
         balance: Labels | None = None,
-        max_repeats: int | None = 50,
+        max_repeats: int | None = _MAX_REPEATS,
         weights: Sequence[float] | Array | Tensor | None = None,
         proportions: Mapping[Any, float] | Sequence[float] | Array | Tensor | None = None,
         epoch_size: int | None = None,
         blocks: int | Sequence[int] | Array | None = None,
-        block_window: int = 8,
+        block_window: int = _BLOCK_WINDOW,
         tail: Literal["repeat", "drop", "pad", "uneven"] | None = None,
         num_samples: int | None = None,
         num_padded: int = 0,
@@ -102,15 +114,32 @@ class DistributedShardSampler(DistributedSampler[int]):
         group: Group = None,
     ) -> None:
         # The base class's constructor is skipped: it needs a process group and a sized dataset.
-        keywords = {name: value for name, value in locals().items() if name != "self"}
-        if max_repeats is not None:
-            keywords["max_repeats"] = as_int(max_repeats, "max_repeats", minimum=1)
-        self._sharding = Sharding(dataset, ranks_of_reader(num_replicas, rank, group), keywords)
-        self._tracker, self._group = EpochTracker(self.shuffle), group
+        ranks = ranks_of_reader(num_replicas, rank, group)
+        options = Options(
+            *(shuffle, seed, order, tail, drop_last, layout, offset),
+            *(num_padded, num_samples, epoch_size, ranks.world_size),
+        )
+        data = Data(dataset, ranks, options, partition, local_sizes)
+        is_split_unasked = num_replicas is None and partition is None and not data.is_local
+        if is_split_unasked and ranks.world_size > 1 and holds_one_client(dataset):
+            raise ValueError(
+                f"dataset is one client's, and would be split among {ranks.world_size} ranks. If "
+                "each rank has its own client, pass sampler=DistributedShardSampler(dataset, "
+                "num_replicas=1), or local_sizes= for equal steps; if the ranks share this client, "
+                f"pass num_replicas={ranks.world_size} there"
+            )
+        draw = draw_for(data, options, balance, max_repeats, weights, proportions)
+        found = reader_of(dataset).blocks()
+        stages = Order(draw, by_block(blocks, block_window, found, draw))
+        self._sharding = Sharding(stages, "" if found is None else found.identity)
+        self._cursor, self._group = SamplerCursor(options.shuffle), group
+        if not options.is_tail_named:
+            self._sharding.plan(0).warn_of_costly_tail()
 
     # The base class keeps these in plain attributes, where a write would go unnoticed.
     dataset: Any = property(
-        attrgetter("_sharding.dataset"), lambda self, new: setattr(self._sharding, "dataset", new)
+        attrgetter("_sharding.data.dataset"),
+        lambda self, new: setattr(self._sharding.data, "dataset", new),
     )
     num_replicas: Any = property(attrgetter("_sharding.ranks.world_size"), doc="How many ranks.")
     rank: Any = property(attrgetter("_sharding.ranks.rank"), doc="This rank.")
@@ -123,15 +152,15 @@ class DistributedShardSampler(DistributedSampler[int]):
         doc="The longest rank's epoch times the number of ranks.",
     )
     epoch: Any = property(
-        lambda self: self._tracker.next_point().epoch,
+        attrgetter("_cursor.leader.epoch"),
         lambda self, epoch: self.set_epoch(epoch),
-        doc="The epoch that the next pass reads.",
+        doc="The epoch that is being read, or else that of the next pass.",
     )
 
     @property
     def tail(self) -> str:
         """The tail rule in force."""
-        return self._sharding.options.tail
+        return str(self._sharding.options.tail)
 
     @property
     def clients(self) -> IntArray | None:
@@ -139,13 +168,13 @@ class DistributedShardSampler(DistributedSampler[int]):
         return self._sharding.plan(self.epoch).source.clients
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the epoch of the next pass. Iterating never advances it.
+        """Pick the epoch of the next pass, for this sampler and for each loader over it.
 
         Args:
             epoch: From 0, and the same on all ranks.
         """
-        refuse_second_split(self._sharding.ranks)
-        self._tracker.set_epoch(as_int(epoch, "epoch"))
+        refuse_misuse(self._sharding.ranks)
+        self._cursor.set_all(as_int(epoch, "epoch"))
 
     def __len__(self) -> int:
         return self._sharding.plan(self.epoch).lengths().total
@@ -153,8 +182,8 @@ class DistributedShardSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         # Nothing happens before the first `next`: loaders make iterators that they never use.
         counter = np.zeros(1, dtype=np.int64)
-        iterator = IndexIterator(self._blocks(counter), counter)
-        iterator.tracker = self._tracker
+        iterator = _IndexIterator(self._chunks(counter), counter)
+        iterator.cursor = self._cursor
         return iterator
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -173,17 +202,15 @@ class DistributedShardSampler(DistributedSampler[int]):
             >>> list(resumed)
             [1, 3, 5]
         """
-        sharding = self._sharding
-        point = self._tracker.point_after(
-            consumed, sharding.point_after, lambda start: sharding.lengths(start).total
-        )
-        return write_state(point, self.num_replicas, sharding.settings(point.epoch))
+        steps = ShardBatches(self._sharding)
+        return steps.saved(self._cursor.leader.point_after(consumed, steps).position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give the rest of the saved epoch.
 
         A finished epoch rolls on to the next, unless ``set_epoch`` names the saved one. A later
-        epoch from ``set_epoch`` wins over the state; an earlier one does not.
+        epoch from ``set_epoch`` wins over the state. An earlier one gets the saved epoch, and the
+        numbers that follow it get the next ones.
 
         Args:
             state: What ``state_dict`` returned, on any rank.
@@ -191,11 +218,8 @@ class DistributedShardSampler(DistributedSampler[int]):
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
         """
-        sharding, tracker = self._sharding, self._tracker
-        point = read_state(
-            state, sharding.settings, self.num_replicas, tracker.overrides, sharding.lies_beyond
-        )
-        tracker.load(point)
+        least_epoch = self._cursor.leader.least_epoch
+        self._cursor.load_all(ShardBatches(self._sharding).loaded(state, least_epoch))
 
     def check_ranks(self, group: Group = None, *, ids: Labels | None = None) -> None:
         """Raise on every rank unless their samplers together read the data as intended.
@@ -221,10 +245,9 @@ class DistributedShardSampler(DistributedSampler[int]):
         return vars(self) | {"_group": None}  # A process group cannot leave its process.
 
     def __copy__(self) -> "DistributedShardSampler":
-        duplicate = object.__new__(type(self))
-        own_parts = {"_sharding": copy.copy(self._sharding), "_tracker": self._tracker.copy()}
-        vars(duplicate).update(vars(self) | own_parts)
-        return duplicate
+        sharding = copy.copy(self._sharding)
+        sharding.data = copy.copy(sharding.data)
+        return changed(self, _sharding=sharding, _cursor=self._cursor.copy())
 
     def __repr__(self) -> str:
         return (
@@ -232,15 +255,20 @@ class DistributedShardSampler(DistributedSampler[int]):
             f"epoch {self.epoch}, {len(self):,} indices, tail={self.tail!r})"
         )
 
-    def _blocks(self, counter: IntArray) -> Iterator[Block]:
-        self._sharding.prepare(self.epoch)
-        this_pass = self._tracker.begin(counter, self._sharding.point_after)
-        blocks = self._sharding.blocks(this_pass.start)
-        if self._sharding.is_reshuffled:
-            singly = ((place, table) for places, table in blocks for place in places[:, None])
-            blocks = self._sharding.while_in_epoch(singly, this_pass.start.epoch)
-        yield from blocks
-        self._tracker.end(this_pass)
+    def _chunks(self, counter: IntArray) -> Iterator[Chunk]:
+        sharding = self._sharding
+        sharding.check(self.epoch)
+        with self._cursor.reading(ShardBatches(sharding), counter) as start:
+            sharding.data.reshuffle(start.epoch)
+            chunks = sharding.chunks(start)
+            if sharding.data.is_reshuffled:
+                singly = ((place, table) for places, table in chunks for place in places[:, None])
+                chunks = sharding.data.while_unchanged(singly)
+            yield from chunks
+
+
+class _IndexIterator(_native.BlockIterator, SeesTorchdata):
+    """Yields chunks of indices as Python ints."""
 
 
 def is_ours(sampler: Any) -> bool:
@@ -248,13 +276,22 @@ def is_ours(sampler: Any) -> bool:
     return getattr(type(sampler), "__iter__", None) is DistributedShardSampler.__iter__
 
 
-def group_of(sampler: DistributedShardSampler) -> Group:
-    return sampler._group
-
-
-def tracker_of(sampler: DistributedShardSampler) -> EpochTracker:
-    return sampler._tracker
+def cursor_of(sampler: DistributedShardSampler) -> SamplerCursor:
+    return sampler._cursor
 
 
 def sharding_of(sampler: DistributedShardSampler) -> Sharding:
     return sampler._sharding
+
+
+def without_repeats(sampler: DistributedShardSampler) -> DistributedShardSampler:
+    """Return a sampler for evaluation, which shares the epoch of this one."""
+    if sampler.num_replicas == 1 or not sampler._sharding.options.is_tail_default:
+        return sampler
+    return changed(sampler, _sharding=sampler._sharding.without_repeats())
+
+
+def changed(original: _T, **attributes: Any) -> _T:
+    duplicate = object.__new__(type(original))
+    vars(duplicate).update(vars(original), **attributes)
+    return duplicate

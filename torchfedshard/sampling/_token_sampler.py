@@ -8,26 +8,28 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Sampler
+from torch.utils.data import BatchSampler, Sampler
 
 from torchfedshard._core.arguments import as_flag, as_int
 from torchfedshard._core.grouping import Encoding, encode
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.sampling._agreement import check_agreement
-from torchfedshard.sampling._iterator import BatchIterator
-from torchfedshard.sampling._packing import LIMIT
-from torchfedshard.sampling._point import ResumePoint
+from torchfedshard.sampling._batches import ShardBatches
+from torchfedshard.sampling._positions.position import Position
+from torchfedshard.sampling._positions.sampler_cursor import (
+    SamplerCursor,
+    SeesTorchdata,
+)
 from torchfedshard.sampling._sampler import (
     DistributedShardSampler,
-    group_of,
+    changed,
     is_ours,
-    sharding_of,
-    tracker_of,
+    without_repeats,
 )
 from torchfedshard.sampling._sharding import Sharding
-from torchfedshard.sampling._state import read_state, write_state
-from torchfedshard.sampling._token_batching import TokenBatches
+from torchfedshard.sampling._stages.tokens.packing import MAX_TOKENS, Budget
+from torchfedshard.sampling._token_batches import TokenBatches
 
 
 class TokenBatchSampler(Sampler[list[int]]):
@@ -35,7 +37,8 @@ class TokenBatchSampler(Sampler[list[int]]):
 
     Pass it as ``batch_sampler=``. It packs over all ranks that share a source, into nearly the
     fewest steps, and all ranks take equally many. Long and short batches come in random order.
-    Construction never communicates with other ranks.
+    With ``blocks``, a batch is packed within one rank's window. Construction never communicates
+    with other ranks.
 
     Args:
         sampler: Says which samples an epoch has. The two share their epoch.
@@ -45,8 +48,8 @@ class TokenBatchSampler(Sampler[list[int]]):
             lengths.
 
     Raises:
-        ValueError: A sample is longer than ``max_tokens``; or the sampler has ``tail="pad"``,
-            ``num_padded`` or ``blocks``, or ``local_sizes`` without ``tail="uneven"``.
+        ValueError: A sample is longer than ``max_tokens``; or the sampler has ``tail="pad"``
+            or ``num_padded``, or ``local_sizes`` without ``tail="uneven"``.
 
     Examples:
         >>> sampler = DistributedShardSampler(5, num_replicas=1)
@@ -68,11 +71,14 @@ class TokenBatchSampler(Sampler[list[int]]):
                 "sampler must be a DistributedShardSampler that keeps its own __iter__, since the "
                 f"epoch of all ranks is packed, not {type(sampler).__name__}"
             )
-        self._sampler, sharding = sampler, sharding_of(sampler)
+        self._sampler, sharding = sampler, sampler._sharding
         _refuse_conflicts(sharding)
-        max_tokens = as_int(max_tokens, "max_tokens", minimum=1, maximum=LIMIT)
-        encoded = _encoded_lengths(lengths, sharding.size, max_tokens)
-        self._batches = TokenBatches(sharding, encoded, max_tokens, as_flag(padded, "padded"))
+        max_tokens = as_int(max_tokens, "max_tokens", minimum=1, maximum=MAX_TOKENS)
+        keys, codes = _encoded_lengths(lengths, sharding.data.size, max_tokens)
+        # An empty sample counts as one token, or a batch could take any number of them.
+        descending = np.maximum(keys[::-1].astype(np.int64), 1)
+        budget = Budget(descending, max_tokens, as_flag(padded, "padded"))
+        self._batches = TokenBatches(sharding, len(keys) - 1 - codes, budget)
 
     @property
     def sampler(self) -> DistributedShardSampler:
@@ -80,7 +86,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         return self._sampler
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the epoch of the next pass. Iterating never advances it.
+        """Pick the epoch of the next pass, as the sampler's ``set_epoch`` does.
 
         Args:
             epoch: From 0, and the same on all ranks.
@@ -88,10 +94,10 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return self._batches.steps(ResumePoint(self._sampler.epoch)).own
+        return self._batches.steps(Position(self._sampler.epoch)).own
 
     def __iter__(self) -> Iterator[list[int]]:
-        return BatchIterator(self._read(), tracker_of(self._sampler))
+        return _BatchIterator(self._read(), self._sampler._cursor)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return a small dict of plain values, equal on all ranks that have taken equal steps.
@@ -100,9 +106,8 @@ class TokenBatchSampler(Sampler[list[int]]):
             consumed: How many batches of the current iterator the training loop has finished.
                 Pass it when workers read ahead. By default, as many as were yielded.
         """
-        batches, tracker = self._batches, tracker_of(self._sampler)
-        point = tracker.point_after(consumed, batches.point_after, lambda at: batches.steps(at).own)
-        return write_state(point, self._sampler.num_replicas, batches.settings(point.epoch))
+        leader = self._sampler._cursor.leader
+        return self._batches.saved(leader.point_after(consumed, self._batches).position)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass give the rest of the saved epoch, packed anew if the ranks are others.
@@ -113,12 +118,8 @@ class TokenBatchSampler(Sampler[list[int]]):
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
         """
-        batches, tracker = self._batches, tracker_of(self._sampler)
-        world_size = self._sampler.num_replicas
-        point = read_state(
-            state, batches.settings, world_size, tracker.overrides, batches.lies_beyond
-        )
-        tracker.load(point)
+        cursor = self._sampler._cursor
+        cursor.load_all(self._batches.loaded(state, cursor.leader.least_epoch))
 
     def check_ranks(self, group: Group = None, *, ids: Labels | None = None) -> None:
         """Do what the sampler's ``check_ranks`` does, and compare the lengths and the budget too.
@@ -133,37 +134,59 @@ class TokenBatchSampler(Sampler[list[int]]):
             ValueError: The ranks would not read the data as intended.
         """
         sampler = self._sampler
-        group = group_of(sampler) if group is None else group
-        check_agreement(sharding_of(sampler), self._batches.settings, sampler.epoch, group, ids)
+        group = sampler._group if group is None else group
+        check_agreement(sampler._sharding, self._batches.settings, sampler.epoch, group, ids)
 
     def __copy__(self) -> "TokenBatchSampler":
-        duplicate = object.__new__(type(self))
-        vars(duplicate).update(vars(self) | {"_sampler": copy.copy(self._sampler)})
-        return duplicate
+        return changed(self, _sampler=copy.copy(self._sampler))
 
     def _read(self) -> Iterator[list[int]]:
-        tracker, counter = tracker_of(self._sampler), np.zeros(1, dtype=np.int64)
-        sharding_of(self._sampler).prepare(self._sampler.epoch)
-        this_pass = tracker.begin(counter, self._batches.point_after)
-        for count, batch in enumerate(self._batches.read(this_pass.start), start=1):
-            counter[0] = count
-            yield batch.tolist()
-        tracker.end(this_pass)
+        counter = np.zeros(1, dtype=np.int64)
+        self._batches.sharding.check(self._sampler.epoch)
+        with self._sampler._cursor.reading(self._batches, counter) as start:
+            for count, batch in enumerate(self._batches.read(start), start=1):
+                counter[0] = count
+                yield batch.tolist()
 
 
-def batches_of(tokens: TokenBatchSampler) -> TokenBatches:
-    return tokens._batches
+class _BatchIterator(Iterator[list[int]], SeesTorchdata):
+    def __init__(self, batches: Iterator[list[int]], cursor: SamplerCursor) -> None:
+        self._batches, self.cursor = batches, cursor
+
+    def __next__(self) -> list[int]:
+        return next(self._batches)
+
+
+def batches_of(batch_sampler: Any) -> ShardBatches | None:
+    """Return ``None`` unless the batches are ours. A subclass may yield other indices."""
+    if getattr(type(batch_sampler), "__iter__", None) is TokenBatchSampler.__iter__:
+        tokens: TokenBatchSampler = batch_sampler
+        return tokens._batches
+    sampler: Any = getattr(batch_sampler, "sampler", None)
+    if type(batch_sampler) is not BatchSampler or not is_ours(sampler):
+        return None
+    return ShardBatches(sampler._sharding, batch_sampler.batch_size, batch_sampler.drop_last)
+
+
+def batches_without_repeats(batch_sampler: Any) -> Any:
+    """Return a batch sampler for evaluation, which shares the epoch of this one."""
+    if (batches := batches_of(batch_sampler)) is None:
+        return batch_sampler
+    if (sampler := without_repeats(batch_sampler.sampler)) is batch_sampler.sampler:
+        return batch_sampler
+    if not isinstance(batches, TokenBatches):
+        return changed(batch_sampler, sampler=sampler)
+    tokens = TokenBatches(sampler._sharding, batches.codes, batches.budget)
+    return changed(batch_sampler, _sampler=sampler, _batches=tokens)
 
 
 def _refuse_conflicts(sharding: Sharding) -> None:
     tail = sharding.options.tail
     if tail == "pad" or sharding.options.num_padded:
         problem = "tail='pad' or num_padded: placeholders have no length; leave that out"
-    elif sharding.order.keyword == "blocks":
-        problem = "blocks: a batch is picked by length from all over the dataset; leave that out"
-    elif sharding.is_reshuffled:
+    elif sharding.data.is_reshuffled:
         problem = "a ReshuffledDataset: its lengths change each epoch; use batch_size"
-    elif sharding.is_local and tail != "uneven":
+    elif sharding.data.is_local and tail != "uneven":
         problem = (
             f"local_sizes (or a silo's dataset) and tail={tail!r}: equal steps would need the "
             "other ranks' lengths; pass tail='uneven'"

@@ -1,11 +1,14 @@
 """The Accelerate adapter beyond its recipe, and the calls that would shard twice."""
 
+import os
 from functools import partial
 from itertools import islice
 from unittest.mock import patch
 
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig, skip_first_batches
+from accelerate.state import AcceleratorState
+from accelerate.utils import DeepSpeedPlugin
 from framework_job import BATCH, FOLDER, SIZE, SOURCES, audit, error_of, token_loader
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
@@ -82,7 +85,7 @@ def accumulating(make_loader, checkpoint):
 
 def epochs():
     accelerator = Accelerator()
-    loader = prepare(accelerator, tfs.make_loader(DATASET, BATCH, drop_last=False))
+    loader = prepare(accelerator, tfs.make_loader(DATASET, BATCH))
     found = {"passes": lists(loader) + lists(loader)}
     loader.set_epoch(1)
     found["named"] = lists(loader)
@@ -107,6 +110,17 @@ def evaluations():
     list(prepare(Accelerator(), tfs.ShardLoader(dataset, 4, train=False, sampler=sampler)))
     found["partition"] = audit(dataset, list(sampler))
     return found | {"gathered": [gathered(size) for size in range(1, 14)]}
+
+
+def micro_batch():
+    """DeepSpeed itself needs a GPU, but its plugin says what it would be told."""
+    accelerator = Accelerator()
+    with patch.dict(os.environ):
+        plugin = DeepSpeedPlugin(zero_stage=0)
+    with patch.object(AcceleratorState, "deepspeed_plugin", plugin):
+        before = plugin.is_auto("train_micro_batch_size_per_gpu")
+        prepare(accelerator, stock_loader())
+    return before, plugin.get_value("train_micro_batch_size_per_gpu")
 
 
 def refusals():
@@ -134,6 +148,7 @@ def first_launch():
         yield f"accelerate {name}", accumulating(make_loader, FOLDER / f"accumulating {name}")
     yield "accelerate epochs", epochs()
     yield "accelerate evaluations", evaluations()
+    yield "accelerate micro batch", micro_batch()
     yield "accelerate refusals", refusals()
 
 

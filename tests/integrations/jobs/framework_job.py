@@ -2,15 +2,17 @@
 
 import contextlib
 import json
+import random
 import shutil
 import sys
 from dataclasses import astuple
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
-from torch.utils.data import StackDataset, TensorDataset
+from torch.utils.data import StackDataset, TensorDataset, default_collate
 
 import torchfedshard as tfs
 
@@ -35,6 +37,18 @@ TRAIN_SET, TEST_SET = numbered(SIZE), numbered(5)
 def token_loader(dataset):
     sampler = tfs.DistributedShardSampler(dataset)
     return tfs.ShardLoader(dataset, batch_sampler=tfs.TokenBatchSampler(sampler, *SETUP["budget"]))
+
+
+def mixed_up(samples):
+    """A ``collate_fn`` that draws from NumPy and Python. Spawned workers find it here."""
+    inputs, labels = default_collate(samples)
+    share, others = np.random.beta(8, 1), random.sample(range(len(inputs)), len(inputs))  # noqa: NPY002
+    return {"inputs": share * inputs + (1 - share) * inputs[others], "labels": labels}
+
+
+def stored(version):
+    path = Path(__file__).parents[2] / f"stored/adapter-states-v{version}.json"
+    return json.loads(path.read_text())
 
 
 class Stop(Exception):

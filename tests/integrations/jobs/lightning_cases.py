@@ -19,8 +19,10 @@ from framework_job import (
     numbered,
     run,
     run_with_stops,
+    stored,
     token_loader,
 )
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.utils.data import DataLoader, Subset
 from torchmetrics import MeanMetric
 
@@ -32,7 +34,7 @@ EPOCHS = SETUP["short epochs"]
 
 def shard_loader(partition=None, **options):
     sampler = tfs.DistributedShardSampler(TRAIN_SET, partition=partition)
-    return tfs.ShardLoader(TRAIN_SET, BATCH, sampler=sampler, drop_last=False, **options)
+    return tfs.ShardLoader(TRAIN_SET, BATCH, sampler=sampler, **options)
 
 
 def two_loaders():
@@ -86,12 +88,11 @@ def trainer_for(*callbacks, package=L.pytorch, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     return package.Trainer(
         accelerator="cpu",
-        strategy="ddp",
         devices=dist.get_world_size(),
         callbacks=list(callbacks),
         enable_checkpointing=False,
         num_sanity_val_steps=0,
-        **{"max_epochs": EPOCHS} | quiet | options,
+        **{"max_epochs": EPOCHS, "strategy": "ddp"} | quiet | options,
     )
 
 
@@ -99,6 +100,7 @@ def fit(model, checkpoint, hooks=("on_train_batch_end",), loader=shard_loader, *
     """Saves in ``hooks``, ahead of ShardCallback, or without any when ``max_steps`` ends it."""
     package = options.pop("package", L.pytorch)
     module = module_for(model, loader, package, options.pop("estimates", False))
+    callbacks = options.pop("callbacks", [ShardCallback()])
     if not hooks and model.stop_at is not None:
         done = torch.load(checkpoint)["global_step"] if checkpoint.exists() else 0
         options["max_steps"] = done + model.stop_at
@@ -107,7 +109,7 @@ def fit(model, checkpoint, hooks=("on_train_batch_end",), loader=shard_loader, *
         trainer.save_checkpoint(checkpoint)
 
     saver = type("Saver", (package.Callback,), dict.fromkeys(hooks, save))()
-    trainer = trainer_for(saver, ShardCallback(), package=package, **options)
+    trainer = trainer_for(saver, *callbacks, package=package, **options)
     trainer.fit(module, ckpt_path=checkpoint if checkpoint.exists() else None)
     if not hooks:
         trainer.save_checkpoint(checkpoint)
@@ -184,7 +186,69 @@ def refusals():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         fit(Model(), path, hooks=["on_exception"], max_epochs=1)
-    return found | {"no record": [str(warning.message) for warning in caught]}
+    found["no record"] = [str(warning.message) for warning in caught]
+    for name, hooks in {"a step": ["on_train_batch_end"], "max_steps": ()}.items():
+        bare = partial(fit, hooks=hooks, callbacks=[])
+        run(bare, f"no callback, {name}", stop_at=2)
+        found[f"no callback after {name}"] = error_of(
+            bare, Model(), FOLDER / f"no callback, {name}"
+        )
+    return found
+
+
+class StopsAt(L.Callback):
+    """Ends the fit after a batch, as ``max_time`` does."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        trainer.should_stop = len(module.model.batches) == module.model.stop_at
+
+
+def accumulating(hook):
+    """Stops in epoch 1, after one update of two batches and the first batch of the next."""
+    callbacks = [ShardCallback(), *[StopsAt()] * (hook != "on_exception")]
+    train = partial(fit, hooks=[hook], accumulate_grad_batches=2, callbacks=callbacks)
+    run(train, f"accumulating {hook}", stop_at=7)
+    resume = partial(fit, hooks=["on_exception"], accumulate_grad_batches=2)
+    return run(resume, f"accumulating {hook}")
+
+
+def from_stored(version):
+    saved, path = torch.load(FOLDER / "lightning each step at 5"), f"stored {dist.get_rank()}"
+    saved["torchfedshard"] = stored(version)["lightning position"]
+    saved["loops"]["fit_loop"]["state_dict"]["combined_loader"] = saved["torchfedshard"]["loaders"]
+    torch.save(saved, FOLDER / path)
+    return run(partial(fit, hooks=["on_exception"]), path)
+
+
+def tensor_parallel(has_group):
+    class Module(L.LightningModule):
+        def configure_model(self):
+            self.model = Model()
+
+        def train_dataloader(self):
+            group = self.device_mesh["data_parallel"] if has_group else None
+            return tfs.ShardLoader(TRAIN_SET, BATCH, group=group)
+
+        def training_step(self, batch):
+            return self.model(*batch)["loss"]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=2)
+    module = Module()
+    return (
+        error_of(trainer_for(strategy=strategy, max_epochs=1).fit, module) or module.model.batches
+    )
+
+
+def fabric_counting_a_look():
+    fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=dist.get_world_size())
+    fabric.launch()
+    loader = fabric.setup_dataloaders(own := shard_loader())
+    own.load_state_dict(own.state_dict(consumed=2))
+    next(iter(loader))
+    return [inputs[:, 0].long().tolist() for _ in range(2) for inputs, _ in loader]
 
 
 def through_fabric(model, checkpoint, sets_epoch, peeks, saves_after_loop):
@@ -198,7 +262,7 @@ def through_fabric(model, checkpoint, sets_epoch, peeks, saves_after_loop):
         fabric.save(checkpoint, {"loader": loader})
     first_epoch = loader.sampler.epoch
     if peeks:
-        next(iter(loader))
+        next(iter(loader if sets_epoch else own))
     for epoch in range(first_epoch, EPOCHS):
         if sets_epoch:
             own.set_epoch(epoch)
@@ -219,6 +283,11 @@ def first_launch():
         train = partial(through_fabric, **options)
         yield run_with_stops(f"fabric {list(options.values())}", train, SETUP["fabric stops"])
     yield "lightning evaluations", evaluations()
+    for hook in ("on_exception", "on_train_epoch_end"):
+        yield f"lightning accumulating {hook}", accumulating(hook)
+    yield "lightning stored", [from_stored(version) for version in SETUP["stored"]]
+    yield "lightning tensor parallel", [tensor_parallel(has_group) for has_group in (False, True)]
+    yield "fabric look", fabric_counting_a_look()
     yield "lightning overfitting", overfitting()
     yield "lightning refusals", refusals()
 

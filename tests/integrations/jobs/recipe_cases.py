@@ -1,4 +1,4 @@
-"""Runs the recipes of the manual, and those that were released, as they are printed."""
+"""Runs the recipes of the manual as they are printed."""
 
 import re
 from functools import partial
@@ -26,14 +26,10 @@ from transformers import TrainingArguments
 
 import torchfedshard as tfs
 
-TESTS = Path(__file__).resolve().parents[1]
-PAGES = {
-    "manual": TESTS.parents[1] / "docs/frameworks.md",
-    "released": TESTS / "released-recipes.md",
-}
+PAGE = Path(__file__).resolve().parents[3] / "docs/frameworks.md"
 
 
-def run_recipe(heading, model, checkpoint, *, page, **variables):
+def run_recipe(heading, model, checkpoint, **variables):
     """Run the page's first block and those under ``heading``, and return their variables."""
     names = {
         "model": model,
@@ -47,7 +43,7 @@ def run_recipe(heading, model, checkpoint, *, page, **variables):
         "checkpoint": checkpoint,
         "__name__": "recipe",
     } | variables
-    introduction, *sections = PAGES[page].read_text().split("\n## ")
+    introduction, *sections = PAGE.read_text().split("\n## ")
     (section,) = (text for text in sections if text.startswith(heading + "\n"))
     for block in re.findall(r"```python\n(.*?)```", introduction + section, flags=re.DOTALL):
         exec(compile(block, f"<{heading}>", "exec"), names)
@@ -110,10 +106,7 @@ def transformers(model, checkpoint, *, train_set=None, **variables):
     )
     variables |= {"args": args, "train_set": train_set or by_name(TRAIN_SET)}
     names = run_recipe("transformers Trainer", model, checkpoint, **variables)
-    # The released recipe only defines the class.
-    trainer = names.get("trainer") or names["ShardTrainer"](
-        model, args, train_dataset=names["train_set"]
-    )
+    trainer = names["trainer"]
     trainer.compute_metrics = score
     trainer.train(resume_from_checkpoint=resume)
     return trainer.evaluate(by_name(TEST_SET))["eval_accuracy"]
@@ -131,15 +124,15 @@ LIGHTNING_VARIANTS = {
 }
 
 
-def case(page, framework, source, num_workers, **variables):
-    variables |= {"page": page, "partition": SOURCES[source], "num_workers": num_workers}
+def case(framework, source, num_workers, **variables):
+    variables |= {"partition": SOURCES[source], "num_workers": num_workers}
     train = partial((TRAINS | LIGHTNING_VARIANTS)[framework], **variables)
-    return f"{page} {framework} {source} {num_workers}", train
+    return f"{framework} {source} {num_workers}", train
 
 
 def audited_epoch(framework):
     dataset = tfs.AuditedDataset(by_name(TRAIN_SET) if framework == "transformers" else TRAIN_SET)
-    _, train = case("manual", framework, "partition", 1, train_set=dataset, epochs=1)
+    _, train = case(framework, "partition", 1, train_set=dataset, epochs=1)
     run(train, f"audited {framework}")
     own = tfs.DistributedShardSampler(SIZE, partition=SOURCES["partition"])
     return f"audited {framework}", audit(dataset, list(own))
@@ -149,15 +142,13 @@ def first_launch():
     for arguments in SETUP["recipes"]:
         yield run_with_stops(*case(*arguments), STOPS.values())
     for variant, stops in SETUP["lightning variants"].items():
-        yield run_with_stops(*case("released", variant, "shared", 1), stops)
-    yield run_with_stops(*case("manual", "estimating_steps", "shared", 0), [STOPS["mid-epoch"]])
+        yield run_with_stops(*case(variant, "shared", 0), stops)
     yield from map(audited_epoch, TRAINS)
 
 
 def second_launch():
-    for page, framework, source, stop in SETUP["resized"]:
-        name, train = case(page, framework, source, 1)
+    for framework, stop in SETUP["resized"]:
+        name, train = case(framework, "shared", 1)
         yield f"{name} at {STOPS[stop]}", run(train, f"{name} at {STOPS[stop]}")
-    for page in PAGES:
-        name, train = case(page, "transformers", "shared", 0, epochs=1)
-        yield name, run(train, f"{name} afresh")
+    name, train = case("transformers", "shared", 0, epochs=1)
+    yield name, run(train, f"{name} afresh")

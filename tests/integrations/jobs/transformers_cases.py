@@ -1,6 +1,7 @@
 """ShardTrainer beyond its recipe, and the Trainers that users would write without it."""
 
 import json
+import shutil
 import warnings
 from functools import partial
 
@@ -12,6 +13,7 @@ from framework_job import (
     FOLDER,
     SETUP,
     SIZE,
+    SOURCES,
     TRAIN_SET,
     Model,
     audit,
@@ -20,6 +22,7 @@ from framework_job import (
     numbered,
     run,
     run_with_stops,
+    stored,
 )
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
@@ -132,6 +135,24 @@ def silos():
     return {"audit": audit(dataset), "evaluation": error_of(trainer.evaluate, dataset)}
 
 
+def from_stored(version):
+    folder = FOLDER / f"transformers version {version}"
+    if dist.get_rank() == 0:
+        shutil.copytree(FOLDER / "transformers accumulating/checkpoint-1", folder / "checkpoint-1")
+        state = json.loads((path := folder / "checkpoint-1/trainer_state.json").read_text())
+        state["stateful_callbacks"]["ShardResumeCheck"] = stored(version)["transformers settings"]
+        path.write_text(json.dumps(state))
+    dist.barrier()
+    other = refusal(folder, **ACCUMULATING | {"data_seed": 1})
+    return run(partial(train, **ACCUMULATING | {"save_strategy": "no"}), folder) | {"other": other}
+
+
+RESIZABLE = {
+    name: {"sampler": {"partition": source}, "save_strategy": "steps", "save_steps": 5}
+    for name, source in SOURCES.items()
+}
+
+
 class InPairs(ShardTrainer):
     def get_tp_size(self):
         return dist.get_world_size()
@@ -142,11 +163,14 @@ def first_launch():
     saved = FOLDER / "transformers accumulating" / "checkpoint-1" / "trainer_state.json"
     state = json.loads(saved.read_text())
     yield "transformers settings", state["stateful_callbacks"]["ShardResumeCheck"]
+    yield "transformers stored", [from_stored(version) for version in SETUP["stored"]]
+    for source, options in RESIZABLE.items():
+        yield f"transformers resizable {source}", run(partial(train, **options), source, stop_at=5)
     yield "transformers silos", silos()
     options = {"weights": [0, 1] * (SIZE // 2), "epoch_size": SIZE // 2 + 1}
     yield "transformers weights", run(partial(train, sampler=options, num_train_epochs=1), "unused")
     yield "transformers one replica", run(partial(train, kind=InPairs, max_steps=7), "unused")
-    yield "transformers ShardLoader", with_loader(partial(tfs.ShardLoader, drop_last=False), BATCH)
+    yield "transformers ShardLoader", with_loader(tfs.ShardLoader, BATCH)
     for batch_size in (BATCH, 7):
         yield f"transformers DataLoader {batch_size}", with_loader(DataLoader, batch_size)
     yield "transformers make_loader", with_loader(tfs.make_loader, BATCH)
@@ -156,6 +180,9 @@ def first_launch():
 
 def second_launch():
     saved = "transformers accumulating at 3"
+    for source, options in RESIZABLE.items():
+        resume = partial(train, **options, per_device_train_batch_size=2 * BATCH // 3)
+        yield f"transformers resizable {source}", run(resume, source)
     yield "transformers resized", refusal(saved, **ACCUMULATING)
     yield "transformers anyway", refusal(saved, **ACCUMULATING, ignore_data_skip=True)
     yield "transformers losses", losses()

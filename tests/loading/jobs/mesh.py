@@ -47,8 +47,10 @@ def train(mesh):
         batches.append(indices.tolist())
     copied = pickle.loads(pickle.dumps(Sampler(48, group=mesh["dp"].get_group())))
     schedule = tfs.ClientSchedule(tfs.partition.iid(48, 6), 4, group=mesh["dp"])
+    noise = tfs.TransformedDataset(torch.zeros(8), lambda x: x + torch.rand(()))
     return {
         "batches": batches,
+        "draws": torch.cat(list(tfs.ShardLoader(noise, 2, group=mesh["dp"]))).tolist(),
         "audit": asdict(dataset.report(group=mesh["dp"])),
         "pickled": list(copied),
         "turns": [turn.client for turn in schedule.round(0)],
@@ -88,7 +90,7 @@ def checkpoint_on_four_and_resume_on_three(folder, rank):
     dataset, three = tfs.AuditedDataset(range(480)), dist.new_group([0, 1, 2])
     loader = tfs.ShardLoader(range(480), 10, num_workers=2)
     for batch in islice(loader, 3):
-        dataset[batch.tolist()]  # Only what the loop received counts as read.
+        [dataset[index] for index in batch.tolist()]  # Only what the loop received counts as read.
     dcp.save({"loader": loader}, checkpoint_id=folder)
     if rank < 3:
         resumed = tfs.ShardLoader(dataset, 10, group=three)

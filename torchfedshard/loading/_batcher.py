@@ -1,0 +1,115 @@
+"""Turns batches of indices into batches: one by one, or several in one gather."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat, starmap
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard.datasets._array_batches import split_column
+from torchfedshard.datasets._readers import Arrays, Rows, reader_of
+from torchfedshard.datasets._structure import map_columns, zip_columns
+from torchfedshard.loading._collate import Collate
+from torchfedshard.loading._device import OnDevice
+from torchfedshard.loading._seeds import with_seed
+
+_CHUNK_BYTES = 8 << 20
+"""Enough to pay for starting threads, and little enough to stay in the processor's cache."""
+_FIRST_CHUNK_BATCHES, _MAX_CHUNK_BATCHES = 32, 1024
+"""The first chunk is short, since a loop may take only a few batches."""
+
+
+class Chunk(NamedTuple):
+    """The rows of consecutive batches, and the size of each batch."""
+
+    rows: IntArray
+    sizes: list[int]
+
+
+class Batcher:
+    """Reads a dataset for one pass."""
+
+    def __init__(self, dataset: Any, collate: Collate) -> None:
+        self.reader, self._collate = reader_of(dataset), collate
+        self._draws = collate.collate_fn is not None or self.reader.draws()
+
+    def read(self, rows: Rows, seed: int) -> Any:
+        return with_seed(seed, self._read, rows) if self._draws else self._read(rows)
+
+    def arrays(self) -> Arrays | None:
+        """Return the dataset's arrays if the fast path gives what ``read`` would."""
+        return self.reader.arrays() if self._collate.collate_fn is None else None
+
+    def read_ahead(
+        self,
+        arrays: Arrays,
+        indices: Iterable[IntArray],
+        seeds: Iterator[int],
+        device: torch.device | None,
+    ) -> Iterator[Any]:
+        """The fast path: yield the batch for each of ``indices``. An error ends the iterator."""
+        chunks, collate = _chunks(indices, arrays.row_bytes), self._collate
+        keeps_all = collate.columns is None and collate.dtype is None
+        finish = arrays.collate if keeps_all else collate.finish
+
+        def one_by_one(rows: IntArray, sizes: list[int]) -> Iterator[Any]:
+            """Where a gather fails, the error belongs to one of its batches, if to any."""
+            return map(self.read, np.split(rows, np.cumsum(sizes[:-1], dtype=np.int64)), seeds)
+
+        def batches_of(rows: IntArray, sizes: list[int]) -> Iterator[Any]:
+            try:
+                batches = arrays.take(rows, sizes)
+            except Exception:
+                return one_by_one(rows, sizes)
+            if arrays.transform is not None:
+                batches = map(_transformed, repeat(arrays.transform), batches, sizes, seeds)
+            return map(finish, batches)  # Each is transformed and cast only when it is asked for.
+
+        if device is None or device.type == "cpu" or arrays.transform is not None:
+            batches = chain.from_iterable(starmap(batches_of, chunks))
+            return batches if device is None else OnDevice(batches, device, ahead=False)
+
+        # Each chunk is copied to the device as one batch, a chunk ahead, and cut there.
+        sent: list[Chunk] = []
+
+        def whole(chunk: Chunk) -> Any:
+            sent.append(chunk)
+            try:
+                return finish(next(arrays.take(chunk.rows, [len(chunk.rows)])))
+            except Exception:
+                return None
+
+        def split(batch: Any) -> Iterator[Any]:
+            rows, sizes = sent.pop(0)
+            if batch is None:
+                return OnDevice(one_by_one(rows, sizes), device, ahead=False)
+            return zip_columns(map_columns(lambda each: iter(split_column(each, sizes)), batch))
+
+        wholes = OnDevice(map(whole, chunks), device, ahead=arrays.on_host)
+        return chain.from_iterable(map(split, wholes))
+
+    def _read(self, rows: Rows) -> Any:
+        if self._collate.collate_fn is None and (batch := self.reader.batch(rows)) is not None:
+            return self._collate.finish(batch)
+        return self._collate(self.reader.samples(rows))
+
+
+def _transformed(transform: Any, batch: Any, size: int, seed: int) -> Any:
+    return with_seed(seed, transform, batch, size)
+
+
+def _chunks(indices: Iterable[IntArray], row_bytes: int) -> Iterator[Chunk]:
+    """Join batches up to the limits. A batch that exceeds them is a chunk of its own."""
+    max_rows = _CHUNK_BYTES // (row_bytes + np.dtype(np.int64).itemsize)
+    batches: list[IntArray] = []
+    num_rows, max_batches = 0, _FIRST_CHUNK_BATCHES
+    for batch in indices:
+        num_rows += len(batch)
+        if batches and (num_rows > max_rows or len(batches) == max_batches):
+            yield Chunk(np.concatenate(batches), list(map(len, batches)))
+            batches, num_rows, max_batches = [], len(batch), _MAX_CHUNK_BATCHES
+        batches.append(batch)
+    if batches:
+        yield Chunk(np.concatenate(batches), list(map(len, batches)))

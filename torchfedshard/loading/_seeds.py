@@ -1,0 +1,63 @@
+"""Seeds the global generators for one batch, so that its draws depend on nothing else."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+from torchfedshard._core.seeds import derive_key
+from torchfedshard.sampling._positions.passes import Passes
+
+_T = TypeVar("_T")
+
+
+def drawn_key(generator: torch.Generator | None) -> int:
+    """Return a loader's key where it has no ``seed``: one draw from this or torch's generator."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def pass_key(key: int, sampler: Any, epoch: int, passes: Passes) -> int:
+    """Return the key of one pass, from the loader's ``key`` and the sampler's seed and share."""
+    found = (getattr(sampler, name, None) for name in ("seed", "rank", "num_replicas"))
+    return share_key(key, [n % 2**64 if isinstance(n, int) else 0 for n in found], epoch, passes)
+
+
+def share_key(key: int, seed_and_share: list[int], epoch: int, passes: Passes) -> int:
+    return derive_key(key, "pass", *seed_and_share, epoch, *passes)
+
+
+def batch_seeds(key: int, first_step: int) -> Iterator[int]:
+    """Yield the seeds of a pass's batches."""
+    # The rest of an epoch on other ranks can be longer than a whole one, and so begin below 0.
+    return map(partial(derive_key, key, "batch"), (step % 2**64 for step in count(first_step)))
+
+
+def with_seed(seed: int, work: Callable[..., _T], *arguments: Any) -> _T:
+    """Call ``work`` with the generators of torch, NumPy and Python seeded, and put them back."""
+    if threading.current_thread() is not threading.main_thread():  # Other threads share them.
+        return work(*arguments)
+    if get_worker_info() is not None:  # Nothing else draws there.
+        _seed_all(seed)
+        return work(*arguments)
+    states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()  # noqa: NPY002
+    try:
+        _seed_all(seed)
+        return work(*arguments)
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
+        random.setstate(states[2])
+
+
+def _seed_all(seed: int) -> None:
+    # torch and NumPy would make the same stream from the same 32 bits.
+    torch.default_generator.manual_seed(seed % 2**32)
+    np.random.seed(seed >> 32)  # noqa: NPY002
+    random.seed(seed)

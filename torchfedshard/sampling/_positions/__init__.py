@@ -1,0 +1,1 @@
+"""Where training stands: the value, its stored form, and its owner."""

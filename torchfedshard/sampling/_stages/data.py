@@ -1,0 +1,149 @@
+"""What a sampler knows of its dataset: its length, its sources, and whose it is."""
+
+from collections.abc import Iterator, Sized
+from typing import Any, TypeVar
+
+import numpy as np
+from torch.utils.data import RandomSampler, Sampler, SequentialSampler
+
+from torchfedshard._core.arguments import as_int
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._distributed.ranks import Ranks, confirm_ranks
+from torchfedshard.datasets._local import as_local_sizes, implied_local_sizes, local_data_within
+from torchfedshard.partition._partition import Partition
+from torchfedshard.sampling._positions.state import Settings, digest
+from torchfedshard.sampling._stages.options import Options, refuse_beside
+from torchfedshard.sampling._stages.source import Sources, partition_sources, shared_source
+
+_T = TypeVar("_T")
+
+
+class Data:
+    def __init__(
+        self, dataset: Any, ranks: Ranks, options: Options, partition: Any, local_sizes: Any
+    ) -> None:
+        _refuse_sampler(dataset)
+        self.dataset, self.size, self.ranks = dataset, _length_of(dataset), ranks
+        self.partition, self._num_padded = partition, options.num_padded
+        found = local_data_within(dataset)
+        if found and partition is None and local_sizes is None and ranks.world_size > 1:
+            local_sizes = implied_local_sizes(found, self.size)
+        self._changing = [silo for _, silo in found if silo.set_epoch is not None]
+        # Those of a smaller or larger group number their ranks in another way.
+        self._silos = [silo for _, silo in found if len(silo.sizes) == ranks.world_size]
+
+        self.is_local = local_sizes is not None
+        """Whether each rank has a dataset of its own."""
+        if partition is not None:
+            why = "a partition indexes one dataset that all ranks can read"
+            refuse_beside("partition", why, {"local_sizes": self.is_local})
+        if partition is not None or self.is_local:
+            refuse_beside(
+                "local_sizes (or a silo's dataset)" if self.is_local else "partition",
+                "that applies only where the ranks share the whole dataset",
+                {
+                    "offset": options.offset is not None,
+                    "layout='block'": options.layout == "block",
+                    "num_padded": options.num_padded > 0,
+                },
+            )
+        self._local_sizes = self._checked_sizes(local_sizes) if self.is_local else None
+
+    @property
+    def is_reshuffled(self) -> bool:
+        """Whether an index means another sample in each epoch."""
+        return bool(self._changing)
+
+    def sources(self, partition: Partition | None, world_size: int) -> Sources:
+        """Return the sources of a job with the same settings and any number of ranks."""
+        if self._local_sizes is not None:
+            return Sources(self._local_sizes, np.ones_like(self._local_sizes))
+        if partition is None:
+            return shared_source(self.size, self._num_padded, world_size)
+        return partition_sources(partition, self.size, world_size)
+
+    def digest(self, array: Any) -> bool | str:
+        """Name what describes the samples. That of a rank's own dataset differs among the ranks."""
+        return self.is_local or digest(array)
+
+    def settings(self) -> Settings:
+        sizes = self._local_sizes
+        exchanges = " ".join(silo.exchange for silo in self._silos if silo.exchange)
+        return {
+            "dataset_size": self.size if sizes is None else None,
+            "local_sizes": None if sizes is None else digest(sizes),
+            "balance": None if sizes is None else False,
+            **({"exchange": exchanges} if exchanges else {}),
+        }
+
+    def check(self) -> None:
+        """Raise if the job is no longer the one that the sampler was built for."""
+        confirm_ranks(self.ranks, "sampler")
+        self.check_length()
+        if (owner := self._other_owner()) is not None:
+            raise ValueError(
+                f"rank {self.ranks.rank} has the silo dataset of rank {owner}; open each rank's "
+                "own store"
+            )
+
+    def check_length(self) -> None:
+        if (size := _length_of(self.dataset)) != self.size:
+            raise ValueError(
+                f"the dataset had {self.size} samples when the sampler was built and now has "
+                f"{size}; build a new sampler"
+            )
+
+    def reshuffle(self, epoch: int) -> None:
+        """Make a reshuffled dataset hold the samples of ``epoch``. For one, it is a collective."""
+        for silo in self._changing:
+            assert silo.set_epoch is not None
+            silo.set_epoch(epoch)
+
+    def while_unchanged(self, parts: Iterator[_T]) -> Iterator[_T]:
+        """Yield ``parts``, and raise once a reshuffled dataset holds another epoch's samples."""
+        held = [(silo.epoch, silo.epoch()) for silo in self._changing if silo.epoch is not None]
+        for part in parts:
+            for epoch_now, epoch in held:
+                if epoch_now() != epoch:
+                    raise RuntimeError(
+                        f"this iterator reads epoch {epoch}, but its dataset has moved to epoch "
+                        f"{epoch_now()}; finish one epoch's iterator before another epoch is set"
+                    )
+            yield part
+
+    def _other_owner(self) -> int | None:
+        owners = (silo.rank for silo in self._silos)
+        return next((rank for rank in owners if rank not in (None, self.ranks.rank)), None)
+
+    def _checked_sizes(self, local_sizes: Any) -> IntArray:
+        sizes, rank = as_local_sizes(local_sizes, self.ranks), self.ranks.rank
+        # Another rank's dataset is left to `check`, through which all ranks can hear of it.
+        if sizes[rank] != self.size and self._other_owner() is None:
+            raise ValueError(
+                f"local_sizes[{rank}] is {sizes[rank]}, but this rank's dataset has {self.size} "
+                "samples; pass the length of each rank's own dataset"
+            )
+        return sizes
+
+
+def _length_of(dataset: Any) -> int:
+    if isinstance(dataset, Sized) and getattr(dataset, "ndim", 1) != 0:
+        return len(dataset)
+    if not hasattr(dataset, "__index__"):
+        raise TypeError(
+            f"dataset must have a length or be a number of samples, not {type(dataset).__name__}"
+        )
+    return as_int(dataset, "dataset")
+
+
+def _refuse_sampler(dataset: Any) -> None:
+    """Only the length of ``dataset`` counts, so a sampler in its place would lose what it draws."""
+    if isinstance(dataset, SequentialSampler | RandomSampler):
+        if len(dataset) == len(dataset.data_source):
+            return
+    elif not isinstance(dataset, Sampler):
+        return
+    raise ValueError(
+        f"dataset is a {type(dataset).__name__}, whose weights or indices would be ignored; pass "
+        "the dataset itself, with weights= and epoch_size=, or a Subset of it"
+    )

@@ -1,0 +1,1 @@
+"""The draw stage: how often each sample of a source comes in an epoch."""

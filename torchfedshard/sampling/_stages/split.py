@@ -1,0 +1,66 @@
+"""The split stage: which positions of a source's order fall to a rank."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from torchfedshard import _native
+from torchfedshard._core.arrays import IntArray
+from torchfedshard.sampling._stages.options import Options
+
+CHUNK_SIZE = 16384
+"""Long enough to hide the Python between chunks, and short enough to stay in cache."""
+
+Step = Callable[[IntArray], IntArray]
+"""Maps one chunk of positions to the next step's. It may overwrite the chunk."""
+
+
+class RankSlice(NamedTuple):
+    """The ``length`` positions ``first``, ``first + step``, ..."""
+
+    first: int
+    step: int
+    length: int
+    period: int
+    """A rank that reads on beyond its slice wraps round at this position."""
+
+
+class Share(NamedTuple):
+    """What one rank reads of a source: its positions, and the steps that lead on from them."""
+
+    positions: RankSlice
+    steps: list[Step]
+
+    def read(self, skipped: int, count: int) -> Iterator[IntArray]:
+        first, step, _, period = self.positions
+        for done in range(0, count, CHUNK_SIZE):
+            start = (first + (skipped + done) * step) % period
+            size = min(CHUNK_SIZE, count - done)
+            yield applied(self.steps, _native.positions(start, step, period, size))
+
+    def joined(self, skipped: int, count: int) -> IntArray:
+        return np.concatenate([np.zeros(0, np.int64), *self.read(skipped, count)])
+
+
+def applied(steps: list[Step], positions: IntArray) -> IntArray:
+    for step in steps:
+        positions = step(positions)
+    return positions
+
+
+def slice_of(size: int, readers: int, reader: int, options: Options, start: int = 0) -> RankSlice:
+    """Split the order from position ``start`` on, which is 0 except in the stride layout."""
+    if options.layout != "block":
+        return RankSlice(start + reader, readers, len(range(start + reader, size, readers)), size)
+    if options.tail == "uneven":
+        return even_stretch(size, readers, reader, options.offset or 0)
+    length = size // readers if options.tail == "drop" else -(-size // readers)
+    return RankSlice(reader * length, 1, max(0, min(length, size - reader * length)), size)
+
+
+def even_stretch(size: int, readers: int, reader: int, offset: int = 0) -> RankSlice:
+    """MindRecord's rule: the longer stretches begin at reader ``offset`` and go on cyclically."""
+    length, longer = divmod(size + offset, readers)
+    first = reader * length + min(reader, longer) - min(reader, offset)
+    return RankSlice(first, 1, length + (reader < longer) - (reader < offset), size)

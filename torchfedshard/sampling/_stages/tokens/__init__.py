@@ -1,0 +1,1 @@
+"""The batch stage under a budget of tokens."""
