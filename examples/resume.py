@@ -3,12 +3,14 @@
     torchrun --standalone --nproc-per-node=2 examples/resume.py    # Kill it in mid-epoch.
     torchrun --standalone --nproc-per-node=3 examples/resume.py
 
-The final weights have been trained on every sample exactly once an epoch. Steps after the last
-checkpoint are lost along with their updates, and are taken again.
+The final weights have been trained on every sample exactly once an epoch. The images get noise and
+the model has dropout, yet on as many ranks as before, with any number of workers, the job ends with
+the very weights of one that was never stopped. It prints their checksum.
 """
 
 import argparse
 import os
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -42,26 +44,34 @@ def join_job() -> torch.device:
     return torch.device("cuda" if gpus else "cpu")
 
 
-def train(checkpoint: Path, epochs: int, save_every: int, device: torch.device) -> None:
+def with_noise(image: torch.Tensor) -> torch.Tensor:
+    return image + 0.03 * torch.randn_like(image)
+
+
+def train(
+    checkpoint: Path, epochs: int, save_every: int, workers: int, device: torch.device
+) -> None:
     pixels, digits = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels, dtype=torch.float32) / 16, torch.tensor(digits)
 
     # Where the ranks do not divide the samples, "pad" fills up with placeholders, not repeats.
-    dataset = tfs.PaddedDataset(TensorDataset(images, labels))
+    dataset = tfs.PaddedDataset(tfs.TransformedDataset(TensorDataset(images, labels), with_noise))
     sampler = tfs.DistributedShardSampler(dataset, tail="pad")
-    workers = {"num_workers": 2, "persistent_workers": True}
     loader = tfs.ShardLoader(
-        dataset, 16, sampler=sampler, drop_last=False, device=device, **workers
+        dataset, 16, sampler=sampler, seed=0, num_workers=workers, device=device
     )
 
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)).to(device)
+    generator = torch.cuda if device.type == "cuda" else torch  # From which dropout draws.
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10))
+    model.to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     if checkpoint.exists():
         saved = torch.load(checkpoint, map_location="cpu")
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         loader.load_state_dict(saved["loader"])
+        generator.set_rng_state(saved["generator"])
     parallel_model = DistributedDataParallel(model)
 
     def save() -> None:
@@ -70,12 +80,12 @@ def train(checkpoint: Path, epochs: int, save_every: int, device: torch.device) 
                 "model": model.state_dict(),
                 "optimizer": optimizer.state_dict(),
                 "loader": loader.state_dict(),
+                "generator": generator.get_rng_state(),
             }
             save_atomically(state, checkpoint)
 
     for epoch in range(sampler.epoch, epochs):
-        loader.set_epoch(epoch)
-        for step, ((inputs, targets), is_real) in enumerate(loader, start=1):
+        for step, ((inputs, targets), is_real) in enumerate(loader, start=loader.step + 1):
             losses = nn.functional.cross_entropy(parallel_model(inputs), targets, reduction="none")
             optimizer.zero_grad()
             (losses * is_real).mean().backward()
@@ -85,8 +95,10 @@ def train(checkpoint: Path, epochs: int, save_every: int, device: torch.device) 
         save()
         if dist.get_rank() == 0:
             with torch.no_grad():
-                accuracy = (model(images.to(device)).argmax(1).cpu() == labels).float().mean()
-            print(f"epoch {epoch}: training accuracy {accuracy:.3f}", flush=True)
+                predicted = model.eval()(images.to(device)).argmax(1).cpu()
+                weights = nn.utils.parameters_to_vector(model.train().parameters()).cpu().numpy()
+            accuracy, checksum = (predicted == labels).float().mean(), zlib.crc32(weights)
+            print(f"epoch {epoch}: weights {checksum:08x}, accuracy {accuracy:.3f}", flush=True)
 
 
 def main() -> None:
@@ -96,8 +108,8 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, default=Path("digits.pt"))
     parser.add_argument("--epochs", type=int, default=50)
     parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
-    arguments = parser.parse_args()
-    train(arguments.checkpoint, arguments.epochs, arguments.save_every, join_job())
+    parser.add_argument("--workers", type=int, default=2)
+    train(**vars(parser.parse_args()), device=join_job())
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""Kills a rank of examples/resume.py, and restarts the job on more ranks.
+"""Kills a rank of examples/resume.py, and restarts the job on as many ranks and on more.
 
 Run as a script, this file is the job: the unchanged example, watched through hooks.
 """
@@ -6,6 +6,7 @@ Run as a script, this file is the job: the unchanged example, watched through ho
 import json
 import os
 import runpy
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -23,8 +24,7 @@ SAVED_AT, KILLED_AT = STEPS_PER_EPOCH + 20, STEPS_PER_EPOCH + 24
 def log_training(folder, kill_at):
     """Log each step's weights and the samples that gave a gradient; kill rank 1 at ``kill_at``."""
     rank = int(os.environ["RANK"])
-    pixels = datasets.load_digits().data.astype(int).tolist()
-    index_of = {tuple(image): index for index, image in enumerate(pixels)}
+    pixels = torch.tensor(datasets.load_digits().data / 16, dtype=torch.float32)
     steps = []
 
     def watch(module, inputs, output):
@@ -35,8 +35,9 @@ def log_training(folder, kill_at):
         weights = sum(parameter.sum().item() for parameter in module.parameters())
 
         def log(gradient):
-            images = (inputs[0][gradient.any(1)] * 16).int().tolist()
-            steps.append({"weights": weights, "samples": [index_of[tuple(i)] for i in images]})
+            distances, nearest = torch.cdist(inputs[0][gradient.any(1)].cpu(), pixels).min(1)
+            assert (distances > 0.1).all(), "an image has no noise"
+            steps.append({"weights": weights, "samples": nearest.tolist()})
             with (folder / f"{rank}.jsonl").open("a") as file:
                 print(json.dumps(steps[-1]), file=file)
 
@@ -49,20 +50,24 @@ def samples_in_order(logs):
     return [index for step in zip(*logs, strict=True) for part in step for index in part["samples"]]
 
 
-def test_killed_on_two_ranks_and_restarted_on_three(torchrun, repository, tmp_path):
-    def launch(num_ranks, kill_at):
-        folder = tmp_path / str(num_ranks)
+def test_killed_on_two_ranks_and_restarted_on_two_and_three(torchrun, repository, tmp_path):
+    def launch(name, num_ranks, workers, kill_at=-1):
+        folder = tmp_path / name
         folder.mkdir()
         command = [repository / "examples/resume.py", "--epochs", EPOCHS]
-        command += ["--checkpoint", tmp_path / "digits.pt"]
+        command += ["--checkpoint", tmp_path / f"{name}.pt", "--workers", workers]
         result = torchrun(num_ranks, __file__, folder, kill_at, *command, check=kill_at < 0)
         texts = [(folder / f"{rank}.jsonl").read_text() for rank in range(num_ranks)]
         return result, [list(map(json.loads, text.splitlines())) for text in texts]
 
-    killed, before = launch(2, KILLED_AT)
+    killed, before = launch("killed", 2, 2, KILLED_AT)
     assert killed.returncode != 0
     assert len(before[1]) == KILLED_AT
-    finished, after = launch(3, -1)
+    for name in ("two", "three"):
+        shutil.copy(tmp_path / "killed.pt", tmp_path / f"{name}.pt")
+    (unbroken, _), (resumed, _) = launch("unbroken", 2, 0), launch("two", 2, 1)
+    assert resumed.stdout.splitlines() == unbroken.stdout.splitlines()[1:]
+    finished, after = launch("three", 3, 0)
 
     # The restart begins with the weights of step SAVED_AT, so the later steps do not count.
     assert {log[0]["weights"] for log in after} == {before[0][SAVED_AT]["weights"]}

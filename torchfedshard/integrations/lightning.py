@@ -109,7 +109,9 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
     def _note_step(self, trainer: Any, epoch: int) -> None:
         steps = trainer.fit_loop.epoch_loop.batch_progress
         batches, total = steps.current.processed, steps.total.processed
-        ended = steps.is_last_batch or batches >= trainer.num_training_batches
+        # Lightning marks the last batch before it trains on it.
+        ended = steps.is_last_batch and batches == steps.current.ready
+        ended |= batches >= trainer.num_training_batches
         if batches % trainer.accumulate_grad_batches and not ended:
             return  # A checkpoint has no gradients, so these batches must be read again.
         states = [loader.state_dict() for loader in _shard_loaders(trainer)]

@@ -8,8 +8,8 @@ from typing import Any
 from torchfedshard._core.arguments import as_int, check_version
 from torchfedshard.loading._loader import Loader
 from torchfedshard.sampling._batches import ShardBatches
-from torchfedshard.sampling._frameworks import refuse_lightning_without_callback
-from torchfedshard.sampling._positions.passes import Passes, Point
+from torchfedshard.sampling._frameworks import states_resumed_by_lightning
+from torchfedshard.sampling._positions.passes import Pass, Passes, Point
 
 _VERSION = 2
 
@@ -100,11 +100,14 @@ class ShardLoader(Loader):
                 "save and load its own, or load that of the longest rank"
             )
         position = batches.loaded(saved, self._cursor.least_epoch)
-        if position.is_midway:
-            refuse_lightning_without_callback()
+        _refuse_lightning_alone()
         self._cursor.load(Point(position, passes or Passes(position.epoch)))
         self._cursor.cursors.note_move(self._cursor)
         self._runs_ahead = owner is not None
+
+    def _begin(self, endless: bool) -> Pass:
+        _refuse_lightning_alone()  # It loads no state where it takes the epoch for finished.
+        return super()._begin(endless)
 
     def _resumable(self) -> ShardBatches:
         if not isinstance(self._batches, ShardBatches):
@@ -118,6 +121,15 @@ class ShardLoader(Loader):
                 "position describes them; leave in_order out"
             )
         return self._batches
+
+
+def _refuse_lightning_alone() -> None:
+    for state in states_resumed_by_lightning():
+        if "point" in state and _read_state(state)[0].get("position"):
+            raise ValueError(
+                "Lightning is resuming a ShardLoader in mid-epoch, and would skip or repeat "
+                "samples; add torchfedshard.integrations.lightning.ShardCallback to its callbacks"
+            )
 
 
 def _read_state(state: Any) -> tuple[Mapping[str, Any], int | None, Passes | None]:

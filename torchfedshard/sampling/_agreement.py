@@ -27,6 +27,8 @@ def check_agreement(
             report = _report(sharding, settings, epoch, ids)
         except Exception as error:  # A partition function may raise anything.
             raise ValueError(f"the sampler failed: {type(error).__name__}: {error}") from error
+    if sharding.data.is_local and communicator.size <= sharding.ranks.world_size:
+        report["ids"] = None  # No other rank has this dataset, so none needs to learn of them.
     reports = communicator.gather(report)
     problem = (
         describe_disagreement([each["settings"] for each in reports])

@@ -27,15 +27,16 @@ def refuse_misuse(ranks: Ranks) -> None:
             _refuse_split_replica(caller.trainer, ranks)
 
 
-def refuse_lightning_without_callback() -> None:
-    """Raise if Lightning, which miscounts a resumed epoch by itself, is loading a position."""
+def states_resumed_by_lightning() -> list[Any]:
+    """Return the loaders' states with which Lightning is resuming, if it has no ShardCallback."""
     for _, loop in _callers(*_LIGHTNING):
-        kinds = (kind for each in loop.trainer.callbacks for kind in type(each).__mro__)
-        if not any(kind.__name__ == "ShardCallback" for kind in kinds):
-            raise ValueError(
-                "Lightning is resuming a ShardLoader in mid-epoch, and would skip or repeat "
-                "samples; add torchfedshard.integrations.lightning.ShardCallback to its callbacks"
-            )
+        if states := getattr(loop, "_combined_loader_states_to_load", None):
+            trainer = loop.trainer
+            kinds = {kind.__name__ for each in trainer.callbacks for kind in type(each).__mro__}
+            # Under a limit, a state from an epoch's end lies in mid-epoch too.
+            is_limited = trainer.limit_train_batches != 1.0
+            return [] if "ShardCallback" in kinds or is_limited else list(states)
+    return []
 
 
 def _callers(*modules: str) -> list[tuple[str, Any]]:
