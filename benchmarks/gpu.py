@@ -46,14 +46,14 @@ def rows_on(device: torch.device, scale: float) -> Iterator[Row]:
 def _epochs(data: Samples, batch_size: int, device: torch.device) -> Iterator[Row]:
     work = f"On a GPU, an epoch of 50,000 x 3 x 32 x 32 bytes, batch {batch_size}"
     resident = data[0].to(device), data[1].to(device)
-    gathered = tfs.ShardLoader(tfs.ArrayDataset(resident), batch_size, drop_last=False)
+    gathered = tfs.ShardLoader(tfs.ArrayDataset(resident), batch_size)
     check_batches(gathered, data)
     times = _measure(
         device, lambda: drain(next_epoch(gathered)), lambda: drain(by_hand(resident, batch_size))
     )
     yield Row(f"{work}, on the device", "`index_select` by hand", *times, faster_by=1)
 
-    copied = tfs.ShardLoader(tfs.ArrayDataset(data), batch_size, drop_last=False, device=device)
+    copied = tfs.ShardLoader(tfs.ArrayDataset(data), batch_size, device=device)
     check_batches(copied, data)
     workers = {"num_workers": 8, "pin_memory": True, "persistent_workers": True}
     stock = DataLoader(TensorDataset(*data), batch_size, shuffle=True, **workers)

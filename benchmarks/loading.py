@@ -25,10 +25,9 @@ def run(scale: float) -> Iterator[Row]:
         ours = {"floats": tfs.ArrayDataset((floats, labels)), "cache": prepared.clients[0]}
         peers = {"torchvision": images, "tensors": TensorDataset(floats, labels)}
         _check_agreement(ours, peers)
-        loaders = {
-            name: tfs.make_loader(dataset, BATCH_SIZE, drop_last=False)
-            for name, dataset in ours.items()
-        } | {name: DataLoader(dataset, BATCH_SIZE, shuffle=True) for name, dataset in peers.items()}
+        loaders = {name: tfs.make_loader(dataset, BATCH_SIZE) for name, dataset in ours.items()} | {
+            name: DataLoader(dataset, BATCH_SIZE, shuffle=True) for name, dataset in peers.items()
+        }
         times = measure({name: partial(_epoch, loader) for name, loader in loaders.items()})
 
     work = "A Fashion-MNIST epoch at batch 64"
@@ -54,7 +53,7 @@ def _fashion_mnist(size: int) -> Any:
 
 def _check_agreement(ours: dict[str, Any], peers: dict[str, Any]) -> None:
     order = list(tfs.DistributedShardSampler(peers["tensors"]))
-    loaders = [tfs.make_loader(dataset, BATCH_SIZE, drop_last=False) for dataset in ours.values()]
+    loaders = [tfs.make_loader(dataset, BATCH_SIZE) for dataset in ours.values()]
     loaders += [DataLoader(dataset, BATCH_SIZE, sampler=order) for dataset in peers.values()]
     for first, *others in zip(*loaders, strict=True):
         agree(all(all(map(torch.equal, first, other)) for other in others), "the batches")

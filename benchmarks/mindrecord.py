@@ -55,7 +55,7 @@ def _digest(dataset: tfs.MindRecordDataset) -> str:
 
 
 def _measure(dataset: tfs.MindRecordDataset) -> Measurement:
-    loader = tfs.make_loader(dataset, BATCH_SIZE, drop_last=False)
+    loader = tfs.make_loader(dataset, BATCH_SIZE)
 
     def epoch() -> None:
         loader.sampler.set_epoch(loader.sampler.epoch + 1)

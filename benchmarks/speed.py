@@ -36,7 +36,7 @@ def _epochs(
     x, y = data
     table = import_peer("tensordict").TensorDict({"x": x, "y": y}, [len(x)])
     for size, target in targets.items():
-        loader = tfs.ShardLoader(tfs.ArrayDataset(data), size, drop_last=False)
+        loader = tfs.ShardLoader(tfs.ArrayDataset(data), size)
         check_batches(loader, data)
         times = measure(
             {
@@ -56,7 +56,7 @@ def _epochs(
 
 
 def _training(data: tuple[torch.Tensor, torch.Tensor]) -> Iterator[Row]:
-    loader = tfs.ShardLoader(tfs.ArrayDataset(data), 64, drop_last=False)
+    loader = tfs.ShardLoader(tfs.ArrayDataset(data), 64)
     stock, model = DataLoader(TensorDataset(*data), 64, shuffle=True), mlp(784, 32, 10)
     times = measure(
         {

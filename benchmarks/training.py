@@ -80,7 +80,7 @@ class Round:
         if self.tensors.tensors[0].is_cpu:
             return DataLoader(self.tensors, self.batch_size, sampler=turn.sampler)
         # A stock loader would index the device once for each sample.
-        return tfs.ShardLoader(self.arrays, self.batch_size, sampler=turn.sampler, drop_last=False)
+        return tfs.ShardLoader(self.arrays, self.batch_size, sampler=turn.sampler)
 
     def in_turn(self, model: nn.Module) -> Weights:
         local, start = copy.deepcopy(model), model.state_dict()

@@ -104,7 +104,7 @@ def main() -> None:
     balance = labels if args.balance else None
     sampler = tfs.DistributedShardSampler(train, seed=args.seed, partition=shards, balance=balance)
     sampler.check_ranks()
-    loader = tfs.ShardLoader(train, 32, sampler=sampler, drop_last=False, device=device)
+    loader = tfs.ShardLoader(train, 32, sampler=sampler, device=device)
 
     torch.manual_seed(args.seed)
     model = nn.Sequential(nn.Linear(images.shape[1], 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
@@ -112,7 +112,6 @@ def main() -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     rounds = args.rounds or (30 if args.dataset == "digits" else 5)
     for epoch in range(rounds):
-        loader.set_epoch(epoch)
         total_loss = torch.zeros((), device=device)
         for inputs, targets in loader:
             optimizer.zero_grad()

@@ -154,6 +154,12 @@ def test_the_epoch_reaches_a_dataset_that_wants_it(workers):
     assert read(loader) == [0, 0]
 
 
+def test_under_a_sampler_without_epochs_the_user_may_set_the_datasets():
+    dataset = KnowsEpoch()
+    dataset.set_epoch(7)
+    assert read(tfs.ShardLoader(dataset, 2, sampler=[0, 1])) == [7, 7]
+
+
 def test_passes_reshuffle_a_dataset_but_evaluation_and_looks_leave_it():
     dataset = tfs.ReshuffledDataset(tfs.ArrayDataset(np.arange(12)), 1.0)
     training, testing = tfs.ShardLoader(dataset, 3), tfs.ShardLoader(dataset, 5, train=False)

@@ -64,7 +64,7 @@ def prepare(
             return _evened_out(accelerator, loader, sampler)
         return PreparedLoader(accelerator, loader, sampler)
     if not isinstance(loader, ShardLoader):
-        options = loading_options(loader) | {"seed": key_of(loader)}
+        options: dict[str, Any] = loading_options(loader) | {"seed": key_of(loader)}
         loader = ShardLoader(loader.dataset, batch_sampler=loader.batch_sampler, **options)
     _set_micro_batch(accelerator, loader.batch_sampler)
     prepared = _TrainingLoader(accelerator, loader, sampler)

@@ -116,9 +116,13 @@ class Loader(DataLoader[Any]):
         if isinstance(batches, ForeignBatches) and (named := batches.epoch_of_user()) is not None:
             cursor.set_epoch(Request(named))
         start, passes = cursor.upcoming(endless)
+        # An evaluation loader reads whatever a training loader has made the dataset hold.
+        tells_dataset = self._train or (cursor.request is not None and cursor.request.on_loader)
         if isinstance(batches, ForeignBatches):
             if endless or batches.shows_epoch():
                 batches.set_epoch(start.epoch)
+            elif not cursor.is_steered:
+                tells_dataset = False  # The user may be counting epochs, unseen by the loader.
         else:
             outer = None if endless else cursor.enclosing()
             if outer is not None and outer is cursor.latest and batches.sharding.data.is_reshuffled:
@@ -126,8 +130,7 @@ class Loader(DataLoader[Any]):
                 start, passes = Position(outer.start.epoch), outer.passes.after(outer.start.epoch)
             batches.sharding.check(start.epoch)
 
-        # An evaluation loader reads whatever a training loader has made the dataset hold.
-        if self._train or (cursor.request is not None and cursor.request.on_loader):
+        if tells_dataset:
             self._set_dataset_epoch(start.epoch, collectives=True)
             if isinstance(batches, ShardBatches):
                 batches.sharding.data.reshuffle(start.epoch)

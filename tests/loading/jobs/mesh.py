@@ -70,7 +70,7 @@ def guards(mesh, rank, from_environment):
         ),
         "ids on rank 1 are not": lambda: own_files.check_ranks(ids=names[:: (-1) ** rank]),
         "ids is 'given' on rank 0": lambda: Sampler(4).check_ranks(ids=None if rank else names),
-        "ids has 3 values": lambda: Sampler(4).check_ranks(ids=names[rank == 2 :]),
+        "on rank 2: ": lambda: Sampler(4).check_ranks(ids=names[rank == 2 :]),
         "assumed one process": from_environment[1].check_ranks,
         "assumed 2 ranks": lambda: next(iter(from_environment[2])),
         "such as mesh['dp']": lambda: Sampler(8, group=mesh),
