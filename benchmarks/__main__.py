@@ -13,6 +13,7 @@ SUITES = (
     "partitioning",
     "loading",
     "speed",
+    "defaults",
     "gpu",
     "transport",
     "reshuffling",

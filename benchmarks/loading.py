@@ -16,7 +16,7 @@ BATCH_SIZE = 64
 
 
 def run(scale: float) -> Iterator[Row]:
-    images = _fashion_mnist(max(BATCH_SIZE, round(60_000 * scale)))
+    images = fashion_mnist(max(BATCH_SIZE, round(60_000 * scale)))
     pixels, labels = images.data, images.targets
     floats = pixels[:, None] / 255
     with tempfile.TemporaryDirectory() as cache:
@@ -36,7 +36,7 @@ def run(scale: float) -> Iterator[Row]:
     yield Row(in_memory, "`TensorDataset`", times["floats"], times["tensors"], faster_by=7)
 
 
-def _fashion_mnist(size: int) -> Any:
+def fashion_mnist(size: int) -> Any:
     torchvision = import_peer("torchvision")
     try:
         images = torchvision.datasets.FashionMNIST(

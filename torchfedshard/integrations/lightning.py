@@ -41,6 +41,12 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
     A resumed run gets the very batches of an unbroken one, from any checkpoint that was written
     with this callback. On another number of ranks, it gets the samples that were still unread.
 
+    By itself, Lightning leaves out the rest of an epoch that ``max_steps`` or ``max_time`` ended,
+    the batch that raised an exception, and the batches of an open gradient accumulation. It cuts
+    all epochs to the first one's length, and rounds down the ranks' mean count of samples, which
+    inflates a logged mean. The callback corrects that through counters of the fit loop that have
+    no public interface, so it is made for one release of Lightning.
+
     Raises:
         TypeError: When training starts, if it does not read a ``ShardLoader``.
 

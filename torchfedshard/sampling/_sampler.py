@@ -40,6 +40,9 @@ class DistributedShardSampler(DistributedSampler[int]):
     stock ``DataLoader``, call ``set_epoch`` before each epoch. Construction never communicates
     with other ranks.
 
+    ``copy.copy`` gives a sampler with its own epoch and position, as a thread that sets epochs
+    needs. A pickled sampler leaves its ``group`` behind.
+
     Args:
         dataset: Anything with a length, or the number of samples.
         num_replicas: How many ranks; else from the process group, else ``WORLD_SIZE``, else 1.

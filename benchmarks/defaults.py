@@ -1,0 +1,56 @@
+"""What the loader's defaults cost: seeded draws, a concatenation, and turns over a long subset."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
+
+import torchfedshard as tfs
+from benchmarks.harness import Row, agree, import_peer, measure
+from benchmarks.loading import fashion_mnist
+from benchmarks.training import drain, random_samples
+
+STOCK = "a stock `DataLoader`"
+
+
+def run(scale: float) -> Iterator[Row]:
+    yield _seeded_draws(max(32, round(6_000 * scale)))
+    data = random_samples(round(10**6 * scale), 16)
+    yield from _concatenation(data)
+    yield _turns(data)
+
+
+def _seeded_draws(size: int) -> Row:
+    images, transforms = fashion_mnist(size), import_peer("torchvision.transforms")
+    # A rotation keeps the loader on its ordinary path.
+    images.transform = transforms.Compose([transforms.RandomRotation(10), transforms.ToTensor()])
+    ours, stock = tfs.ShardLoader(images, 32), DataLoader(images, 32, shuffle=True)
+    work = {"ours": lambda: drain(ours), "stock": lambda: drain(stock)}
+    times = measure(work, repeats=15, budget=12)
+    name = "An epoch of 6,000 rotated Fashion-MNIST images at batch 32, with seeded draws"
+    return Row(name, STOCK, times["ours"], times["stock"], within=1.03)
+
+
+def _concatenation(data: tuple[torch.Tensor, torch.Tensor]) -> Iterator[Row]:
+    first, second = map(tfs.ArrayDataset, zip(*(column.chunk(2) for column in data), strict=True))
+    joined, one = tfs.ShardLoader(first + second, 64), tfs.ShardLoader(tfs.ArrayDataset(data), 64)
+    pairs = zip(joined, one, strict=True)
+    agree(all(all(map(torch.equal, *pair)) for pair in pairs), "the batches")
+    times = measure({"joined": lambda: drain(joined), "one": lambda: drain(one)})
+    name = "An epoch of a `ConcatDataset` of two arrays, 10^6 x 16 floats, batch 64"
+    yield Row(name, "one array", times["joined"], times["one"], within=3)
+
+
+def _turns(data: tuple[torch.Tensor, torch.Tensor]) -> Row:
+    ours, _ = random_split(tfs.ArrayDataset(data), [0.9, 0.1])
+    theirs = Subset(TensorDataset(*data), ours.indices)
+    schedule = tfs.ClientSchedule(tfs.partition.iid(len(ours), max(30, len(ours) // 100)), 30)
+    turns = schedule.round(0)
+    times = measure(
+        {
+            "ours": lambda: [drain(tfs.ShardLoader(ours, 10, sampler=t.sampler)) for t in turns],
+            "stock": lambda: [drain(DataLoader(theirs, 10, sampler=t.sampler)) for t in turns],
+        }
+    )
+    name = "30 turns of 100 samples over a `random_split` of 10^6 rows, batch 10"
+    return Row(name, f"{STOCK} over a `TensorDataset`", times["ours"], times["stock"], faster_by=1)
