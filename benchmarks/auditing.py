@@ -7,11 +7,11 @@ from torch.utils.data import DataLoader
 
 import torchfedshard as tfs
 from benchmarks.harness import Row, agree, measure
-from benchmarks.loading import BATCH_SIZE, _epoch, _fashion_mnist
+from benchmarks.loading import BATCH_SIZE, _epoch, fashion_mnist
 
 
 def run(scale: float) -> Iterator[Row]:
-    images = _fashion_mnist(max(BATCH_SIZE, round(60_000 * scale)))
+    images = fashion_mnist(max(BATCH_SIZE, round(60_000 * scale)))
     audited = tfs.AuditedDataset(images)
     epochs = {
         name: partial(_epoch, DataLoader(dataset, BATCH_SIZE, shuffle=True))
