@@ -51,36 +51,51 @@ def test_groups_are_checked():
         partition.iid(5, 2).split(0.5, groups=[0, 1])
 
 
-def test_copied_samples_on_both_sides_warn_and_groups_prevent_it():
+@pytest.mark.parametrize("labels", [None, LABELS])
+def test_a_copied_sample_falls_on_one_side_for_all_its_holders(labels):
     shards = partition.dirichlet(LABELS, 5, alpha=0.5)
     exchange = tfs.Exchange.from_transition(shards, LABELS, np.full((5, 10, 5), 0.2))
     copied = exchange.apply(copy=True)
-    with pytest.warns(UserWarning, match=r"groups=np\.arange") as caught:
-        rest, held = copied.split(0.2)
-    (warning,) = caught
-    assert warning.filename == __file__
-    leaked = np.isin(held.indices, rest.indices).sum()
-    assert str(warning.message).startswith(f"{leaked:,} of the {len(held.indices):,} held-out")
-
-    assert copied.split(0.2, allow_overlap=True) == (rest, held)
-    assert copied.split(0)[0] == copied
-    rest, held = copied.split(0.2, groups=np.arange(6_000))
+    rest, held = copied.split(0.2, labels=labels)
     assert not np.isin(held.indices, rest.indices).any()
+    assert np.array_equal(rest.sizes + held.sizes, copied.sizes)
     assert np.abs(held.sizes / copied.sizes - 0.2).max() < 0.03
 
+    rest, held = copied.split(0.2, labels=labels, allow_overlap=True)
+    assert np.isin(held.indices, rest.indices).any()
+    assert np.abs(held.sizes - 0.2 * copied.sizes).max() < 1
 
-def test_a_sample_that_one_client_lists_twice_warns_too():
-    with pytest.warns(UserWarning, match="1 of the 1 held-out"):
-        Partition.from_indices([[2**40, 2**40]], allow_overlap=True).split(0.5)
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_sample_that_one_client_lists_twice_is_for_training(seed):
+    twice = Partition.from_indices([[2**40, 2**40]], allow_overlap=True)
+    assert twice.split(0.5, seed=seed)[0] == twice
 
 
+@pytest.mark.parametrize("fraction", [0.01, 0.2, 0.5, 0.9])
 @pytest.mark.parametrize("labels", [None, LABELS])
-def test_min_size_keeps_samples_on_both_sides(labels):
-    def smallest(min_size):
-        shards = partition.dirichlet(LABELS, 300, alpha=0.05, min_size=min_size)
-        return [part.sizes.min() for part in shards.split(0.2, labels=labels)]
+def test_two_samples_give_a_client_both_sides(fraction, labels):
+    sizes = np.arange(1_000) % 7
+    shards = Partition.from_indices(np.split(np.arange(sizes.sum()), np.cumsum(sizes)[:-1]))
+    rest, held = shards.split(fraction, labels=labels)
+    assert np.array_equal(rest.sizes + held.sizes, sizes)
+    assert np.array_equal(rest.sizes > 0, sizes > 0)
+    assert np.array_equal(held.sizes > 0, sizes > 1)
+    assert np.abs(held.sizes - fraction * sizes).max() < 1
 
-    assert [smallest(1), smallest(2), smallest(5)] == [[0, 0], [1, 0], [4, 1]]
+
+def test_any_sample_of_a_small_client_may_be_held_out():
+    shards = Partition.from_indices(np.arange(4_000).reshape(-1, 4))
+    assert np.bincount(shards.split(0.01)[1].indices % 4) == pytest.approx([250] * 4, abs=50)
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.9])
+def test_small_clients_that_share_samples_get_both_sides_without_a_leak(fraction):
+    lists = [[3 * n, 3 * n + 1, 3 * n + 2, 3 * n + 3] for n in range(100)] + [[0], [4], [5]]
+    rest, held = Partition.from_indices(lists, allow_overlap=True).split(fraction)
+    assert not np.isin(held.indices, rest.indices).any()
+    assert rest.sizes.all()
+    assert held.sizes[:100].all()
 
 
 def test_the_manual_keeps_an_id_on_one_client_in_two_sets(repository):

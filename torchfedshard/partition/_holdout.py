@@ -1,7 +1,5 @@
 """Chooses the samples that each client holds out."""
 
-import warnings
-
 import numpy as np
 
 from torchfedshard import _native
@@ -13,7 +11,7 @@ from torchfedshard._core.arrays import (
     offsets_of,
 )
 from torchfedshard._core.draws import random_order, shuffled_within
-from torchfedshard._core.grouping import Grouping, code_type, group
+from torchfedshard._core.grouping import Grouping, code_type, encode, group
 from torchfedshard._core.seeds import derive_key
 from torchfedshard.partition._cells import Cells
 
@@ -70,16 +68,32 @@ def choose_held_out_groups(
     return held_out
 
 
-def warn_of_leaks(indices: IntArray, held_out: Array) -> None:
-    """Warn the caller of ``split`` if a sample is on both sides."""
-    held = indices[held_out]
-    if num_leaked := np.count_nonzero(np.isin(held, indices[~held_out])):
-        warnings.warn(
-            f"{num_leaked:,} of the {len(held):,} held-out samples are also in the rest, because "
-            "the partition lists them more than once. Pass groups=np.arange(len(dataset)) to keep "
-            "each sample on one side, or allow_overlap=True if this is meant",
-            stacklevel=3,
-        )
+def with_both_sides(offsets: IntArray, member_ids: Array, held_out: Array, seed: int) -> Array:
+    """Mend the clients that lack a side. Members of one id change sides together.
+
+    A client with one id only trains on it. No client loses a side, so one whose every id is needed
+    elsewhere stays as it is.
+    """
+    sizes, num_held = np.diff(offsets), np.diff(offsets_of(held_out)[offsets])
+    if not ((num_held == sizes) & (sizes > 0) | (num_held == 0) & (sizes > 1)).any():
+        return held_out
+    member_ids, clients = encode(member_ids).codes, group_numbers(sizes)
+    is_out = np.zeros(len(member_ids), dtype=np.bool_)
+    is_out[member_ids] = held_out
+    ids = shuffled_within(member_ids.astype(np.int64), offsets, derive_key(seed, "split sides"))
+
+    def first_of_each_client(is_eligible: Array) -> IntArray:
+        return ids[is_eligible][np.diff(clients[is_eligible], prepend=-1) > 0]
+
+    firsts = ids[offsets[clients]]
+    has_one_id = np.bincount(clients[ids != firsts], minlength=len(sizes)) == 0
+    is_out[ids[has_one_id[clients]]] = False
+    for side in (False, True):
+        is_there = is_out[ids] == side
+        is_lacking = np.bincount(clients[is_there], minlength=len(sizes)) == 0
+        is_spare = ~np.isin(ids, first_of_each_client(~is_there))
+        is_out[first_of_each_client(is_lacking[clients] & is_spare)] = side
+    return is_out[member_ids]
 
 
 def _most_common(codes: Array, groups: Grouping) -> IntArray:

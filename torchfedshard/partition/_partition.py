@@ -21,7 +21,11 @@ from torchfedshard._core.multi_hot import MultiHot, as_labels_or_table
 from torchfedshard._core.seeds import as_seed
 from torchfedshard.partition._cells import Cells
 from torchfedshard.partition._file import fingerprint_of, load_partition, save_partition
-from torchfedshard.partition._holdout import choose_held_out, choose_held_out_groups, warn_of_leaks
+from torchfedshard.partition._holdout import (
+    choose_held_out,
+    choose_held_out_groups,
+    with_both_sides,
+)
 from torchfedshard.partition._index_lists import as_selection, flatten_index_lists, owners_of
 from torchfedshard.partition._plot import plot_panel, tabulate
 from torchfedshard.partition._report import Summary, summarize, with_classes
@@ -253,15 +257,18 @@ class Partition(Sequence[IntArray]):
     ) -> tuple["Partition", "Partition"]:
         """Return ``(rest, held_out)``, where each client holds out ``fraction`` of its samples.
 
-        Counts are rounded up or down at random, and both parts keep the client's order. A client
-        with very few samples may be left with none on one side.
+        Counts are rounded up or down at random, and both parts keep the client's order. Unless
+        ``fraction`` is 0 or 1, a client of two or more samples has both sides, and a single sample
+        stays in the rest. A sample that several clients hold falls on one side for all of them,
+        which comes first: they then meet the fraction only on average.
 
         Args:
             fraction: From 0 to 1.
             labels: If given, the fraction holds for each label of each client.
             groups: One id per sample, such as its patient. A group falls on one side as a whole,
-                on all clients alike, so the fraction holds only as closely as the groups allow.
-            allow_overlap: Do not warn when a sample that is listed twice falls on both sides.
+                on all clients alike, so the fraction holds only as closely as the groups allow,
+                and a client may lack a side.
+            allow_overlap: Let a sample that is listed twice fall on both sides.
             seed: Picks the samples.
 
         Raises:
@@ -277,8 +284,11 @@ class Partition(Sequence[IntArray]):
         allow_overlap, seed = as_flag(allow_overlap, "allow_overlap"), as_seed(seed)
         if groups is None:
             held_out = choose_held_out(self._offsets, codes, fraction, seed)
-            if not allow_overlap:
-                warn_of_leaks(self._indices, held_out)
+            ids = np.arange(len(held_out)) if allow_overlap else self._indices
+            if np.isin(ids[held_out], ids[~held_out]).any():
+                held_out = choose_held_out_groups(self._offsets, ids, codes, fraction, seed)
+            if 0 < fraction < 1:
+                held_out = with_both_sides(self._offsets, ids, held_out, seed)
         else:
             ids = at_members(self, encode(as_labels(groups, "groups")).codes, "groups")
             held_out = choose_held_out_groups(self._offsets, ids, codes, fraction, seed)

@@ -22,8 +22,9 @@ def matching(
 ) -> Partition:
     """Split another set, such as the test set, so that each client's mix follows its mix in ``p``.
 
-    The clients x labels table of ``p`` is scaled to fit the other set. Where a class is so scarce
-    that it would leave the clients with too few samples to have a mix, its holders go short of it.
+    The clients x labels table of ``p`` is scaled until a class of the other set runs out, and its
+    largest remainders are rounded up. Where a class is absent, or so scarce that it would leave the
+    clients with too few samples to have a mix, the scale is raised and its holders go short of it.
 
     Args:
         p: The partition to follow.
