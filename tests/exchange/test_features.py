@@ -2,8 +2,10 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -164,3 +166,20 @@ def test_a_released_pickle_takes_features():
 def test_bad_features(features, error, message):
     with pytest.raises(error, match=message):
         one_sender(4, 2).apply(features=features)
+
+
+def test_no_step_on_a_large_cluster_keeps_ctrl_c_waiting():
+    size = 1_000_000
+    features = np.random.default_rng(0).integers(256, size=(size, 32), dtype=np.uint8)
+    shards = tfs.Partition.from_indices([np.arange(size), []])
+    exchange = tfs.Exchange.from_moves(shards, np.zeros(size, dtype=int), [(0, 1, 0, 64)])
+    handled = []  # In CPU time, which the machine's load does not stretch.
+    previous = signal.signal(signal.SIGPROF, lambda *_: handled.append(time.process_time()))
+    signal.setitimer(signal.ITIMER_PROF, 0.01, 0.01)
+    try:
+        chosen = exchange.apply(features=features)[1]
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
+    assert len(set(chosen.tolist())) == 64
+    assert np.diff(handled).max() < 0.1 * (handled[-1] - handled[0])

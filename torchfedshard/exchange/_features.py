@@ -6,6 +6,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from torchfedshard._core.arrays import Array, IntArray, concatenated_ranges, group_numbers, to_numpy
+from torchfedshard._core.grouping import group
 from torchfedshard._core.seeds import derive_key
 from torchfedshard.exchange._holdings import Holdings
 
@@ -58,7 +59,6 @@ def move_of_each_member(
 
 
 def _where(values: IntArray, wanted: IntArray) -> list[IntArray]:
-    """Return the ascending positions of each wanted value."""
-    order = np.argsort(values, kind="stable")
-    starts, stops = np.searchsorted(values[order], [wanted, wanted + 1])
-    return [order[start:stop] for start, stop in zip(starts, stops, strict=True)]
+    """Return the ascending positions of each wanted value, all of which occur."""
+    keys, offsets, order = group(values)
+    return [order[offsets[at] : offsets[at + 1]] for at in np.searchsorted(keys, wanted)]

@@ -7,6 +7,7 @@ and its result does not depend on the number of threads.
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.cluster.hierarchy import leaves_list, ward
 from scipy.cluster.vq import kmeans, vq
 from scipy.spatial.distance import pdist
@@ -22,6 +23,8 @@ _MAX_CENTRES = 64
 """More medoids come from clustering each group again, so that time is not samples x medoids."""
 _BLOCK_ROWS = 1024
 """How many rows are read at once: to project them, to fit the components, or to pick a medoid."""
+_PART_ROWS = 65_536
+"""The most points in one call, so that Ctrl-C never waits long. k-means is fitted to as many."""
 _TOLERANCE = 1e-3
 """k-means stops when a step lowers the mean distance by less than this part of the spread."""
 
@@ -32,15 +35,20 @@ def medoids(features: Array, samples: IntArray, count: int, key: int) -> IntArra
 
 
 def _points(features: Array, samples: IntArray, key: int) -> Array:
-    blocks = np.split(samples, range(_BLOCK_ROWS, len(samples), _BLOCK_ROWS))
-    if features[0].size <= _MAX_DIMENSIONS:
-        points = np.concatenate([_rows(features, block) for block in blocks])
-    else:
-        some = samples[random_order(len(samples), key, len(blocks[0]))]
+    axes = None
+    if features[0].size > _MAX_DIMENSIONS:
+        some = samples[random_order(len(samples), key, min(len(samples), _BLOCK_ROWS))]
         axes = _principal_axes(_standardized(_rows(features, some)))
-        points = np.concatenate([_rows(features, block) @ axes for block in blocks])
+    points = np.empty((len(samples), features[0].size if axes is None else axes.shape[1]))
+    for block in _slices(samples, _BLOCK_ROWS):
+        rows = _rows(features, samples[block])
+        points[block] = rows if axes is None else rows @ axes
     # Rounding drops the last bits of the products, which vary from one BLAS to another.
-    return _standardized(points).astype(np.float32)
+    return _standardized(points, np.float32)
+
+
+def _slices(rows: Array, size: int = _PART_ROWS) -> list[slice]:
+    return [slice(start, start + size) for start in range(0, len(rows), size)]
 
 
 def _rows(features: Array, samples: IntArray) -> FloatArray:
@@ -53,11 +61,18 @@ def _rows(features: Array, samples: IntArray) -> FloatArray:
     return rows.astype(np.float64)
 
 
-def _standardized(points: Array) -> Array:
+def _standardized(points: Array, dtype: DTypeLike | None = None) -> Array:
     """Centre the points, and scale them so that no squared distance overflows or vanishes."""
-    centred: Array = points - points.mean(axis=0)
-    centred /= max(centred.max(), -centred.min()) or 1
-    return centred
+    mean, result = _mean(points), np.empty_like(points, dtype)
+    scale = max(np.abs(points[part] - mean).max() for part in _slices(points)) or 1
+    for part in _slices(points):
+        result[part] = (points[part] - mean) / scale
+    return result
+
+
+def _mean(points: Array) -> Array:
+    mean: Array = np.sum([points[part].sum(axis=0) for part in _slices(points)], 0) / len(points)
+    return mean
 
 
 def _principal_axes(rows: FloatArray) -> Array:
@@ -90,13 +105,27 @@ def _medoids(features: Array, samples: IntArray, points: Array, count: int, key:
 
 def _most_central(features: Array, samples: IntArray, points: Array) -> int:
     """Compare whole rows: a sample can be central in its components and odd in all the rest."""
-    near = np.argsort(_squared_distances(points, points.mean(axis=0)), kind="stable")[:_BLOCK_ROWS]
+    mean, near = _mean(points), np.empty(0, dtype=np.int64)
+    for part in _slices(points):
+        near = np.append(near, np.arange(*part.indices(len(points))))
+        near = near[np.argsort(_squared_distances(points[near], mean), kind="stable")[:_BLOCK_ROWS]]
     offsets = _standardized(_rows(features, samples[near]))
     return int(near[_squared_distances(offsets, 0).argmin()])
 
 
 def _groups(points: Array, num_centres: int, key: int) -> list[IntArray]:
     """Return the members of at most ``num_centres`` clusters, with like ones side by side."""
+    centres = _centres(points, num_centres, key)
+    nearest = np.concatenate([vq(points[part], centres)[0] for part in _slices(points)])
+    used = np.unique(nearest)
+    if len(used) > 2:
+        used = used[leaves_list(ward(pdist(centres[used])))]
+    return [np.flatnonzero(nearest == centre) for centre in used]
+
+
+def _centres(points: Array, num_centres: int, key: int) -> Any:
+    if len(points) > _PART_ROWS:
+        points = points[random_order(len(points), key, _PART_ROWS)]
     starts, distances = [], np.ones(len(points))
     for draw in _native.uniforms(num_centres, key):  # k-means++
         ends = np.cumsum(distances, dtype=np.float64)
@@ -104,12 +133,7 @@ def _groups(points: Array, num_centres: int, key: int) -> list[IntArray]:
         latest = _squared_distances(points, starts[-1])
         distances = np.minimum(distances, latest) if len(starts) > 1 else latest
     spread = float(_squared_distances(points, 0).mean()) ** 0.5
-    centres, _ = kmeans(points, np.array(starts), thresh=_TOLERANCE * spread, check_finite=False)
-    nearest, _ = vq(points, centres, check_finite=False)
-    used = np.unique(nearest)
-    if len(used) > 2:
-        used = used[leaves_list(ward(pdist(centres[used])))]
-    return [np.flatnonzero(nearest == centre) for centre in used]
+    return kmeans(points, np.array(starts), thresh=_TOLERANCE * spread, check_finite=False)[0]
 
 
 def _squared_distances(points: Array, point: Any) -> Any:
