@@ -60,7 +60,6 @@ nav:
       - partition-files.md
       - clients.md
       - exchange.md
-      - planner.md
       - silos.md
       - privacy.md
       - cookbook.md

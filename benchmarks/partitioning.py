@@ -97,7 +97,7 @@ def _exchange(size: int) -> Row:
     transition = rng.dirichlet(np.ones(64), size=(64, 10))  # Nearly every sample moves.
 
     def reshuffle() -> tfs.Partition:
-        return tfs.Exchange.from_transition(shards, labels, transition).apply()
+        return tfs.Exchange.from_transition(shards, labels, transition, rounding="floor").apply()
 
     held = shards.counts(labels)
     sent = np.floor(transition * held[:, :, None])

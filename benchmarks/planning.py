@@ -48,13 +48,25 @@ def together(*parts: Limits) -> Limits:
     return lambda *sizes: {name: limit for part in parts for name, limit in part(*sizes).items()}
 
 
+def users(clients: int, samples: int) -> dict[str, Any]:
+    return {"links": np.arange(clients) // 4}
+
+
+def compute(clients: int, samples: int) -> dict[str, Any]:
+    return {"compute": np.random.default_rng(0).uniform(0.005, 0.04, clients)}
+
+
 BUDGET_STEPS = [
     ((100, 100), (1000, 100)),
     ((100, 1000), (1000, 1000)),
     ((350, 1000), (3500, 1000)),
     ((3500, 100), (3500, 1000)),
 ]
+"""The target is at most 20x for each step."""
 SOLVER_STEPS = [((200, 10), (2000, 10)), ((200, 10), (200, 100))]
+"""The target is at most 30x."""
+GROUP_STEPS = [((1000, 10), (10_000, 10))]
+"""The targets are at most 15x, and under a minute on 2 cores."""
 STUDIES: dict[str, tuple[list[tuple[Shape, Shape]], dict[str, tuple[int, Limits]]]] = {
     "budget": (
         BUDGET_STEPS,
@@ -73,6 +85,14 @@ STUDIES: dict[str, tuple[list[tuple[Shape, Shape]], dict[str, tuple[int, Limits]
             "`links`": (30, links),
             "`links`, 5% may move": (30, together(links, budget(0.05))),
             "All four": (30, together(latency, private, links, budget(0.03))),
+        },
+    ),
+    "groups": (
+        GROUP_STEPS,
+        {
+            "`compute`, 5% may move": (30, together(users, compute, budget(0.05))),
+            "`compute`, no limit": (30, together(users, compute)),
+            "Same sizes, 5% may move": (30, together(users, budget(0.05))),
         },
     ),
 }
@@ -110,6 +130,7 @@ def growth(study: str, only: str) -> Iterator[list[str]]:
 
 
 def choosing(root: Path) -> Iterator[list[str]]:
+    """The target is that choosing takes no longer than the two rounds."""
     import torch
 
     from benchmarks import accuracy

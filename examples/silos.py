@@ -72,7 +72,6 @@ def train(rounds: int, send: float, offer: float, ledgers: Path) -> None:
         tfs.ArrayDataset((images, labels)),
         common_clusters(images),
         transition=transition,
-        rounding="even",
         features=images,
         keys=range(NUM_CLUSTERS),
         seed=0,

@@ -35,7 +35,9 @@ def tokens(ranks=4, max_tokens=900, padded=True, **options):
 
 
 def exchange():
-    return tfs.Exchange.from_transition(shards(), LABELS % 3, np.full((4, 3, 4), 0.2))
+    return tfs.Exchange.from_transition(
+        shards(), LABELS % 3, np.full((4, 3, 4), 0.2), rounding="floor"
+    )
 
 
 def turns():

@@ -117,8 +117,9 @@ except KeyboardInterrupt:
     [
         ((2000, 10, 600_000), "links=ring | ring.T, max_latency=15, max_moves=20_000"),
         ((1000, 1000, 1_000_000), "max_moves=600_000"),
+        ((8000, 10, 600_000), "links=np.arange(8000) // 4, compute=1 + np.arange(8000) % 7"),
     ],
-    ids=["solver", "budget"],
+    ids=["solver", "budget", "groups"],
 )
 def test_ctrl_c_stops_a_long_plan_and_its_child(sizes, limits):
     command = [sys.executable, "-c", INTERRUPTED.format(sizes=sizes, limits=limits)]

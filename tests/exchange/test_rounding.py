@@ -2,7 +2,6 @@
 
 import json
 import tracemalloc
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -31,34 +30,21 @@ def counts_of(exchange, shards, labels, shape):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_send_10_percent(dtype):
     transition = (0.1 / 99 * OTHERS).astype(dtype)
-    with pytest.warns(UserWarning, match='moves 0 of the 6,000 .*rounding="even"') as caught:
-        assert tfs.Exchange.from_transition(HUNDRED, LABELS, transition).num_moved == 0
-    assert [warning.filename for warning in caught] == [__file__]
-
-    exchange = tfs.Exchange.from_transition(HUNDRED, LABELS, transition, rounding="even")
+    assert (
+        tfs.Exchange.from_transition(HUNDRED, LABELS, transition, rounding="floor").num_moved == 0
+    )
+    exchange = tfs.Exchange.from_transition(HUNDRED, LABELS, transition)
     sender, receiver, _, count = exchange.moves.T
     assert np.bincount(sender, count).tolist() == [60] * 100
     assert np.abs(np.bincount(receiver, count) - 60).max() < 30
 
 
-@pytest.mark.parametrize(
-    ("sent", "offered", "rounding", "warned"),
-    [
-        (0.0, 0.09, None, "pools 0 of the 9 samples"),
-        (0.09, 0.09, None, "moves 0 of the 9 samples and pools 0 of the 9"),
-        (0.09, 0.09, "floor", None),
-        (0.19, 0.19, None, None),
-        (0.001, 0.0, None, None),
-    ],
-)
-def test_the_warning_needs_a_loss_of_over_half(sent, offered, rounding, warned):
-    labels = np.arange(100) % 10
-    shards = tfs.Partition.from_indices([range(100), []])
-    transition = np.broadcast_to([offered, sent], (2, 10, 2))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        tfs.Exchange.from_transition(shards, labels, transition, rounding=rounding)
-    assert [warned in str(warning.message) for warning in caught] == [True] * bool(warned)
+@pytest.mark.parametrize(("rounding", "moved"), [({}, 29), ({"rounding": "floor"}, 28)])
+def test_0_29_of_100_samples(rounding, moved):
+    shards, transition = tfs.Partition.from_indices([range(100), []]), [[[0, 0.29]], [[0, 0]]]
+    assert (
+        tfs.Exchange.from_transition(shards, [0] * 100, transition, **rounding).num_moved == moved
+    )
 
 
 @pytest.mark.parametrize("seed", range(60))

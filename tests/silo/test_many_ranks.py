@@ -45,7 +45,7 @@ def peak_bytes(num_ranks, rounding, monkeypatch):
     return peak
 
 
-@pytest.mark.parametrize("rounding", [None, "even"])
+@pytest.mark.parametrize("rounding", ["floor", "even"])
 def test_memory_with_a_transition_grows_as_the_ranks_do(rounding, monkeypatch):
     _, few, many = (peak_bytes(ranks, rounding, monkeypatch) for ranks in (8, 400, 3200))
     assert many < 9 * few

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torchfedshard._core.arguments import as_flag
 from torchfedshard._core.arrays import FloatArray, IntArray, read_only, sums_by
 from torchfedshard._core.labels import Labels
+from torchfedshard.exchange._dry_run import aligned, before_and_after, held_after, round_time
 from torchfedshard.exchange._features import as_features
 from torchfedshard.exchange._holdings import Holdings, as_uplink
 from torchfedshard.exchange._moves import checked_moves, transition_moves
@@ -14,12 +15,14 @@ from torchfedshard.exchange._transition import as_rounding
 from torchfedshard.partition._partition import Partition
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlanNotes:
-    """What the planner knows about its plan."""
+    """What the planner knows about its plan. Earlier pickles lack the fields with defaults."""
 
     skew_bound: float
     binding_limit: str
+    downlink: FloatArray | float = 0.0
+    compute: FloatArray | None = None
 
 
 class Exchange:
@@ -87,7 +90,7 @@ class Exchange:
         clusters: Labels,
         transition: Any,
         *,
-        rounding: Literal["floor", "even"] | None = None,
+        rounding: Literal["floor", "even"] = "even",
         uplink: Any = None,
         keys: Labels | None = None,
     ) -> "Exchange":
@@ -97,11 +100,12 @@ class Exchange:
             partition: Who holds which sample now.
             clusters: The cluster of each sample of the dataset.
             transition: ``transition[d][k][j]`` is the fraction of client ``d``'s cluster ``k``
-                that goes to client ``j``. A row sums to at most 1, and what is not sent stays.
-                ``transition[d][k][d]`` moves nothing: it sizes the ``pool``.
-            rounding: ``"floor"`` rounds each count down. ``"even"`` rounds it up or down, so that
-                every client sends, and the pool gets, its total within one sample. The default is
-                ``"floor"``, with a warning if that loses over half of what was asked.
+                that goes to client ``j``. What is not sent stays, and ``transition[d][k][d]`` sizes
+                the ``pool``. A row sums to at most 1 + 1e-6; within that margin, later receivers
+                are cut short.
+            rounding: ``"even"`` rounds each count up or down, so that every client sends, and the
+                pool gets, its total within one sample. ``"floor"`` takes ``floor(fraction * held)``
+                in doubles, as ShuffleFL's research code does, which makes most small counts 0.
             uplink: Each client's seconds a sample; 1 by default.
             keys: The clusters in the order that numbers them. Needed if one has no member.
 
@@ -134,8 +138,17 @@ class Exchange:
 
     @property
     def latency(self) -> float:
-        """The seconds that the slowest sender needs."""
-        return float(self._seconds(self._moves).max())
+        """The seconds that the slowest client needs to send, and to receive."""
+        received = sums_by(self._moves[:, 1], self._moves[:, 3], len(self._uplink))
+        downlink = 0.0 if self._notes is None else self._notes.downlink
+        return float((self._seconds(self._moves) + received * downlink).max())
+
+    @property
+    def round_time(self) -> float | None:
+        """With ``compute``, the largest ``compute * size`` once the samples have moved."""
+        if self._notes is None or self._notes.compute is None:
+            return None
+        return round_time(held_after(self._holdings.held, self._moves), self._notes.compute)
 
     @property
     def pool_latency(self) -> float:
@@ -157,11 +170,12 @@ class Exchange:
         Args:
             seed: Draws the members that move. Without it, a sender cuts them from the front of a
                 cluster, for receivers in ascending order.
-            copy: Senders keep what they send, too.
+            copy: Senders keep what they send, too, so no round gets shorter.
             features: One row of numbers for each sample of the dataset, such as its pixels or an
                 embedding. The members that leave a cluster are then those that cover it best: the
-                nearest to the centres of a k-means, which ``seed`` starts. The choice may differ
-                between platforms and releases.
+                nearest to the centres of a k-means on at most 32 principal components, which
+                ``seed`` starts. Private samples and the pool are never chosen. The choice may
+                differ between platforms and releases, so save a partition that you must repeat.
 
         Raises:
             ValueError: ``features`` has another length than ``clusters``, or a row that could be
@@ -200,22 +214,19 @@ class Exchange:
 
     def __str__(self) -> str:
         """Describe the exchange as a dry run."""
-        sender, receiver, cluster, count = self._moves.T
-        before = self._holdings.held
-        after = before.plus(sender, cluster, -count).plus(receiver, cluster, count)
+        before, compute = self._holdings.held, None if self._notes is None else self._notes.compute
         lines = {
             "moves": f"{self.num_moved:,} of {int(before.count.sum()):,} samples",
             "latency": f"{self.latency:g} s",
-            "skew": f"{before.skew():.4f} before, {after.skew():.4f} after",
+            **before_and_after(before, self._moves, compute),
         }
         if self._notes is not None:
             lines["skew"] += f" (bound {self._notes.skew_bound:.4f})"
             lines["binding limit"] = self._notes.binding_limit
         if len(self._offers):
             lines["pool"] = f"{int(self._offers[:, 3].sum()):,} samples, {self.pool_latency:g} s"
-        width = max(map(len, lines)) + 2
         title = f"Exchange among {before.shape[0]:,} clients, {before.shape[1]:,} clusters"
-        return "\n".join([title, *(f"  {name:<{width}}{text}" for name, text in lines.items())])
+        return f"{title}\n{aligned(lines)}"
 
     def _seconds(self, rows: IntArray) -> FloatArray:
         return sums_by(rows[:, 0], rows[:, 3], len(self._uplink)) * self._uplink

@@ -76,6 +76,12 @@ def as_uplink(uplink: Any, num_clients: int) -> FloatArray:
     return as_weights(uplink, "uplink", (num_clients,), "seconds a sample, for each client")
 
 
+def as_downlink(downlink: Any, num_clients: int) -> FloatArray:
+    if downlink is None:
+        return np.zeros(num_clients)
+    return as_weights(downlink, "downlink", (num_clients,), "seconds a sample, for each client")
+
+
 def _renumbered(clusters: Encoding, keys: Array) -> Encoding:
     number_of = {key: number for number, key in enumerate(keys.tolist())}
     if len(number_of) < len(keys):

@@ -8,7 +8,7 @@ import numpy as np
 from torchfedshard._core.arguments import as_floats
 from torchfedshard._core.arrays import IntArray, sums_by, to_numpy
 from torchfedshard.exchange._holdings import Holdings
-from torchfedshard.exchange._transition import SenderRows, even_totals, warn_if_most_is_lost
+from torchfedshard.exchange._transition import SenderRows, even_totals
 
 
 def checked_moves(moves: Any, holdings: Holdings) -> IntArray:
@@ -42,25 +42,20 @@ def merged(moves: IntArray) -> IntArray:
 
 
 def transition_moves(
-    transition: Any, holdings: Holdings, rounding: str | None = "floor"
+    transition: Any, holdings: Holdings, rounding: str
 ) -> tuple[IntArray, IntArray]:
-    """Return the moves, and the pool's offers as rows of (client, client, cluster, count).
-
-    A ``rounding`` of ``None`` is "floor" with a warning if that loses most of what was asked.
-    """
+    """Return the moves, and the pool's offers as rows of (client, client, cluster, count)."""
     clients = holdings.num_clients
     shape = (clients, holdings.num_clusters, clients)
     meaning = "senders x clusters x receivers; pass keys= if a cluster has no member"
     fractions, held = as_floats(transition, "transition", shape, meaning), holdings.held.dense()
     senders = [SenderRows.of(d, fractions[d], held[d], clients) for d in range(clients)]
-    asked = np.array([rows.asked() for rows in senders])
     if rounding == "even":
+        asked = np.array([rows.asked() for rows in senders])
         parts = list(map(SenderRows.rounded_to, senders, even_totals(asked)))
     else:
         parts = [rows.rounded_down() for rows in senders]
     moves, offers = map(np.concatenate, zip(*parts, strict=True))
-    if rounding is None:
-        warn_if_most_is_lost(asked, moves[:, 3].sum(), offers[:, 3].sum(), stacklevel=3)
     return moves, offers
 
 

@@ -4,7 +4,6 @@ A sender's part needs only its own clusters x receivers rows, so a silo can work
 Senders are tied by two numbers each: see ``even_totals``.
 """
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,8 +22,8 @@ _ROUND_UP = 2**29 + 1_234_567
 """About half a sample, but no round number, which the error of a float could tip either way."""
 
 
-def as_rounding(rounding: Any) -> str | None:
-    return None if rounding is None else as_choice(rounding, "rounding", ("floor", "even"))
+def as_rounding(rounding: Any) -> str:
+    return as_choice(rounding, "rounding", ("floor", "even"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,24 +100,6 @@ def even_totals(asked: IntArray) -> IntArray:
     Each is within one sample of what was asked, and so are their sums.
     """
     return np.diff((np.cumsum(asked, axis=0) + _ROUND_UP) // _SAMPLE, axis=0, prepend=0)
-
-
-def warn_if_most_is_lost(asked: IntArray, num_moved: int, pool_size: int, stacklevel: int) -> None:
-    """``asked`` is as for ``even_totals``; the two counts are of all clients, rounded down."""
-    losses = [
-        f"{verb} {kept:,} of the {wanted:,} samples"
-        for verb, kept, wanted in zip(
-            ("moves", "pools"), (num_moved, pool_size), even_totals(asked).sum(axis=0), strict=True
-        )
-        if 2 * kept < wanted
-    ]
-    if losses:
-        warnings.warn(
-            f"transition {' and '.join(losses)} that its fractions ask for, as each count is "
-            'rounded down; pass rounding="even" to keep the totals, or rounding="floor" if this '
-            "is meant",
-            stacklevel=stacklevel + 1,
-        )
 
 
 def _rounded(amounts: IntArray, totals: Any, key: int) -> IntArray:

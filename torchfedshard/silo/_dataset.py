@@ -116,6 +116,11 @@ class ExchangedDataset(SampleDataset):
         place = self._files.store if isinstance(self._files, StoredFiles) else "memory"
         return f"ExchangedDataset({own:,} own samples, {self._size - own:,} arrivals in {place})"
 
+    def __str__(self) -> str:
+        """After a plan, add the round and the skew of all ranks, and the limit that bound them."""
+        outcome = self._description.get("outcome")
+        return f"{self!r}\n{outcome}" if outcome else repr(self)
+
     @classmethod
     def _of(
         cls, source: Any, files: Mapping[str, Array], description: dict[str, Any]

@@ -24,11 +24,16 @@ def exchange_samples(
     clusters: Labels,
     *,
     transition: Any = None,
-    rounding: Literal["floor", "even"] | None = None,
-    max_moves: int | None = None,
+    rounding: Literal["floor", "even"] = "even",
+    max_moves: int | float | None = None,
     max_latency: float | None = None,
     uplink: Any = None,
+    downlink: Any = None,
     links: Any = None,
+    compute: float | None = None,
+    max_round_time: float | None = None,
+    sizes: Any = None,
+    min_size: int = 1,
     pool_size: int = 0,
     features: Any = None,
     private: Any = None,
@@ -58,11 +63,17 @@ def exchange_samples(
         transition: This rank's clusters x ranks fractions, as in ``Exchange.from_transition``.
             Without it, the group's first rank plans as ``plan_exchange`` does.
         rounding: How ``transition`` becomes whole samples, as in ``Exchange.from_transition``.
-            The default is ``"floor"``, with a warning if that loses over half of what was asked.
-        max_moves: For the planner: how many samples may move in all.
-        max_latency: For the planner: the seconds that the slowest sender may need.
+        max_moves: For the planner: how many samples may move in all, or a share below 1.
+        max_latency: For the planner: the seconds that any rank may need to send and receive.
         uplink: The seconds that each rank needs to send one sample; 1 by default.
-        links: For the planner: ``links[sender][receiver]`` allows that route.
+        downlink: For the planner: the seconds that each rank needs to receive one sample.
+        links: For the planner: ``links[sender][receiver]`` allows that route. Or a label for each
+            rank, which links those with the same label.
+        compute: For the planner: the seconds that this rank takes for one sample in a round. All
+            ranks or none pass it. Slow ranks then end with fewer samples.
+        max_round_time: With ``compute``: a round this short is enough.
+        sizes: In place of ``compute``: each rank's size afterwards, or ``"free"``.
+        min_size: With ``compute`` or ``sizes``: no rank is taken below this.
         pool_size: For the planner: how many samples all ranks together offer to the pool. Only
             ``ExchangedDataset.gather_pool`` sends them. ``links`` must lead from each rank that
             offers some to every other.
@@ -89,7 +100,8 @@ def exchange_samples(
         progress: On each machine's first rank, show how far its transfer is, after a few seconds.
 
     Returns:
-        This rank's samples after the exchange, with their origin and a ledger of what left.
+        This rank's samples after the exchange, with their origin and a ledger of what left. Print
+        it to see what a plan did to the round and the skew, and which limit bound it.
 
     Raises:
         ValueError: If an argument is wrong on any rank, the ranks disagree or number their
@@ -106,13 +118,21 @@ def exchange_samples(
         (4, ['cat', 'ant', 'bee'])
     """
     communicator = Communicator(group, "exchange_samples")
+    limits = {
+        "max_moves": max_moves,
+        "max_latency": max_latency,
+        "downlink": downlink,
+        "links": links,
+        "compute": compute,
+        "max_round_time": max_round_time,
+        "sizes": sizes,
+    }
     arguments: dict[str, Any] = {
         "transition": transition,
         "rounding": rounding,
-        "max_moves": max_moves,
-        "max_latency": max_latency,
+        "limits": limits,
         "uplink": uplink,
-        "links": links,
+        "min_size": min_size,
         "pool_size": pool_size,
         "features": features,
         "private": private,

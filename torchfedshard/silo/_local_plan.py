@@ -1,6 +1,6 @@
 """One rank's part of an exchange: which of its samples stay, and which go where."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,11 +9,13 @@ from torchfedshard._core.arrays import Array, IntArray, sums_by
 from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import as_labels
 from torchfedshard._distributed.communicator import Communicator
+from torchfedshard.exchange._dry_run import aligned, before_and_after
 from torchfedshard.exchange._exchange import exchange_of
 from torchfedshard.exchange._holdings import Holdings, cells_of
+from torchfedshard.exchange._planner.links import Links
 from torchfedshard.exchange._planner.plan import plan_moves
 from torchfedshard.exchange._pool import as_pool_size, pool_offers
-from torchfedshard.exchange._transition import SenderRows, even_totals, warn_if_most_is_lost
+from torchfedshard.exchange._transition import SenderRows, even_totals
 from torchfedshard.partition._partition import Partition, from_flat
 from torchfedshard.silo._request import Request
 from torchfedshard.silo._transport.channel import Channel
@@ -37,6 +39,8 @@ class LocalPlan:
     """The clusters that all ranks know, and then this rank's wholly private ones."""
     codes: Array
     """The cluster number of each sample."""
+    outcome: str | None
+    """What a planned exchange does for all ranks together, as lines of a dry run."""
 
 
 def local_plan(request: Request, channel: Channel) -> LocalPlan:
@@ -61,19 +65,22 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
         common, unnamed = np.hsplit(counts, [num_common])
 
     if request.transition is None:
-        moves, offers = _planned(np.column_stack([common, unnamed.sum(axis=1)]), request, channel)
+        table = np.column_stack([common, unnamed.sum(axis=1)])
+        moves, offers, outcome = _planned(table, request, channel)
     else:
-        moves, offers = _from_transition(common[0], request, communicator)
+        (moves, offers), outcome = _from_transition(common[0], request, communicator), None
     with communicator.together():
         _refuse_overdraft(np.concatenate([moves, offers]), counts[1], holdings.keys)
         exchange = exchange_of(holdings, moves, request.uplink, offers=offers)
         after = exchange.apply(seed=request.seed, copy=request.copy, features=request.features)
         pool = exchange.pool(seed=request.seed)
-        _refuse_unlinked_pool(len(pool), request.links, communicator.rank)
+        _refuse_unlinked_pool(len(pool), request.options.links, communicator.rank)
         moved = _ledger(list(after), request.global_ranks, communicator.rank)
         with_pool = [np.concatenate([each, pool]) for each in after] if len(pool) else None
         sent = _ledger(with_pool, request.global_ranks, communicator.rank) if with_pool else moved
-        return LocalPlan(after, moved, sent, pool, exchange.pool_latency, holdings.keys, codes)
+        return LocalPlan(
+            after, moved, sent, pool, exchange.pool_latency, holdings.keys, codes, outcome
+        )
 
 
 def _with_private_keys(request: Request) -> tuple[Array, int]:
@@ -93,40 +100,40 @@ def _ledger(by_receiver: list[IntArray], global_ranks: list[int], rank: int) -> 
     return np.column_stack([np.concatenate(by_receiver), receivers]).astype(np.int64, copy=False)
 
 
-def _planned(counts: IntArray, request: Request, channel: Channel) -> tuple[IntArray, IntArray]:
-    """Return this rank's moves and offers. Only the planner sees those of the others.
+def _planned(
+    counts: IntArray, request: Request, channel: Channel
+) -> tuple[IntArray, IntArray, str]:
+    """Return this rank's moves and offers, and the outcome. Only the planner sees the others'.
 
     The last column of ``counts`` is the sum of the clusters whose names stay on their rank.
     """
-    communicator = channel.communicator
+    communicator, compute = channel.communicator, request.options.compute
     is_planner = communicator.rank == _PLANNER
-    tables = channel.send_tables({_PLANNER: counts}, range(communicator.size if is_planner else 0))
-    rows_by_sender = {}
+    own = np.append(counts, 0 if compute is None else compute[:1].view(np.int64))
+    reports = channel.send_tables({_PLANNER: own}, range(communicator.size if is_planner else 0))
+    rows_by_sender, outcome = {}, None
     with communicator.together():
         if is_planner:
-            held, movable = np.stack([each.reshape(counts.shape) for each in tables.values()], 1)
-            rows = _moves_and_offers(held, movable, request)
-            rows_by_sender = {sender: rows[rows[:, 0] == sender] for sender in tables}
+            rows, outcome = _plan_for_all(np.stack(list(reports.values())), request)
+            rows_by_sender = {sender: rows[rows[:, 0] == sender] for sender in reports}
     rows = channel.send_tables(rows_by_sender, [_PLANNER])[_PLANNER].reshape(-1, 4)
     is_offer = rows[:, 0] == rows[:, 1]
-    return rows[~is_offer], rows[is_offer]
+    return rows[~is_offer], rows[is_offer], communicator.gather(outcome)[_PLANNER]
 
 
-def _moves_and_offers(held: IntArray, movable: IntArray, request: Request) -> IntArray:
-    if not held[:, -1].any():
-        held, movable = held[:, :-1], movable[:, :-1]
-    pool_size = as_pool_size(request.pool_size, int(movable.sum()))
-    moves, _ = plan_moves(
-        held,
-        movable,
-        max_moves=request.max_moves,
-        max_latency=request.max_latency,
-        uplink=request.uplink,
-        links=request.links,
-    )
-    if not pool_size:
-        return moves
-    return np.concatenate([moves, pool_offers(cells_of(movable), moves, pool_size)])
+def _plan_for_all(reports: IntArray, request: Request) -> tuple[IntArray, str]:
+    """A rank's report is what it holds, what of that may move, and the bits of its ``compute``."""
+    options, counts = request.options, reports[:, :-1].reshape(len(reports), 2, -1)
+    if options.compute is not None:
+        options = replace(options, compute=reports[:, -1].view(np.float64))
+    if not counts[:, :, -1].any():
+        counts = counts[:, :, :-1]
+    held, movable = cells_of(counts[:, 0]), cells_of(counts[:, 1])
+    pool_size = as_pool_size(request.pool_size, int(movable.count.sum()))
+    moves, notes = plan_moves(held, movable, options)
+    offers = pool_offers(movable, moves, pool_size) if pool_size else moves[:0]
+    lines = before_and_after(held, moves, options.compute) | {"binding limit": notes.binding_limit}
+    return np.concatenate([moves, offers]), aligned(lines)
 
 
 def _from_transition(
@@ -138,18 +145,11 @@ def _from_transition(
     with communicator.together():
         fractions = as_floats(request.transition, "transition", (len(held), size), meaning)
         rows = SenderRows.of(rank, fractions, held, size)
-        moves, offers = rows.rounded_down()
-        own_totals = [*rows.asked(), moves[:, 3].sum(), offers[:, 3].sum()]
     if request.rounding == "floor":
-        return moves, offers
-
-    totals = communicator.swap_rows(np.full((size, len(own_totals)), own_totals, np.int64))
-    asked, (num_moved, pool_size) = totals[:, :2], totals[:, 2:].sum(axis=0)
+        return rows.rounded_down()
+    asked = communicator.swap_rows(np.tile(rows.asked(), (size, 1)))
     with communicator.together():
-        if request.rounding == "even":
-            return rows.rounded_to(even_totals(asked)[rank])
-        warn_if_most_is_lost(asked, num_moved, pool_size, stacklevel=5)
-        return moves, offers
+        return rows.rounded_to(even_totals(asked)[rank])
 
 
 def _refuse_overdraft(rows: IntArray, movable: IntArray, keys: Array) -> None:
@@ -162,10 +162,8 @@ def _refuse_overdraft(rows: IntArray, movable: IntArray, keys: Array) -> None:
         )
 
 
-def _refuse_unlinked_pool(num_offered: int, links: Array | None, rank: int) -> None:
-    if num_offered == 0 or links is None:
-        return
-    if closed := [receiver for receiver in np.flatnonzero(~links[rank]) if receiver != rank]:
+def _refuse_unlinked_pool(num_offered: int, links: Links, rank: int) -> None:
+    if num_offered and (closed := np.flatnonzero(~links.reached_from(rank)).tolist()):
         raise ValueError(
             f"pool_size asks rank {rank} for {num_offered} samples, which go to every rank, but "
             f"links[{rank}][{closed[0]}] forbids that route; allow it, mark this rank's samples as "

@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchfedshard._core.arguments import as_flag, as_int, as_number
-from torchfedshard._core.arrays import Array, FloatArray, IntArray
+import numpy as np
+
+from torchfedshard._core.arguments import as_flag, as_int, as_positive
+from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.files import as_path
 from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import as_labels
 from torchfedshard._core.seeds import as_seed
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard.exchange._features import as_features
-from torchfedshard.exchange._holdings import as_uplink
-from torchfedshard.exchange._planner.limits import as_links
+from torchfedshard.exchange._planner.options import Options
 from torchfedshard.exchange._transition import as_rounding
 from torchfedshard.silo._classes import Classes
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
@@ -35,11 +36,11 @@ class Request:
     dataset: Any
     clusters: Array
     transition: Any
-    rounding: str | None
-    max_moves: int | None
-    max_latency: float | None
-    uplink: FloatArray
-    links: Array | None
+    rounding: str
+    limits: dict[str, Any]
+    """The keywords that only the planner reads. Like the next two, they go into ``options``."""
+    uplink: Any
+    min_size: Any
     pool_size: int
     features: Array | None
     private: Any
@@ -53,6 +54,8 @@ class Request:
     chunk_bytes: int
     progress: bool
 
+    options: Options = field(init=False)
+    """Its ``compute`` has this rank's number for every rank."""
     lineage: Lineage = field(init=False)
     ids_digest: str | None = field(init=False)
     global_ranks: list[int] = field(init=False)
@@ -67,6 +70,7 @@ class Request:
                 f"clusters has {len(self.clusters)} entries, but dataset has {len(self.dataset)} "
                 "samples; pass the clusters of this rank's own samples"
             )
+        self.copy, self.progress = as_flag(self.copy, "copy"), as_flag(self.progress, "progress")
         self._check_plan_options(num_ranks)
         if self.features is not None:
             self.features = as_features(self.features, len(self.clusters))
@@ -79,7 +83,6 @@ class Request:
         self.ids_digest = _kept_ids_digest(self.dataset, digest_of_own_ids(self.ids, len(source)))
         if self.keys is not None:
             self.keys = as_labels(self.keys, "keys")
-        self.copy, self.progress = as_flag(self.copy, "copy"), as_flag(self.progress, "progress")
         if self.seed is not None:
             self.seed = as_seed(self.seed)
         if self.store is not None:
@@ -89,7 +92,7 @@ class Request:
     def _check_plan_options(self, num_ranks: int) -> None:
         self.rounding = as_rounding(self.rounding)
         self.pool_size = as_int(self.pool_size, "pool_size")
-        if self.transition is None and self.rounding is not None:
+        if self.transition is None and self.rounding != "even":
             raise ValueError(
                 f"rounding={self.rounding!r} rounds the fractions of a transition, but the planner "
                 "moves whole samples; pass transition, or leave rounding out"
@@ -99,19 +102,22 @@ class Request:
                 f"pool_size={self.pool_size} is for the planner, but with transition a rank's own "
                 "column sizes its pool; pass one or the other"
             )
-        for name in ("max_moves", "max_latency", "links"):
-            if self.transition is not None and getattr(self, name) is not None:
+        for name, value in self.limits.items():
+            if self.transition is not None and value is not None:
                 raise ValueError(
                     f"{name} limits the planner, but transition already says what moves; pass "
                     "one or the other"
                 )
-        if self.max_moves is not None:
-            self.max_moves = as_int(self.max_moves, "max_moves")
-        if self.max_latency is not None:
-            self.max_latency = as_number(self.max_latency, "max_latency", minimum=0)
-        self.uplink = as_uplink(self.uplink, num_ranks)
-        if self.links is not None:
-            self.links = as_links(self.links, num_ranks)
+        if (own := self.limits["compute"]) is not None:
+            self.limits["compute"] = np.full(num_ranks, as_positive(own, "compute"))
+        self.options = Options.of(
+            num_ranks, uplink=self.uplink, min_size=self.min_size, **self.limits
+        )
+        if self.copy and (own is not None or isinstance(self.options.sizes, np.ndarray)):
+            raise ValueError(
+                "with copy=True senders keep what they send, so they would not get the sizes that "
+                "compute or sizes asks for; leave copy out"
+            )
 
     def announcement(self, global_rank: int) -> dict[str, Any]:
         """Return what the other ranks need to know, for ``agree``."""
@@ -120,10 +126,7 @@ class Request:
             "transition": None if self.transition is None else "given",
             "rounding": self.rounding,
             "pool_size": self.pool_size,
-            "max_moves": self.max_moves,
-            "max_latency": self.max_latency,
-            "uplink": _summary(self.uplink),
-            "links": _summary(self.links),
+            **_shared(self.options),
             "keys": None
             if self.keys is None
             else f"digest {digest_of(keys_to_json(self.keys))[:8]}",
@@ -163,8 +166,23 @@ def _kept_ids_digest(dataset: Any, given: str | None) -> str | None:
     return given or earlier
 
 
-def _summary(values: Array | None) -> str | None:
-    if values is None:
-        return None
+def _shared(options: Options) -> dict[str, Any]:
+    """Return what must be the same on all ranks. A rank's speed is only for the planner."""
+    links, (uplink, downlink, max_latency) = options.links, options.latency
+    linked = links.groups if links.table is None else links.table
+    return {
+        "max_moves": options.max_moves,
+        "max_latency": max_latency if np.isfinite(max_latency) else None,
+        "uplink": _summary(uplink),
+        "downlink": _summary(downlink),
+        "links": None if links.allow_all else _summary(linked),
+        "compute": None if options.compute is None else "given",
+        "max_round_time": options.max_round_time,
+        "sizes": None if options.sizes is None else _summary(np.asarray(options.sizes)),
+        "min_size": options.min_size,
+    }
+
+
+def _summary(values: Array) -> str:
     full, short = repr(values.tolist()), reprlib.repr(values.tolist())
     return full if full == short else f"{short} (digest {digest_of(full)[:12]})"

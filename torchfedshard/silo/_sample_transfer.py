@@ -109,6 +109,7 @@ class SampleTransfer:
                 "parts": parts,
                 "sizes": [each["size"] for each in announcements],
                 "pool_latency": sum((each["pool_seconds"] for each in announcements), 0.0),
+                "outcome": self._plan.outcome,
             }
 
     def _identity(self) -> str | None:

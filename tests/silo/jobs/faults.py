@@ -105,7 +105,7 @@ def check_bad_arguments_on_one_rank(rank, world_size, folder):
 
 
 def check_a_plan_that_is_refused(rank, world_size, folder):
-    with raises_on(0, ValueError, r".* can be planned for at most"):
+    with raises_on(0, ValueError, r".* can be planned for groups of at most"):
         tfs.exchange_samples(range(10**5), np.arange(10**5) // 2 + rank * 10**5, max_latency=1)
 
 

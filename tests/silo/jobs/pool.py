@@ -1,7 +1,6 @@
 """``features``, ``rounding``, ``pool_size`` and ``gather_pool``, against shared storage."""
 
 import pickle
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -23,6 +22,7 @@ from silo_specimens import assert_same
 import torchfedshard as tfs
 
 FEATURES = np.random.default_rng(0).normal(size=(len(LABELS), 40))
+FLOOR = {"rounding": "floor"}
 PRIVATE = np.arange(len(LABELS)) % 3 == 0
 
 
@@ -89,20 +89,10 @@ def check_features_never_travel(rank, world_size, folder):
 
 def check_rounding(rank, world_size, folder):
     shards, small = skewed(world_size), np.full((world_size, 5, world_size), 0.04)
-    for transition, rounding, warns in (
-        (random_transition(5), "even", False),
-        (random_transition(5), None, False),
-        (small, "even", False),
-        (small, "floor", False),
-        (small, None, True),
-    ):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            exchange = tfs.Exchange.from_transition(shards, LABELS, transition, rounding=rounding)
-            result = exchange_own_part(WORDS, shards, transition=transition, rounding=rounding)
+    for transition, options in ((random_transition(5), {}), (small, {}), (small, FLOOR)):
+        exchange = tfs.Exchange.from_transition(shards, LABELS, transition, **options)
+        result = exchange_own_part(WORDS, shards, transition=transition, **options)
         assert_as_on_shared_storage(result, WORDS, LABELS, shards, exchange)
-        assert [each.filename for each in caught] == [__file__] * 2 * warns
-        assert len({str(each.message) for each in caught}) == warns
 
 
 def check_options_that_are_refused(rank, world_size, folder):
@@ -110,8 +100,8 @@ def check_options_that_are_refused(rank, world_size, folder):
     for options, message in (
         (given | {"pool_size": 3}, "pool_size=3 is for the planner"),
         (given | {"rounding": "up"}, "rounding must be one of"),
-        (given | {"rounding": "even" if rank else None}, "rounding is None on rank 0 but 'even'"),
-        ({"rounding": "even"}, "pass transition, or leave rounding out"),
+        (given | (FLOOR if rank else {}), "rounding is 'even' on rank 0 but 'floor'"),
+        (FLOOR, "pass transition, or leave rounding out"),
         ({"pool_size": rank}, "pool_size is 0 on rank 0 but 1 on rank 1"),
         ({"pool_size": -1}, "pool_size must be at least 0"),
     ):

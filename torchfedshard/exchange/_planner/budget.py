@@ -26,7 +26,7 @@ def changes_within(held: IntArray, max_moves: int | None) -> tuple[IntArray, boo
         changes, is_cut_short = changes_within(np.ascontiguousarray(held.T), max_moves)
         return changes.T, is_cut_short
 
-    whole, fraction = even_counts(held)
+    whole, fraction = even_counts(held.sum(axis=1), held.sum(axis=0))
     budget = int(held.sum()) if max_moves is None else max_moves
     # Up to here, a sample that leaves or arrives mends a whole sample of surplus or deficit.
     sure = np.clip(held, whole, whole + (fraction > 0)) - held

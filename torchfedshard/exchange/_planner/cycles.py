@@ -60,7 +60,7 @@ class _Search:
     """A plan's table and what is left of its limits, as cycles are added."""
 
     def __init__(self, held: IntArray, movable: IntArray, limits: Limits, moves: IntArray) -> None:
-        self.even = np.add(*even_counts(held))
+        self.even = np.add(*even_counts(limits.sizes, limits.totals))
         self.table, self.movable = held.copy(), movable.copy()
         self.sendable = (movable.sum(axis=1) if limits.max_sent is None else limits.max_sent).copy()
         self.budget = int(movable.sum()) if limits.max_moves is None else limits.max_moves

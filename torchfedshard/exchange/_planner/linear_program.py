@@ -1,4 +1,4 @@
-"""Plans under any limits, as a linear program for HiGHS whose solution is then made whole.
+"""Plans for given sizes under any limits, as a linear program whose solution is made whole.
 
 The first variables are the flows of a ``Network``. The others are the cells' segments.
 """
@@ -13,6 +13,7 @@ from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
 from torchfedshard._core.arrays import FloatArray, IntArray
 from torchfedshard.exchange._planner.costs import (
+    BINDING_PRICE,
     MOVE_COST,
     SURPLUS_COST,
     Segments,
@@ -56,18 +57,19 @@ def is_small(held: IntArray, limits: Limits) -> bool:
 
 def least_surplus(held: IntArray, movable: IntArray, limits: Limits, solver: Solver) -> float:
     """Return the least surplus if fractions of samples could move. Only for a small problem."""
-    program = _Program.of(Network.of(held, movable, limits), held, surplus_alone(held), 0.0, solver)
+    segments = surplus_alone(*even_counts(limits.sizes, limits.totals))
+    program = _Program.of(Network.of(held, movable, limits), held, segments, 0.0, solver)
     return max(program.relax().cost - _TOLERANCE, 0.0)
 
 
 def solve(held: IntArray, movable: IntArray, limits: Limits, solver: Solver) -> Solution:
-    network, segments = Network.of(held, movable, limits), all_aims(held)
+    whole, fraction = even_counts(limits.sizes, limits.totals)
+    network, segments = Network.of(held, movable, limits), all_aims(whole, fraction)
     program = _Program.of(network, held, segments, MOVE_COST, solver)
     if limits.routes is None and not is_small(held, limits):
         optimum = min_cost_flow(held, movable, limits, network, segments, solver)
     else:
         optimum = program.relax()
-    whole, fraction = even_counts(held)
 
     def surplus_after(flows: Any) -> float:
         over = held + (network.changes @ flows).reshape(held.shape) - whole
@@ -79,8 +81,7 @@ def solve(held: IntArray, movable: IntArray, limits: Limits, solver: Solver) -> 
     if not network.allows(flows):
         raise RuntimeError("HiGHS returned a plan that breaks a limit; please report this")
 
-    # A limit binds if one more sample of it would buy skew, and not only save a move.
-    is_binding = optimum.prices > 10 * MOVE_COST
+    is_binding = optimum.prices > BINDING_PRICE
     most_moves = limits.max_moves or (movable if limits.max_sent is None else limits.max_sent).sum()
     return Solution(
         flows.reshape(-1, held.shape[1]),
@@ -120,7 +121,7 @@ class _Program:
             np.concatenate([move_cost * network.moved, segments.costs[exists]]),
             np.concatenate([np.full(network.num_flows, np.inf), widths[exists]]),
             sparse.bmat([[-network.changes, counts], [network.balances, None]], format="csr"),
-            np.concatenate([held.ravel(), np.zeros(network.balances.shape[0])]),
+            np.concatenate([held.ravel(), network.growth]),
             sparse.hstack([network.capped, no_caps], format="csr"),
             network.caps,
             network.num_flows,
@@ -197,7 +198,7 @@ def _rounded(
         A_ub=network.capped[local],
         b_ub=network.caps[local],
         A_eq=network.balances,
-        b_eq=np.zeros(network.balances.shape[0]),
+        b_eq=network.growth,
         bounds=np.column_stack([lower, upper]),
         method="highs-ds",
     )

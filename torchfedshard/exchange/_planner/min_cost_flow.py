@@ -38,7 +38,7 @@ def min_cost_flow(
         "A_ub": sparse.csr_matrix(capped @ to_flows),
         "b_ub": network.caps[: -held.size],
         "A_eq": balances @ to_flows,
-        "b_eq": np.zeros(balances.shape[0]),
+        "b_eq": network.growth[:-1],
         "bounds": np.column_stack([np.zeros(to_flows.shape[1]), room[room > 0]]),
         "options": {"presolve": False},
     }

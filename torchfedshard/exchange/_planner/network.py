@@ -1,6 +1,6 @@
 """The flows of samples that a plan may have, and the limits on them, as sparse matrices.
 
-With links there is a flow for each route and cluster. Without, there are two for each cell, what
+With routes there is a flow for each route and cluster. Without, there are two for each cell, what
 leaves and what arrives, and routes are chosen later.
 """
 
@@ -25,13 +25,17 @@ class Optimum(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """Flows must meet ``balances @ flows == 0`` and ``capped @ flows <= caps``."""
+    """Flows must meet ``balances @ flows == growth`` and ``capped @ flows <= caps``."""
 
     moved: FloatArray
     """1 for each flow that counts as a move."""
     changes: Any
     """Cells x flows."""
+    sent: Any
+    """Clients x flows."""
     balances: Any
+    """A row for each client, and then, without routes, one for each group and cluster."""
+    growth: IntArray
     capped: Any
     caps: IntArray
     cap_names: Any
@@ -45,26 +49,29 @@ class Network:
         if limits.routes is None:
             leaving = sparse.eye(held.size, 2 * held.size, format="csr")
             changes = sparse.eye(held.size, 2 * held.size, held.size, format="csr") - leaving
-            by_cluster = summing(cells.ravel() % num_clusters, num_clusters)
+            clusters = cells[limits.groups].ravel()  # Each group has clusters of its own.
+            by_cluster = summing(clusters, int(clusters.max()) + 1)
             balances = sparse.vstack([by_client, by_cluster]) @ changes
         else:
             leaving, arriving = (summing(cells[end].ravel(), held.size) for end in limits.routes.T)
             changes = arriving - leaving
             balances = by_client @ changes
 
-        moved = leaving.T @ np.ones(held.size)
+        moved, sent = leaving.T @ np.ones(held.size), by_client @ leaving
         rows: list[tuple[Any, Any, Any]] = []
         if limits.max_moves is not None:
             rows.append((sparse.csr_matrix(moved), [limits.max_moves], ["max_moves"]))
         if limits.max_sent is not None:
             names = np.where(limits.max_sent < movable.sum(axis=1), "max_latency", "")
-            rows.append((by_client @ leaving, limits.max_sent, names))
+            rows.append((sent, limits.max_sent, names))
         rows.append((leaving, movable.ravel(), np.where(movable < held, "private", "").ravel()))
         capped, caps, cap_names = zip(*rows, strict=True)
         return cls(
             moved,
             changes,
+            sent,
             balances,
+            np.pad(limits.sizes - held.sum(axis=1), (0, balances.shape[0] - num_clients)),
             sparse.vstack(capped, format="csr"),
             np.concatenate(caps),
             np.concatenate(cap_names),
@@ -76,7 +83,7 @@ class Network:
 
     def allows(self, flows: IntArray) -> bool:
         within = (self.capped @ flows <= self.caps).all() and (flows >= 0).all()
-        return bool(within and not (self.balances @ flows).any())
+        return bool(within and (self.balances @ flows == self.growth).all())
 
 
 def summing(groups: IntArray, num_groups: int) -> Any:

@@ -1,5 +1,6 @@
-"""Chooses the moves that lower skew the most within limits."""
+"""Chooses the moves that shorten the round and lower skew the most within limits."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,9 +8,11 @@ import numpy as np
 from torchfedshard._core.arrays import IntArray, sums_by
 from torchfedshard._core.labels import Labels
 from torchfedshard.exchange._exchange import Exchange, PlanNotes, exchange_of
-from torchfedshard.exchange._holdings import Holdings, cells_of
+from torchfedshard.exchange._holdings import Holdings
 from torchfedshard.exchange._planner.budget import changes_within
-from torchfedshard.exchange._planner.limits import Limits
+from torchfedshard.exchange._planner.limits import Limits, check_size, is_solvable_at_once
+from torchfedshard.exchange._planner.options import Options
+from torchfedshard.exchange._planner.problem import Problem
 from torchfedshard.exchange._planner.tables import Plan, paired_off, surplus
 from torchfedshard.exchange._pool import as_pool_size, pool_offers
 from torchfedshard.partition._cells import Cells
@@ -25,27 +28,46 @@ def plan_exchange(
     partition: Partition,
     clusters: Labels,
     *,
-    max_moves: int | None = None,
+    max_moves: int | float | None = None,
     max_latency: float | None = None,
     uplink: Any = None,
+    downlink: Any = None,
     links: Any = None,
     private: Any = None,
+    compute: Any = None,
+    max_round_time: float | None = None,
+    sizes: Any = None,
+    min_size: int = 1,
     pool_size: int = 0,
 ) -> Exchange:
-    """Plan an exchange that lowers skew, meets every limit exactly and keeps every client's size.
+    """Plan an exchange that lowers skew, and with ``compute`` shortens a round, within limits.
 
-    It seeks low skew, then few moves, then spread: it fills as many missing clusters as it can,
-    and fills them evenly. The same arguments give the same plan, but plans may differ between
+    It meets every limit exactly, and keeps every client's size unless ``compute`` or ``sizes`` is
+    given. It seeks a short round, then low skew, then few moves, then spread: it fills as many
+    missing clusters as it can, and fills them evenly. It may pass over a move that mends less than
+    a thousandth of a sample. The same arguments give the same plan, but plans may differ between
     releases of this package and of SciPy; to share one, share its ``moves``.
 
     Args:
         partition: Who holds which sample now.
         clusters: The cluster of each sample of the dataset: classes, or k-means ids.
-        max_moves: How many samples may move in all.
-        max_latency: The seconds that the slowest sender may need.
-        uplink: Each client's seconds a sample; 1 by default.
-        links: ``links[sender][receiver]`` allows that route. By default, all are allowed.
+        max_moves: How many samples may move in all. A float below 1 is a share of all samples.
+        max_latency: The seconds that any client may need to send and receive.
+        uplink: Each client's seconds to send a sample; 1 by default.
+        downlink: Each client's seconds to receive a sample; 0 by default.
+        links: A table in which ``links[sender][receiver]`` allows that route, or a label for each
+            client, which links those with the same label. By default, all are linked. A client
+            sends only what it held before, so it relays by passing on samples of its own, and
+            each hop counts as a move.
         private: A boolean mask of the samples that never leave their client.
+        compute: Each client's seconds for one sample in a round. Sizes then change so that the
+            round, the largest ``compute * size``, is as short as the limits allow.
+        max_round_time: With ``compute``: a round this short is enough, and what is left of the
+            limits goes to skew.
+        sizes: In place of ``compute``: each client's size afterwards, or ``"free"`` for the sizes
+            that lower skew the most. A client that may send nothing can then still receive.
+        min_size: With ``compute`` or ``sizes``: no client falls below this, or below what it had
+            if that was less.
         pool_size: The size of ``Exchange.pool``. It is even over the clusters, as far as they
             have samples that are not private and do not move. It does not change the moves.
 
@@ -53,9 +75,10 @@ def plan_exchange(
         The plan, as an exchange that has not been applied.
 
     Raises:
-        ValueError: There are more than 100 million clients x clusters; with ``max_latency``,
-            ``links`` or ``private``, more than 20,000, or more than 50,000 links x clusters. Or
-            too few samples are left for the pool.
+        ValueError: The limits do not allow ``sizes`` or ``max_round_time``. There are more than
+            100 million clients x clusters. With more than ``max_moves``, a group of linked clients
+            has over 20,000 clients x clusters, or over 50,000 links x clusters unless all in each
+            group are linked. Or too few samples are left for the pool.
 
     Examples:
         >>> labels = [0] * 6 + [1] * 6
@@ -63,54 +86,82 @@ def plan_exchange(
         >>> exchange = plan_exchange(shards, labels, max_moves=4)
         >>> exchange.apply().counts(labels).tolist()
         [[4, 2], [2, 4]]
-        >>> print(exchange)
+        >>> print(plan_exchange(shards, labels, compute=[1, 2], max_moves=4))
         Exchange among 2 clients, 2 clusters
           moves          4 of 12 samples
-          latency        2 s
+          latency        3 s
+          round          12 s before, 8 s after
           skew           0.5000 before, 0.1667 after (bound 0.1667)
           binding limit  max_moves
     """
     holdings = Holdings.of(partition, clusters, private=private)
     pool_size = as_pool_size(pool_size, int(holdings.movable.count.sum()))
-    moves, notes = _plan(holdings.held, holdings.movable, max_moves, max_latency, uplink, links)
+    options = Options.of(
+        holdings.num_clients,
+        max_moves=max_moves,
+        max_latency=max_latency,
+        uplink=uplink,
+        downlink=downlink,
+        links=links,
+        compute=compute,
+        max_round_time=max_round_time,
+        sizes=sizes,
+        min_size=min_size,
+    )
+    moves, notes = plan_moves(holdings.held, holdings.movable, options)
     offers = pool_offers(holdings.movable, moves, pool_size) if pool_size else None
     return exchange_of(holdings, moves, uplink, offers=offers, notes=notes)
 
 
-def plan_moves(
-    held: IntArray,
-    movable: IntArray,
-    *,
-    max_moves: Any = None,
-    max_latency: Any = None,
-    uplink: Any = None,
-    links: Any = None,
-) -> tuple[IntArray, PlanNotes]:
-    """Plan from clients x clusters tables alone. The limits are the user's own, unchecked."""
-    return _plan(cells_of(held), cells_of(movable), max_moves, max_latency, uplink, links)
-
-
-def _plan(
-    held: Cells, movable: Cells, max_moves: Any, max_latency: Any, uplink: Any, links: Any
-) -> tuple[IntArray, PlanNotes]:
-    total = int(held.count.sum())
-    sendable = sums_by(movable.client, movable.count, held.shape[0])
-    limits = Limits.of(total, sendable, max_moves, max_latency, uplink, links)
+def plan_moves(held: Cells, movable: Cells, options: Options) -> tuple[IntArray, PlanNotes]:
+    """Plan from counts alone."""
+    total, links = int(held.count.sum()), options.links
+    notes = PlanNotes(0.0, "none", options.latency.downlink, options.compute)
     no_moves = np.empty((0, 4), dtype=np.int64)
-    if held.skew() == 0:
-        return no_moves, PlanNotes(0.0, "none")
-    limits.check_size(*held.shape)
+    if options.keeps_sizes and held.skew() == 0:
+        return no_moves, notes
+
+    sendable = sums_by(movable.client, movable.count, held.shape[0])
+    can_send_all = options.latency.most_sent(sendable, 0).sum() == total
+    needs_solver = not (options.keeps_sizes and links.allow_all and can_send_all)
+    check_size(links, held.shape[1], needs_solver)
 
     table = held.dense()
-    before = surplus(table)
-    if limits.needs_solver:
-        plan = _solved(table, movable.dense(), limits)
+    sizes, budget = table.sum(axis=1), options.budget(total)
+    problem = Problem(
+        table,
+        movable.dense() if needs_solver else table,
+        table.sum(axis=0),
+        None if budget is None or budget >= sendable.sum() else budget,
+        options.latency,
+        links,
+        least=sizes,
+        most=sizes,
+    )
+    if options.keeps_sizes and (not needs_solver or is_solvable_at_once(links, held.shape[1])):
+        plan = _at_once(problem, needs_solver)
     else:
-        plan = _budgeted(table, limits, before)
+        from torchfedshard.exchange._planner.by_groups import plan_by_groups  # It imports SciPy.
+
+        plan = plan_by_groups(problem, options)
+    bound = min(plan.least_surplus, plan.surplus) / max(total, 1) * (1 - _ROUNDING)
+    binding_limit = ", ".join(plan.binding_limits) or "none"
+    return plan.moves, replace(notes, skew_bound=bound, binding_limit=binding_limit)
+
+
+def _at_once(problem: Problem, needs_solver: bool) -> Plan:
+    """Plan for all clients together, each of which keeps its size."""
+    limits, before = problem.limits(problem.sizes), surplus(problem.held)
+    if not problem.links.allow_all:
+        limits = replace(limits, routes=problem.links.routes())
+    if needs_solver:
+        plan = _solved(problem.held, problem.movable, limits)
+    else:
+        plan = _budgeted(problem.held, limits, before)
+    if plan.surplus < before * (1 - _ROUNDING):
+        return plan
     # Making the moves whole can cost all that they gained.
-    moves = plan.moves if plan.surplus < before * (1 - _ROUNDING) else no_moves
-    bound = min(plan.least_surplus, plan.surplus, before) / total * (1 - _ROUNDING)
-    return moves, PlanNotes(bound, ", ".join(plan.binding_limits) or "none")
+    return plan._replace(moves=plan.moves[:0], surplus=min(plan.surplus, before))
 
 
 def _budgeted(held: IntArray, limits: Limits, before: float) -> Plan:

@@ -16,6 +16,7 @@ from torchfedshard.exchange._planner.tables import (
     LEAST_GAIN,
     Plan,
     changes_of,
+    moves_of,
     paired_off,
     surplus,
 )
@@ -59,11 +60,7 @@ def _completed(
     held: IntArray, movable: IntArray, limits: Limits, solution: Solution
 ) -> tuple[IntArray, float]:
     """Return the solution's moves with the cycles that still fit, and the surplus after them."""
-    if limits.routes is None:
-        moves = paired_off(solution.changes)
-    else:
-        route, cluster = np.nonzero(solution.flows)
-        moves = np.column_stack([limits.routes[route], cluster, solution.flows[route, cluster]])
+    moves = moves_of(solution.flows, solution.changes, limits.routes)
     after = surplus(held + solution.changes)
     if after >= surplus(held):  # Rounding can cost all that the moves gained.
         moves, after = moves[:0], surplus(held)

@@ -17,16 +17,18 @@ class Plan(NamedTuple):
     binding_limits: list[str]
 
 
-def even_counts(held: IntArray) -> tuple[IntArray, FloatArray]:
+def even_counts(sizes: IntArray, totals: IntArray) -> tuple[IntArray, FloatArray]:
     """Return the whole and the fractional part of what each cell would hold at a skew of 0."""
-    total = max(int(held.sum()), 1)
-    whole, remainder = np.divmod(np.outer(held.sum(axis=1), held.sum(axis=0)), total)
+    total = max(int(totals.sum()), 1)
+    whole, remainder = np.divmod(np.outer(sizes, totals), total)
     return whole, remainder / total
 
 
-def surplus(table: IntArray) -> float:
-    """Return the skew times the number of samples."""
-    whole, fraction = even_counts(table)
+def surplus(table: IntArray, totals: IntArray | None = None) -> float:
+    """Return the skew times the number of samples. For some of the clients, pass all's totals."""
+    whole, fraction = even_counts(
+        table.sum(axis=1), table.sum(axis=0) if totals is None else totals
+    )
     return float(np.maximum(table - whole - fraction, 0).sum())
 
 
@@ -38,8 +40,19 @@ def changes_of(moves: IntArray, held: IntArray) -> IntArray:
     return changes
 
 
+def moves_of(flows: IntArray, changes: IntArray, routes: IntArray | None) -> IntArray:
+    """Return the sorted moves of a plan. With ``routes``, ``flows`` is routes x clusters."""
+    if routes is None:
+        return paired_off(changes)
+    route, cluster = np.nonzero(flows)
+    return np.column_stack([routes[route], cluster, flows[route, cluster]])
+
+
 def paired_off(changes: IntArray) -> IntArray:
-    """Return sorted moves that carry each cluster from the cells that lose to those that gain."""
+    """Return sorted moves that carry each cluster from the cells that lose to those that gain.
+
+    No move leaves a run of clients whose changes sum to zero, such as a group.
+    """
     num_clients = len(changes)
     by_cluster = changes.T.ravel()
     losing, gaining = np.flatnonzero(by_cluster < 0), np.flatnonzero(by_cluster > 0)
