@@ -12,7 +12,7 @@ import statistics
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from itertools import pairwise
+from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -123,20 +123,20 @@ def load(root: Path, *, train: bool) -> Data:
     return Data(dataset.data.flatten(1) / 255, dataset.targets)
 
 
-def random_exchange(shards: tfs.Partition, labels: Tensor, count: int, seed: int) -> tfs.Exchange:
-    """Permute the owners of ``count`` random samples. Some draw their own client again."""
+def random_exchange(shards: tfs.Partition, labels: Tensor, size: int, seed: int) -> tfs.Exchange:
+    """Permute the owners of ``size`` random samples. Some draw their own client again."""
     generator = np.random.default_rng(seed)
     owners = np.repeat(np.arange(len(shards)), shards.sizes)
     classes = labels.numpy()[np.concatenate(shards)]
-    chosen = generator.permutation(len(owners))[:count]
+    chosen = generator.permutation(len(owners))[:size]
     senders, receivers = owners[chosen], generator.permutation(owners[chosen])
     moves = np.column_stack([senders, receivers, classes[chosen], senders != receivers])
     return tfs.Exchange.from_moves(shards, labels, moves)
 
 
-def first_layers(seed: int) -> Layers:
+def first_layers(seed: int, widths: tuple[int, ...] = WIDTHS) -> Layers:
     torch.manual_seed(seed)
-    linears = [torch.nn.Linear(*widths) for widths in pairwise(WIDTHS)]
+    linears = [torch.nn.Linear(*pair) for pair in pairwise(widths)]
     return [(layer.weight.detach().T.contiguous(), layer.bias.detach()) for layer in linears]
 
 
@@ -161,10 +161,18 @@ def sgd_step(layers: Layers, images: Tensor, labels: Tensor) -> None:
         error = earlier
 
 
-@torch.inference_mode()
 def fedavg(
     train: Data, shards: tfs.Partition, max_repeats: int | None, seed: int, rounds: int
 ) -> Layers:
+    models = fedavg_rounds(first_layers(seed), train, shards, max_repeats, seed)
+    return next(islice(models, rounds - 1, None))
+
+
+@torch.inference_mode()
+def fedavg_rounds(
+    model: Layers, train: Data, shards: tfs.Partition, max_repeats: int | None, seed: int
+) -> Iterator[Layers]:
+    """Yield the model after each round, without end."""
     options = {} if max_repeats == 1 else {"balance": train.labels, "max_repeats": max_repeats}
     samplers = [
         tfs.DistributedShardSampler(
@@ -172,8 +180,7 @@ def fedavg(
         )
         for client in range(len(shards))
     ]
-    model = first_layers(seed)
-    for epoch in range(rounds):
+    for epoch in count():
         mean = [(torch.zeros_like(weight), torch.zeros_like(bias)) for weight, bias in model]
         for sampler, share in zip(samplers, shards.sizes / shards.sizes.sum(), strict=True):
             local = [(weight.clone(), bias.clone()) for weight, bias in model]
@@ -184,7 +191,12 @@ def fedavg(
                 for total, part in zip(totals, parts, strict=True):
                     total.add_(part, alpha=share)
         model = mean
-    return model
+        yield model
+
+
+def percent_right(model: Layers, scored: Data) -> float:
+    right = activations(model, scored.images)[-1].argmax(1) == scored.labels
+    return 100 * int(right.sum()) / len(right)
 
 
 class Lab:
@@ -228,8 +240,7 @@ class Lab:
             scored = Data(*(column[np.concatenate(held_out)] for column in self.train))
         else:
             scored = load(self.root, train=False)
-        right = activations(model, scored.images)[-1].argmax(1) == scored.labels
-        accuracy = 100 * int(right.sum()) / len(right)
+        accuracy = percent_right(model, scored)
         if self.results is not None:
             with self.results.open("a") as file:
                 record = {"run": run, "moved": exchange.num_moved, "accuracy": accuracy}
