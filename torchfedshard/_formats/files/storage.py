@@ -125,10 +125,10 @@ class File:
         def read(start: int, stop: int) -> bytes:
             file.seek(start)
             data = file.read(stop - start)
-            while len(data) < stop - start and (more := file.read(stop - start - len(data))):
+            while len(data) < stop - start:  # One call reads 2 GiB at most.
+                if not (more := file.read(stop - start - len(data))):
+                    raise self._changed()
                 data += more
-            if len(data) < stop - start:
-                raise self._changed()
             return data
 
         file: BinaryIO

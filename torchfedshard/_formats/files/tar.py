@@ -59,9 +59,10 @@ class TarSource(RecordSource):
             sample = dict.fromkeys(self.chosen or ())
             if 0 in wanted:
                 sample[_KEY] = key_of(row)
-            for number, start, stop in members_of(row).tolist():
-                if number in wanted:
-                    sample[wanted[number]] = read(start, stop)
+            if members := [each for each in members_of(row).tolist() if each[0] in wanted]:
+                data = read(first := members[0][1], members[-1][2])
+                for number, start, stop in members:
+                    sample[wanted[number]] = data[start - first : stop - first]
             return sample
 
         return decode
