@@ -16,6 +16,8 @@ from torchfedshard.datasets._gather import as_tensor, gatherer
 from torchfedshard.datasets._readers import (
     Arrays,
     Blocks,
+    FindBlocks,
+    Need,
     Reader,
     Rows,
     reader_of,
@@ -82,6 +84,16 @@ class ConcatReader(Reader):
             for each, first in zip(parts, firsts, strict=False)
         ]
         return Blocks(sizes, np.concatenate(block_of), identity)
+
+    def block_finder(self) -> FindBlocks | None:
+        if not (finders := {part: find for part in self.parts if (find := part.block_finder())}):
+            return None
+
+        def find_all(rows: IntArray) -> list[Need]:
+            found = (finders[part](own) for part, own in self.split(rows)[0] if part in finders)
+            return list(chain.from_iterable(found))
+
+        return find_all
 
     def split(self, rows: Rows) -> tuple[list[tuple[Reader, IntArray]], IntArray]:
         """Return each part that has some of ``rows`` with those, and each row's place among all."""

@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import reprlib
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,8 +18,7 @@ from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, offsets_of, r
 from torchfedshard._core.extras import import_extra
 from torchfedshard._core.files import PathLike, as_path, default_cache_dir
 from torchfedshard._core.grouping import group
-from torchfedshard.datasets._prefetch import FindBlocks, prefetched
-from torchfedshard.datasets._readers import Blocks, Reader, Rows, reads, rows_within
+from torchfedshard.datasets._readers import Blocks, FindBlocks, Reader, Rows, reads, rows_within
 
 if TYPE_CHECKING:
     from torchfedshard._formats.files.cache import BlockCache
@@ -189,10 +188,6 @@ class _BlockReader(Reader):
     def blocks(self) -> Blocks | None:
         sizes, identity = self.dataset.blocks, self.dataset._source.identity
         return Blocks(sizes, None, identity) if sizes.sum() == len(self.dataset) else None
-
-    def ahead(self, batches: Iterator[Any], in_workers: int = 0) -> Iterator[Any]:
-        find = self.block_finder()
-        return batches if find is None else prefetched(batches, find, in_workers)
 
     def block_finder(self) -> FindBlocks | None:
         if self.dataset._source.by_offset:

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard.datasets._gather import as_tensor
-from torchfedshard.datasets._readers import Rows, WrapperReader, as_rows, reads
+from torchfedshard.datasets._readers import FindBlocks, Rows, WrapperReader, as_rows, reads
 from torchfedshard.datasets._structure import rebuilt
 
 
@@ -73,6 +73,10 @@ class PaddedReader(WrapperReader):
         if (plain := self._plain(rows)) is None or (batch := self.inner.batch(plain[0])) is None:
             return None
         return batch, plain[1]
+
+    def block_finder(self) -> FindBlocks | None:
+        find = self.inner.block_finder()
+        return find and (lambda rows: find(rows[rows < len(self.dataset)]))
 
     def _plain(self, indices: Rows) -> tuple[IntArray, Array] | None:
         """Return the wrapped dataset's rows and which are real, if it has a row for each index."""

@@ -2,7 +2,8 @@
 
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from concurrent.futures import Executor
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -43,6 +44,20 @@ class Blocks(NamedTuple):
         return self.block_of[indices]
 
 
+class Cache(Protocol):
+    """Holds the blocks of one dataset."""
+
+    max_blocks: int
+
+    def prefetch(self, number: int, pool: Executor, for_workers: bool) -> object:
+        """Start to load a block. It stays at hand for as long as the caller keeps the result."""
+
+
+Need = tuple[Cache, int]
+FindBlocks = Callable[[IntArray], list[Need]]
+"""From rows to the blocks that reading them takes."""
+
+
 class Reader:
     """Reads any dataset, sample by sample. A subclass knows a quicker way for one class of them.
 
@@ -76,12 +91,9 @@ class Reader:
         """Return the blocks that a shuffle should keep together, if there are any."""
         return None
 
-    def ahead(self, batches: Iterator[Any], in_workers: int) -> Iterator[Any]:
-        """Pass on a loader's batches of indices, in its own process. It may look at later ones.
-
-        ``in_workers`` is how many of the batches that it has passed on may still be unread.
-        """
-        return batches
+    def block_finder(self) -> FindBlocks | None:
+        """Return a way to load the blocks of coming rows early, if that is worth it."""
+        return None
 
 
 class WrapperReader(Reader):
@@ -96,6 +108,9 @@ class WrapperReader(Reader):
 
     def blocks(self) -> Blocks | None:
         return self.inner.blocks()
+
+    def block_finder(self) -> FindBlocks | None:
+        return self.inner.block_finder()
 
 
 _PLAIN = frozenset([list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset])

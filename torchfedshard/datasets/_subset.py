@@ -9,6 +9,7 @@ from torchfedshard._core.arrays import IntArray
 from torchfedshard.datasets._readers import (
     Arrays,
     Blocks,
+    FindBlocks,
     Reader,
     Rows,
     WrapperReader,
@@ -46,6 +47,10 @@ class SubsetReader(WrapperReader):
             return None
         block_of = inner.of(rows_within(self.dataset.indices, len(self.dataset.dataset)))
         return Blocks(np.bincount(block_of, minlength=len(inner.sizes)), block_of, inner.identity)
+
+    def block_finder(self) -> FindBlocks | None:
+        find = self.inner.block_finder()
+        return find and (lambda rows: find(self.inner_rows(rows)))
 
     def inner_rows(self, rows: Rows) -> IntArray:
         """Return where these samples are in the wrapped dataset."""

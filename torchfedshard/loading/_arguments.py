@@ -3,7 +3,7 @@
 import inspect
 import multiprocessing
 import reprlib
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset, default_collate
 from torchfedshard._core.arguments import as_flag, as_int, check_map_style
 from torchfedshard._core.wrappers import datasets_within
 from torchfedshard._distributed.ranks import Group, ranks_of_reader
+from torchfedshard.datasets import _file_dataset, _mindrecord_dataset
 from torchfedshard.datasets._array_dataset import ArrayDataset
-from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset, narrowed
 from torchfedshard.datasets._padded import PaddedDataset
 from torchfedshard.datasets._structure import named_columns
 from torchfedshard.loading._collate import Collate, as_collate, check_names
@@ -30,6 +30,11 @@ _SAMPLER_OPTIONS = set(inspect.signature(DistributedShardSampler).parameters) - 
     "shuffle",
     "drop_last",
 }
+_NARROWED: dict[type, Callable[[Any, list[Any]], Any]] = {
+    _file_dataset.FileDataset: _file_dataset.narrowed,
+    _mindrecord_dataset.MindRecordDataset: _mindrecord_dataset.narrowed,
+}
+"""For datasets that read less when they are asked for fewer columns."""
 
 
 def loader_arguments(
@@ -86,7 +91,7 @@ def loader_arguments(
         options["pin_memory"] = False  # Only host memory can be pinned.
 
     collate = _collate_for(dataset, columns, dtype, options.get("collate_fn"))
-    if collate.columns is not None and type(dataset) is MindRecordDataset:
+    if collate.columns is not None and (narrowed := _NARROWED.get(type(dataset))):
         dataset = narrowed(dataset, collate.columns)
     return options | {"dataset": dataset, "collate_fn": collate}
 
@@ -175,7 +180,10 @@ def _collate_for(dataset: Any, columns: Any, dtype: Any, collate_fn: Any) -> Col
     padded = isinstance(dataset, PaddedDataset)
     names_dtypes = isinstance(dtype, dict) and collate_fn is None
     if (columns is not None or names_dtypes) and len(dataset):
-        sample = dataset[0][0] if padded else dataset[0]
+        if type(dataset) is _file_dataset.FileDataset:  # Sample 0 would cost a whole block.
+            sample: Any = dict.fromkeys(dataset.columns)
+        else:
+            sample = dataset[0][0] if padded else dataset[0]
         if columns is not None:
             check_names(columns, sample, "columns")
             sample = dict.fromkeys(columns) if isinstance(sample, Mapping) else columns

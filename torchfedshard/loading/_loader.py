@@ -16,6 +16,7 @@ from torchfedshard.loading._collate import as_collate
 from torchfedshard.loading._device import Device, OnDevice, as_device
 from torchfedshard.loading._epochs import ForeignBatches, set_dataset_epoch
 from torchfedshard.loading._iterator import BatchIterator, Numbered, SizedBatchIterator
+from torchfedshard.loading._prefetch import prefetched
 from torchfedshard.loading._seeds import batch_seeds, drawn_key, pass_key
 from torchfedshard.loading._workers import Task, Workers
 from torchfedshard.sampling._batches import ShardBatches
@@ -157,7 +158,9 @@ class Loader(DataLoader[Any]):
         if isinstance(batches, ShardBatches) and batches.sharding.data.is_reshuffled:
             indices = batches.sharding.data.while_unchanged(indices)
         batcher = Batcher(self.dataset, collate)
-        indices = batcher.reader.ahead(indices, self.num_workers * (self.prefetch_factor or 0))
+        # A foreign sampler may choose by what the loop has seen, so it is not asked ahead.
+        if isinstance(batches, ShardBatches) and (find := batcher.reader.block_finder()):
+            indices = prefetched(indices, find, self.num_workers * (self.prefetch_factor or 0))
         key = pass_key(self._key, self._sampler, this.start.epoch, this.passes)
         numbers, seeds = count(skipped + 1), batch_seeds(key, batches.step_at(this.start) + skipped)
 
@@ -166,7 +169,6 @@ class Loader(DataLoader[Any]):
             self._persistent = workers if self.persistent_workers else None
             tasks = map(partial(Task, key, self._dataset_epoch), numbers, indices, seeds)
             numbered = workers.read(tasks, key)
-        # A foreign sampler may choose by what the loop has seen, so it is not asked ahead.
         elif isinstance(batches, ShardBatches) and (arrays := batcher.arrays()) is not None:
             return zip(
                 numbers, batcher.read_ahead(arrays, indices, seeds, self._device), strict=False

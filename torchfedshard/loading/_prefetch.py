@@ -1,13 +1,13 @@
 """Looks at a pass's coming indices, and loads the next window of blocks while this one is read."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchfedshard._core.arrays import IntArray
+from torchfedshard.datasets._readers import FindBlocks, Need
 
 _THREADS = 8
 _STRETCH_ROWS = 256
@@ -16,18 +16,6 @@ _MAX_STRETCHES, _STRETCHES_AT_ONCE = 4096, 16
 """How far it looks ahead, and how much further for each stretch that is read."""
 _MIN_BLOCKS = 4
 """A pass in order has one block in a window, which is too few to hide slow requests."""
-
-
-class Cache(Protocol):
-    max_blocks: int
-
-    def prefetch(self, number: int, pool: Executor, for_workers: bool) -> object:
-        """Start to load a block. It stays at hand for as long as the caller keeps the result."""
-
-
-Need = tuple[Cache, int]
-FindBlocks = Callable[[IntArray], list[Need]]
-"""From rows to the blocks that reading them takes."""
 
 
 class _Stretch(NamedTuple):
@@ -44,8 +32,10 @@ def prefetched(batches: Iterator[Any], find: FindBlocks, in_workers: int) -> Ite
     unread: deque[object] = deque(maxlen=in_workers + 2)
 
     def has_next_window() -> bool:
-        is_far = len(last_use) >= _MIN_BLOCKS and set(queue[0].needs).isdisjoint(queue[-1].needs)
-        return is_far or len(queue) >= _MAX_STRETCHES
+        now, latest = set(queue[0].needs), queue[-1].needs
+        # In a mixture, the block of a small part may stay for many windows.
+        is_far = now.isdisjoint(latest) or len(last_use) >= 2 * len(now)
+        return (is_far and len(last_use) >= _MIN_BLOCKS) or len(queue) >= _MAX_STRETCHES
 
     pool = ThreadPoolExecutor(_THREADS)
     try:
