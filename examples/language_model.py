@@ -1,17 +1,20 @@
-"""Train a tiny language model on a mixture of two sources, in batches under a budget of tokens.
+"""Train a tiny language model from two sources of Parquet files, under a budget of tokens.
 
     torchrun --standalone --nproc-per-node=2 examples/language_model.py --steps 100
     torchrun --standalone --nproc-per-node=3 examples/language_model.py --steps 300
 
-The second job goes on from the checkpoint of the first. The texts are generated, and each byte is a
-token. Training counts steps, and passes from one epoch to the next without a pause.
+The second job goes on from the checkpoint of the first, which also writes the files. Each byte of a
+text is a token. Training counts steps, and passes from one epoch to the next without a pause.
 """
 
 import argparse
 import random
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -24,16 +27,30 @@ import torchfedshard as tfs
 PADDING = 0
 
 
-def make_sources() -> list[list[Tensor]]:
-    """Return many texts that count upwards, and a few short sums."""
+def write_corpus(folder: Path) -> None:
+    """Write many texts that count upwards, and a few short sums, in two files each."""
     draw = random.Random(0).randrange
     runs = [range(start := draw(100), start + 2 + draw(30)) for _ in range(2_000)]
     counting = [" ".join(map(str, run)) + "." for run in runs]
     sums = [f"{a}+{b}={a + b}." for a in range(10) for b in range(10)]
-    return [[torch.tensor(list(text.encode())) for text in texts] for texts in (counting, sums)]
+    partial = folder.with_name(folder.name + ".partial")
+    partial.mkdir(parents=True, exist_ok=True)
+    for name, texts in {"counting": counting, "sums": sums}.items():
+        for part in range(2):
+            tokens = [list(text.encode()) for text in texts[part::2]]
+            table = pa.table({"tokens": tokens, "length": list(map(len, tokens))})
+            pq.write_table(table, partial / f"{name}-{part}.parquet", row_group_size=50)
+    partial.rename(folder)
 
 
-def pad(texts: list[Tensor]) -> Tensor:
+def open_sources(folder: Path) -> list[tfs.FileDataset]:
+    """A URL such as s3://corpus/sums-*.parquet would do as well."""
+    globs = [folder / "counting-*.parquet", folder / "sums-*.parquet"]
+    return [tfs.FileDataset(files, columns=["tokens"]) for files in globs]
+
+
+def pad(samples: list[dict[str, Any]]) -> Tensor:
+    texts = [torch.from_numpy(sample["tokens"]) for sample in samples]
     return pad_sequence(texts, batch_first=True, padding_value=PADDING)
 
 
@@ -64,12 +81,14 @@ def backward(model: DistributedDataParallel, texts: Tensor) -> float:
     return total_loss / total_tokens
 
 
-def train(checkpoint: Path, steps: int, save_every: int) -> None:
-    sources = make_sources()
-    dataset = ConcatDataset(sources)
+def train(corpus: Path, checkpoint: Path, steps: int, save_every: int) -> None:
+    if dist.get_rank() == 0 and not corpus.exists():
+        write_corpus(corpus)
+    dist.barrier()
+    dataset = ConcatDataset(open_sources(corpus))
     # The sums are 5% of the texts, and 30% of each epoch's 500 draws.
     sampler = tfs.DistributedShardSampler(dataset, proportions=[0.7, 0.3], epoch_size=500)
-    lengths = [len(text) for source in sources for text in source]
+    lengths = tfs.labels_of(dataset, "length")  # This reads no tokens.
     tokens = tfs.TokenBatchSampler(sampler, lengths, max_tokens=1_024)
     tokens.check_ranks()
     loader = tfs.ShardLoader(dataset, batch_sampler=tokens, collate_fn=pad)
@@ -102,12 +121,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("--corpus", type=Path, default=Path("corpus"), metavar="FOLDER")
     parser.add_argument("--checkpoint", type=Path, default=Path("language_model.pt"))
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--save-every", type=int, default=25, metavar="STEPS")
     arguments = parser.parse_args()
     dist.init_process_group("gloo")
-    train(arguments.checkpoint, arguments.steps, arguments.save_every)
+    train(arguments.corpus, arguments.checkpoint, arguments.steps, arguments.save_every)
     dist.destroy_process_group()
 
 

@@ -11,15 +11,15 @@ import torch.distributed as dist
 def job(example, folder):
     dist.init_process_group("gloo")
     for name, steps in [("unbroken", 14), ("resumed", 3), ("resumed", 14)]:
-        example["train"](folder / f"{name}.pt", steps, 100)
+        example["train"](folder / "corpus", folder / f"{name}.pt", steps, 100)
         dist.barrier()
 
-    counting, sums = example["make_sources"]()
+    counting, sums = map(list, example["open_sources"](folder / "corpus"))
     model = torch.nn.parallel.DistributedDataParallel(example["LanguageModel"]())
     example["backward"](model, example["pad"]([counting[:9], sums[:2]][dist.get_rank()]))
     alone, texts = example["LanguageModel"](), counting[:9] + sums[:2]
     alone.load_state_dict(model.module.state_dict())
-    (alone(example["pad"](texts)) / sum(len(text) - 1 for text in texts)).backward()
+    (alone(example["pad"](texts)) / sum(len(text["tokens"]) - 1 for text in texts)).backward()
     gradients = [[weights.grad for weights in each.parameters()] for each in (model, alone)]
     torch.save(gradients, folder / f"gradients-{dist.get_rank()}.pt")
     dist.destroy_process_group()
@@ -33,7 +33,8 @@ def test_weighs_every_token_alike_and_resumes(torchrun, repository, tmp_path):
     torch.testing.assert_close(resumed["model"], unbroken["model"])
     assert resumed["loader"] == unbroken["loader"]
 
-    output = torchrun(1, example, f"--checkpoint={tmp_path}/resumed.pt", "--steps=30").stdout
+    paths = f"--corpus={tmp_path}/corpus", f"--checkpoint={tmp_path}/resumed.pt"
+    output = torchrun(1, example, *paths, "--steps=30").stdout
     lines = [line.split() for line in output.splitlines()]
     assert [line[1] for line in lines] == ["25,", "30,"]
     assert float(lines[-1][5]) < 3  # A model that knows nothing has 4.85.
