@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import plain_scalar
 from torchfedshard.datasets._array_batches import as_arrays
+from torchfedshard.datasets._collated import ONLY_TENSORS
 from torchfedshard.datasets._columns import as_columns
 from torchfedshard.datasets._gather import as_tensor, gatherer
 from torchfedshard.datasets._mapped import MappedView
@@ -65,7 +66,9 @@ class ArrayDataset(Dataset[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if type(index) is int:  # What a stock loader passes, so it comes before the checks.
-            return map_columns(_first, self._batch([index]))
+            batch = self._batch([index])
+            is_flat = type(batch) is tuple and ONLY_TENSORS.issuperset(map(type, batch))
+            return tuple(map(_first, batch)) if is_flat else map_columns(_first, batch)
         if isinstance(index, slice):
             return self._batch(np.arange(*index.indices(self._size), dtype=np.int64))
         if isinstance(index, tuple):

@@ -9,12 +9,12 @@ from torch.utils.data import default_collate
 
 from torchfedshard.datasets._structure import is_text, named_columns, parts_of
 
-_ONLY_TENSORS = frozenset([torch.Tensor])
+ONLY_TENSORS = frozenset([torch.Tensor])
 
 
 def as_collated(batch: Any) -> Any:
     """Give a batch that was read whole the very types that ``default_collate`` gives."""
-    if type(batch) is tuple and _ONLY_TENSORS.issuperset(map(type, batch)):
+    if type(batch) is tuple and ONLY_TENSORS.issuperset(map(type, batch)):
         return list(batch)  # The usual case, where the checks below would show in an epoch's time.
     if type(batch) is torch.Tensor:
         return batch

@@ -8,7 +8,8 @@ import numpy as np
 
 from torchfedshard._core.arrays import MAX_INDEX, IntArray
 from torchfedshard._core.labels import as_labels
-from torchfedshard._core.wrappers import datasets_within, used_by
+from torchfedshard._core.used_objects import used_by
+from torchfedshard._core.wrappers import datasets_within
 from torchfedshard._distributed.ranks import Ranks
 from torchfedshard.datasets._readers import reader_of
 

@@ -70,9 +70,8 @@ def agree_on_setup(
         _check_silos(ranks)
         classes.check([each["classes"] for each in ranks])
         if fraction and len({each["silo"] for each in ranks}) > 1 and reader_of(dataset).draws():
-            with suppress(
-                RuntimeError, TypeError
-            ):  # Those wait for the epoch that needs the sample.
+            # A sample that fails or cannot travel stops only the epoch that needs it.
+            with suppress(RuntimeError, TypeError):
                 refuse_random(dataset.__getitem__, np.flatnonzero(~lineage.private))
         homes = Homes([each["silo"] for each in ranks], [each["length"] for each in ranks])
         blocks = zip(ranks, homes.firsts.tolist(), homes.sizes.tolist(), strict=True)
