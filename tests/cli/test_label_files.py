@@ -62,11 +62,11 @@ def test_counts_that_could_gain_or_lose_a_client_are_refused(capsys, table, mess
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flag", ["", "--no-counts-header"])
-def test_a_client_may_look_like_a_header(capsys, flag):
+def test_a_client_may_look_like_a_header(capsys):
     Path("counts.csv").write_text("0,1,2\n2,1,0\n")
-    assert main(f"{FROM_COUNTS} {flag}".split()) == 0
-    assert ("It is read as a client" in capsys.readouterr().err) == (not flag)
+    assert main(FROM_COUNTS.split()) == 1
+    assert "may be a header or a client" in capsys.readouterr().err
+    assert main(f"{FROM_COUNTS} --no-counts-header".split()) == 0
     assert tfs.Partition.load("out").counts(LABELS).tolist() == [[0, 10, 20], [20, 10, 0]]
 
 

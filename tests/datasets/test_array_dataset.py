@@ -217,15 +217,37 @@ def test_a_frame_is_a_matrix_and_its_dict_keeps_each_type():
     assert tfs.ArrayDataset(dict(frame.assign(id=BIG)))[1]["id"].item() == BIG
 
 
-@pytest.mark.filterwarnings("error")
-def test_loading_an_array_from_disk_warns_once_unless_it_is_meant(tmp_path):
+def test_an_array_on_disk_is_not_copied_unasked(tmp_path):
     with h5py.File(tmp_path / "data.h5", "w") as file:
         file["x"], file["y"] = X, Y
-        with pytest.warns(UserWarning, match=r"all of data\['x'\], data\['y'\] into") as caught:
-            dataset = tfs.ArrayDataset(file)
-        tfs.ArrayDataset((np.asarray(file["x"]), pd.Series(Y), pa.chunked_array([Y])))
-    assert [warning.filename for warning in caught] == [__file__]
-    assert dataset[3]["y"] == 3
+        with pytest.raises(TypeError, match=r"data\['x'\] lies on disk.*np.asarray.*mmap_mode"):
+            tfs.ArrayDataset(file)
+        dataset = tfs.ArrayDataset((np.asarray(file["x"]), pd.Series(Y), pa.chunked_array([Y])))
+    assert dataset[3][1] == 3
+
+
+def test_a_batch_transform_that_would_share_one_draw_is_refused():
+    from torchvision import transforms
+    from torchvision.transforms import v2
+
+    images, flip = torch.rand(4, 3, 8, 8), transforms.RandomHorizontalFlip()
+    for shared in (
+        flip,
+        v2.Compose([v2.Normalize([0], [1]), v2.ColorJitter(0.5)]),
+        lambda batch: flip(batch),
+        lambda batch: v2.RandomCrop(4)(batch),
+    ):
+        with pytest.raises(ValueError, match=r"one draw for the whole batch.*TransformedDataset"):
+            tfs.ArrayDataset(images, batch_transform=shared)
+    before = torch.get_rng_state()
+    allowed = [
+        lambda batch: torch.stack([flip(image) for image in batch]),
+        v2.GaussianNoise(),
+        v2.Normalize([0], [1]),
+    ]
+    datasets = [tfs.ArrayDataset(images, batch_transform=each) for each in allowed]
+    assert torch.get_rng_state().equal(before)
+    assert {dataset[:2].shape for dataset in datasets} == {(2, 3, 8, 8)}
 
 
 @pytest.mark.parametrize("code", np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?")

@@ -130,8 +130,8 @@ def test_mindrecord_files_that_are_no_set(tmp_path, repository):
     assert read_labels(tmp_path, "income_labels").tolist() == 3 * one
     assert read_labels(files[:1], "income_labels").tolist() == one
     for read in (read_labels, tfs.MindRecordDataset):
-        with pytest.warns(UserWarning, match="'part.mindrecord2'] beside it will not be read"):
-            assert len(read(files[0], "income_labels")) == len(one)
+        with pytest.raises(ValueError, match=r"mindrecord2'\] beside it would not be read"):
+            read(files[0], "income_labels")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -80,7 +81,6 @@ def test_a_table_reads_the_same_however_it_was_saved(read, variant, column):
         ("cat\ndog\n", {"header": False}, ["cat", "dog"]),
         ("y\nn\ny\n", {"header": False}, ["y", "n", "y"]),
         ("0\n3\n1\n", {"header": True}, [3, 1]),
-        ("label\nlabel\nx\n", {"column": "label"}, ["label", "x"]),
         ("Label,label\n1,2\n", {"column": "label"}, [2]),
         ("a/x.jpg 3\nb/my cat, 2.jpg 0\nb/z.jpg   1 \n", {"name": "l.txt"}, [3, 0, 1]),
         ("a/x.mp4 3\nb/y.mp4 0\n", {}, [3, 0]),
@@ -130,10 +130,41 @@ def test_labels_keep_their_meaning(read, texts, expected):
     assert repr(read("\n".join(["label", *texts]))) == repr(expected)
 
 
-def test_a_stray_text_among_numbers_is_kept_with_a_warning(read):
-    with pytest.warns(UserWarning, match="'n/a' among numbers") as caught:
-        assert read("label\n1\nn/a\n2\n") == ["1", "n/a", "2"]
+def test_a_word_among_numbers_makes_them_all_text(read):
+    with pytest.warns(UserWarning, match="line 3: 'X' stands among numbers") as caught:
+        assert read("label\n1\nX\n2\n") == ["1", "X", "2"]
     assert caught[0].filename == __file__
+
+
+def test_spellings_of_one_word_are_named_but_letters_are_not(read):
+    with pytest.warns(UserWarning, match=r"'cat', 'Cat', 'cat\.', which are read as 3 classes"):
+        assert read("label\ncat\ndog\nCat\ncat.\n") == ["cat", "dog", "Cat", "cat."]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert read("label\nA\na\nC\nC++\nNA\n") == ["A", "a", "C", "C++", "NA"]
+        assert read("label\n0.0\n-0.0\n2\n2.00\n0.5\n") == [0, 0, 2, 2, 0.5]
+
+
+@pytest.mark.parametrize("separator", [" ", ",", "\t", ";"])
+@pytest.mark.parametrize(
+    "table",
+    [
+        '"label"\n"1"|"sea lion"\n"2"|"dog"\n',
+        '"file"|"label"\n"1"|"a.png"|"sea lion"\n"2"|"b.png"|"dog"\n',
+        '"id"|"label"|"age"\n"4"|7|"sea lion"|0.5\n"9"|8|"dog"|NA\n',
+    ],
+)
+def test_a_table_as_r_writes_it(read, table, separator):
+    assert read(table.replace("|", separator)) == ["sea lion", "dog"]
+
+
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(read, monkeypatch):
+    monkeypatch.setattr(csv, "field_size_limit", pytest.fail)
+    assert read(f'text,label\n"{"word, " * 50_000}",3\nshort,4\n') == [3, 4]
+
+
+def test_a_label_that_equals_the_header_is_read_by_number(read):
+    assert read("label\ncat\nlabel\n", column=0, header=True) == ["cat", "label"]
 
 
 @pytest.mark.parametrize(
@@ -189,19 +220,24 @@ def test_what_could_lose_or_shift_a_row_is_refused(read, content, column, messag
 
 
 @pytest.mark.parametrize(
-    ("content", "options", "expected", "message"),
+    ("content", "options", "message"),
     [
-        ("label\n1.1\n1.10\n2\n", {}, [1.1, 1.1, 2], "both 1.1 and 1.10"),
-        ("id;label\na;3\nb;1.000\n", {}, [3, 1], "1.000 among whole numbers"),
-        ("image,x,y\na.png,3,4\n", {}, [4], "y may be a coordinate"),
-        ("id,label\na,1\ntotal,3\n", {"header": True}, [1, 3], "a row of totals"),
-        ("tom\nrex,dog\nkit,cat\n", {"column": 1, "header": False}, ["dog", "cat"], "as a title"),
+        ("label\n0\n0\nNaN\n0\n", {}, "line 4: 'NaN' among numbers"),
+        ("label\n0\n1\nNA\n?\n0\n1\n", {}, "line 4: 'NA' among numbers"),
+        ("label\n1\n2\n10\nn/a\n", {}, "line 5: 'n/a' among numbers"),
+        ("id,label\na,007\nb,#DIV/0!\n", {}, "line 3: '#DIV/0!' among numbers"),
+        ("label\n1.1\n1.10\n1.2\n", {}, "line 3: 1.10 and the earlier 1.1"),
+        ("id;label\na;1\nb;999\nc;1.000\n", {}, "line 4: .*1.000 may separate thousands"),
+        ("x,y,species\n3,4,cat\n", {}, "'x', 'y', 'species', so y may be a coordinate"),
+        ("kind\ncat\nkind\ndog\n", {"column": "kind"}, "line 3: the header is repeated"),
+        ("kind\ncat\nkind\ndog\n", {"header": True}, "line 3: the header is repeated"),
+        ("id,label\na,1\nTotal,3\n", {"header": True}, "line 3: 'Total' looks like a row of"),
+        ("tom\nrex,dog\nkit,cat\n", {"column": 1, "header": False}, "line 1: 'tom' may be a title"),
     ],
 )
-def test_what_is_read_in_doubt_warns(read, content, options, expected, message):
-    with pytest.warns(UserWarning, match=message) as caught:
-        assert read(content, **options) == expected
-    assert [warning.filename for warning in caught] == [__file__]
+def test_what_is_in_doubt_is_refused(read, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, **options)
 
 
 def test_a_first_sample_without_a_label_is_no_title(read):
@@ -216,6 +252,7 @@ def test_a_header_with_one_name_of_two_is_not_taken_for_a_title(read):
 
 
 @pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.filterwarnings("ignore:.* has the labels")
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
     rng, path = random.Random(0), tmp_path / "random.csv"
 

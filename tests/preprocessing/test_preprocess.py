@@ -72,8 +72,8 @@ def test_value_ranges(run):
         [1],
     ]
     np.testing.assert_array_equal(run(value_range=None).test.data[0][:, 0], TEST[0], strict=True)
-    with pytest.warns(UserWarning, match="test already lies within 0 to 1"):
-        run(test=(TEST[0] / 255, TEST[1]))
+    for floats in (TEST[0] / 255, TEST[0].astype(float)):
+        assert run(test=(floats, TEST[1])).test[:][0].equal(run().test[:][0])
 
 
 def test_string_labels_and_empty_splits(run):
@@ -309,11 +309,10 @@ def test_a_stored_entry_of_each_version_opens(tmp_path, version):
     assert contents(data) == contents(stored_call(tmp_path / "fresh"))
 
 
-def test_a_target_transform_to_vectors_is_skipped_with_a_warning():
+def test_a_target_transform_to_vectors_is_refused():
     mnist = pytest.importorskip("torchvision.datasets").MNIST
     dataset = mnist.__new__(mnist)
     dataset.data, dataset.targets = torch.zeros(6, 2, 2, dtype=torch.uint8), torch.arange(6) % 3
     dataset.transform, dataset.target_transform = None, lambda label: torch.eye(3)[label]
-    with pytest.warns(UserWarning, match="does not apply its target_transform"):
-        data = tfs.preprocess(dataset, dataset, partitioner=tfs.partition.by_id, use_cache=False)
-    assert data.test.data[1].tolist() == [0, 1, 2, 0, 1, 2]
+    with pytest.raises(ValueError, match=r"leave out the target_transform.*one_hot=True"):
+        tfs.preprocess(dataset, dataset, partitioner=tfs.partition.by_id, use_cache=False)

@@ -66,25 +66,30 @@ def test_whatever_scales_the_pixels_they_are_not_scaled_again(run, vision):
             assert_holds(run(dataset, **options), dataset)
 
 
-def test_scaled_pixels_do_not_find_the_entry_of_the_same_values_as_arrays(run, vision):
-    folder = vision("ImageFolder", transform=TO_TENSOR)
-    with pytest.warns(UserWarning, match="divided by 255 all the same"):
-        run((torch.stack([item for item, _ in folder]), folder.targets))
-    assert_holds(run(folder), folder)
-
-
-def test_a_transform_is_skipped_on_stored_arrays(run, vision):
+def test_a_transform_that_resizes_or_normalises_is_applied(run, vision):
     with_index = subclass(lambda read, index: (*read(index), index))
     inline = subclass(lambda read, index: (NORMALISE(read(index)[0]), read(index)[1] % 2))
-    for dataset, like, skipped in (
-        (vision("MNIST", transform=NORMALISE), "MNIST", "transform"),
-        (vision(with_index, transform=NORMALISE), "MNIST", "transform"),
-        (vision(Parity, transform=NORMALISE), Parity, "transform"),
-        (vision(inline), Parity, "conversion to floats"),
+    small = transforms.Compose([transforms.Resize(8), TO_TENSOR])
+    positive = transforms.Compose([TO_TENSOR, transforms.Normalize(0, 0.3)])
+    for dataset, like in (
+        *((vision("MNIST", transform=steps),) * 2 for steps in (NORMALISE, small, positive)),
+        (vision("CIFAR10", transform=transforms.Resize(8)), vision("CIFAR10", transform=small)),
+        (vision(with_index, transform=NORMALISE), vision("MNIST", transform=NORMALISE)),
+        (vision(inline), vision(Parity, transform=NORMALISE)),
     ):
-        with pytest.warns(UserWarning, match=f"does not apply its {skipped}") as caught:
-            assert_holds(run(dataset), vision(like, transform=TO_TENSOR))
-        assert caught[0].filename == __file__
+        assert_holds(run(dataset), like)
+
+
+def test_a_random_transform_is_refused(run, vision):
+    own = np.random.default_rng(0)
+    seldom = subclass(lambda read, index: (index == 5 and torch.rand(1), read(index))[1])
+    for dataset in (
+        vision("MNIST", transform=transforms.RandomHorizontalFlip(0.01)),
+        vision("ImageFolder", transform=lambda image: np.asarray(image) * own.random()),
+        vision(seldom),
+    ):
+        with pytest.raises(ValueError, match=r"reading train draws.*TransformedDataset"):
+            run(dataset)
 
 
 def test_a_subclass_that_changes_or_reorders_its_images_is_read(run, vision):

@@ -15,6 +15,7 @@ from torchfedshard.datasets._collated import ONLY_TENSORS
 from torchfedshard.datasets._columns import as_columns
 from torchfedshard.datasets._gather import as_tensor, gatherer
 from torchfedshard.datasets._mapped import MappedView
+from torchfedshard.datasets._randomness import refuse_one_draw_for_all
 from torchfedshard.datasets._readers import Arrays, Reader, Rows, as_rows, outside_error, reads
 from torchfedshard.datasets._structure import map_columns, named_columns, samples_of
 
@@ -31,11 +32,13 @@ class ArrayDataset(Dataset[Any]):
         data: An array, or a tuple or dict of arrays of one length: tensors, NumPy arrays or memory
             maps. They are not copied, and a memory map is pickled as its place in the file.
         batch_transform: Takes a whole batch and returns one of the same length. A single sample
-            goes through it as a batch of one.
+            goes through it as a batch of one. To augment samples, use ``TransformedDataset``.
 
     Raises:
-        TypeError: If an array is sparse, or holds neither numbers that torch has nor strings.
-        ValueError: If the lengths differ, or if a table or list would lose digits as one array.
+        TypeError: If an array is sparse, is one of h5py or Zarr, or holds neither numbers that
+            torch has nor strings.
+        ValueError: If the lengths differ, a table or list would lose digits as one array, or
+            ``batch_transform`` has torchvision make one draw for a whole batch.
 
     Examples:
         >>> dataset = ArrayDataset({"x": np.eye(3), "y": np.array([7, 8, 9])})
@@ -50,6 +53,8 @@ class ArrayDataset(Dataset[Any]):
             )
         self._batch_transform = batch_transform
         self._set_data(as_columns(data))
+        if batch_transform is not None and self._size:
+            refuse_one_draw_for_all(batch_transform, self._batch)
 
     @property
     def data(self) -> Any:

@@ -1,7 +1,6 @@
 """Checks the arrays of an ``ArrayDataset``, so that each can be read by row without loss."""
 
 import reprlib
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,20 +11,6 @@ from torchfedshard._core.arrays import Array
 from torchfedshard.datasets._structure import is_text, rebuilt
 
 _EXACT_INTEGERS = 2.0**53  # Past it, float64 no longer tells neighbouring integers apart.
-
-
-def as_columns(data: Any) -> Any:
-    """Return ``data`` with plain containers, and each column as a tensor or an array."""
-    loaded: list[str] = []
-    columns = _as_columns(data, "data", loaded)
-    if loaded:
-        warnings.warn(
-            f"ArrayDataset copies all of {', '.join(loaded)} into memory. If you mean that, pass "
-            "np.asarray(...) of it; to read by batch, save it as .npy and pass np.load(path, "
-            'mmap_mode="r")',
-            stacklevel=3,
-        )
-    return columns
 
 
 def exact_array(values: Any, name: str) -> Array:
@@ -59,12 +44,13 @@ def _unrounded(values: Any) -> Any:
     return values.to_pylist() if library == "pyarrow" else values
 
 
-def _as_columns(data: Any, name: str, loaded: list[str]) -> Any:
+def as_columns(data: Any, name: str = "data") -> Any:
+    """Return ``data`` with plain containers, and each column as a tensor or an array."""
     if isinstance(data, tuple | Mapping):
         if len(data) == 0:
             raise ValueError(f"{name} is empty; it must hold at least one array")
         keys = data if isinstance(data, Mapping) else range(len(data))
-        return rebuilt(data, [_as_columns(data[key], f"{name}[{key!r}]", loaded) for key in keys])
+        return rebuilt(data, [as_columns(data[key], f"{name}[{key!r}]") for key in keys])
     if isinstance(data, list):
         data = _from_list(data, name)
     if _is_sparse(data):
@@ -78,7 +64,11 @@ def _as_columns(data: Any, name: str, loaded: list[str]) -> Any:
         )
     # The arrays of h5py, Zarr, Dask and netCDF4 lie on disk, and say how they are chunked there.
     if hasattr(data, "shape") and any(hasattr(type(data), it) for it in ("chunks", "chunking")):
-        loaded.append(name)
+        raise TypeError(
+            f"{name} lies on disk, and would be copied into memory whole. If you mean that, pass "
+            "np.asarray(...) of it; to read by batch, save it as .npy and pass np.load(path, "
+            'mmap_mode="r")'
+        )
     column = data if isinstance(data, torch.Tensor | np.ndarray) else exact_array(data, name)
     if column.ndim == 0:
         raise ValueError(f"{name} must have one row per sample, not be the single value {column}")

@@ -1,7 +1,6 @@
 """What ``preprocess`` does to the items and labels of every split."""
 
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -47,7 +46,7 @@ class Conversion:
                 f"{split.name} has the label {unknown[0].item()!r}, which no training sample has, "
                 "so one_hot has no column for it; leave it out with keep_labels"
             )
-        if (value_range := self.range_of(split)) is None:
+        if (value_range := self.range_of(split)) is None or value_range != self.value_range:
             return
         extremes = [(chunk.min(), chunk.max()) for chunk in item_chunks(split) if chunk.size]
         if not extremes:
@@ -57,12 +56,6 @@ class Conversion:
             raise ValueError(
                 f"{split.name} has values from {least} to {most}, outside value_range=({low:g}, "
                 f"{high:g}); pass their range, or value_range=None to leave them alone"
-            )
-        if value_range == (0, 255) and split.items.dtype.kind in "fb" and 0 < most <= 1:
-            warnings.warn(
-                f"{split.name} already lies within 0 to 1, and is divided by 255 all the same; "
-                "pass value_range=None to leave it alone",
-                stacklevel=3,
             )
 
     def range_of(self, split: Split) -> tuple[float, float] | None:

@@ -54,17 +54,20 @@ def preprocess(
 
     Args:
         train: ``(items, labels)``, or a dataset of such pairs or of dicts, such as a torchvision or
-            Hugging Face dataset. The labels are those that it returns. Items that it stores as an
-            array are read without its ``transform``.
+            Hugging Face dataset. Items and labels are those that it returns. Among several columns,
+            the item is the one named ``image``, ``img``, ``pixel_values``, ``data``, ``features``
+            or ``x``. Items of shape ``(H, W)`` get one channel, and those of shape ``(H, W, C)``
+            with C <= 4 < H are transposed.
         test: The same; it is treated alike, but not partitioned.
         partitioner: A function from the kept training labels to a ``Partition``.
         valid: A third split, like ``test``.
         keep_labels: Keep only the samples with these labels. They are not renumbered.
         flatten: Make each item a vector. Otherwise images are ``(N, C, H, W)``.
         value_range: The values that become 0 and 1, as float32; ``None`` leaves them alone. The
-            default does not scale again what a dataset has already scaled to [0, 1].
+            default keeps floats within [0, 1], and fractions that a transform has made.
         one_hot: Give float32 rows, with a column for each kept training label in sorted order.
-        cache_dir: Where entries are kept; by default ``~/.cache/torchfedshard``.
+        cache_dir: Where entries are kept; by default ``torchfedshard`` in ``$XDG_CACHE_HOME``,
+            or else in ``~/.cache``.
         use_cache: If false, work in memory, and neither read nor write a file.
         progress: Called with the samples done and their total, unless the cache has the result.
 
@@ -74,7 +77,8 @@ def preprocess(
 
     Raises:
         ValueError: The splits differ in shape or in the type of their labels, a value is outside
-            ``value_range``, or ``keep_labels`` has a label that no sample has.
+            ``value_range``, ``keep_labels`` has a label that no sample has, or a transform is
+            random.
         OSError: The cache cannot be written.
 
     Examples:

@@ -1,8 +1,7 @@
 """Reads a labelled split, in any of the forms that ``preprocess`` takes, as arrays."""
 
 import reprlib
-import warnings
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +10,9 @@ from torch.utils.data import Subset
 
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._core.labels import as_labels
-from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._columns import exact_array
 from torchfedshard.datasets._labels_of import samples_at, subset_rows
+from torchfedshard.datasets._randomness import generator_states
 from torchfedshard.datasets._readers import reading_class
 from torchfedshard.datasets._stored_labels import (
     label_key,
@@ -21,7 +20,7 @@ from torchfedshard.datasets._stored_labels import (
     stored_labels,
 )
 
-_MAX_CHANNELS = 4
+_MAX_CHANNELS, _READ_TWICE = 4, 8
 _ITEM_NAMES = ("image", "img", "pixel_values", "data", "features", "x")
 _TO_TENSOR_STEPS = ("ToTensor", "PILToTensor", "ToImage", "ToDtype")
 
@@ -34,8 +33,8 @@ class Split:
     items: Array
     rows: IntArray
     labels: Array
-    is_scaled: bool = False
-    """Whether a dataset has already mapped the values to [0, 1], as ``ToTensor`` does."""
+    is_scaled: bool
+    """Whether the values are no longer those of bytes, as after ``ToTensor`` or ``Normalize``."""
 
     def select(self, chosen: Array) -> "Split":
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
@@ -45,8 +44,6 @@ def read_split(source: Any, name: str) -> Split:
     """Images come as ``(N, C, H, W)``."""
     if isinstance(source, tuple | list) and len(source) == 2:
         return _split_of(name, *source)
-    if not hasattr(source, "__getitem__") and (items := _stored_items(source)) is not None:
-        return _split_of(name, items, _label_attribute(source))
     is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
     if not is_indexed or isinstance(source, str | dict) or hasattr(source, "ndim"):
         raise _not_pairs_error(name, source)
@@ -55,75 +52,67 @@ def read_split(source: Any, name: str) -> Split:
         source, rows = source.dataset, subset_rows(source, rows)
     if (columns := stored_columns(source)) is not None:
         return _split_of(name, *_pair_of(columns, name)).select(rows)
-    if type(source) is ArrayDataset:  # Its batch_transform gets all samples at once.
-        items, labels = _pair_of(source[rows], name)
-        return _split_of_samples(name, items, labels)
-    if len(source) == 0 and _stored_items(source) is None:
+    if (stored := _stored_split(source, rows, name)) is not None:
+        return stored
+    if len(source) == 0:
         raise _not_pairs_error(name, source)
-    return _read_dataset(source, rows, name)
+    return _read_samples(source, rows, name)
 
 
-def _read_dataset(dataset: Any, rows: IntArray, name: str) -> Split:
-    """Labels are always what the dataset returns. Stored items are read without ``transform``."""
-    stored = _stored_items(dataset)
-    if stored is None or len(stored) != len(dataset):
-        return _read_samples(dataset, rows, name)
-    transform = getattr(dataset, "transform", None)
+def _stored_split(dataset: Any, rows: IntArray, name: str) -> Split | None:
+    """Return a torchvision dataset's array of pixels, if that is what it returns."""
+    transform, items = getattr(dataset, "transform", None), getattr(dataset, "data", None)
     steps = [] if transform is None else getattr(transform, "transforms", [transform])
-    skipped = "transform" if any(type(s).__name__ not in _TO_TENSOR_STEPS for s in steps) else None
-    labels = stored_labels(dataset, None, rows)
-    if labels is None:  # It has a __getitem__ of its own, which may change or reorder anything.
-        if not skipped:
-            split = _read_samples(dataset, rows, name)
-            is_normalised = split.items.dtype.kind == "f" and not split.is_scaled
-            if not is_normalised or to_numpy(stored).dtype.kind == "f":
-                return split
-            skipped, labels = "conversion to floats", split.labels
-        else:
-            labels = [label for _, label in _pairs_at(dataset, rows, name)]
-        if not _follow_stored_labels(_as_plain_labels(labels, name), dataset, rows):
-            return _read_samples(dataset, rows, name)
-    elif type(dataset).__name__ == "QMNIST" and not dataset.compat and not dataset.target_transform:
-        labels = [int(row[0]) for row in labels]  # The digit; the rest describes its writer.
-    elif len(labels) and np.size(to_numpy(labels[0])) > 1:  # No scheme takes one-hot rows.
-        targets = np.asarray(to_numpy(_label_attribute(dataset)))
-        skipped, labels = "target_transform", targets.reshape(len(targets), -1)[rows, 0]
-    if skipped:
-        warnings.warn(
-            f"preprocess reads the stored arrays of {name} and does not apply its {skipped}; "
-            "apply that to the result, or pass (items, labels)",
-            stacklevel=4,
-        )
-    return Split(name, _as_items(stored, name), rows, _as_plain_labels(labels, name))
-
-
-def _follow_stored_labels(labels: Array, dataset: Any, rows: IntArray) -> bool:
-    """Whether each stored label became one label. If not, the stored items may not match them."""
-    stored = list(map(str, np.asarray(to_numpy(_label_attribute(dataset)))[rows].tolist()))
-    return len(set(zip(stored, labels.tolist(), strict=True))) == len(set(stored))
-
-
-def _stored_items(dataset: Any) -> Any:
-    data = None if _label_attribute(dataset) is None else getattr(dataset, "data", None)
-    return data if hasattr(data, "ndim") else None
-
-
-def _label_attribute(dataset: Any) -> Any:
-    return getattr(dataset, "targets", getattr(dataset, "labels", None))
+    is_plain = hasattr(items, "ndim") and all(type(s).__name__ in _TO_TENSOR_STEPS for s in steps)
+    if not is_plain or (labels := stored_labels(dataset, None, rows)) is None:
+        return None
+    return Split(name, _as_items(items, name), rows, _single(labels, dataset, name), False)
 
 
 def _read_samples(dataset: Any, rows: IntArray, name: str) -> Split:
     if len(rows) == 0:  # Sample 0 shows the shape of an item.
         return _read_samples(dataset, np.zeros(1, np.int64), name).select(rows)
-    pairs = [(np.asarray(to_numpy(item)), label) for item, label in _pairs_at(dataset, rows, name)]
-    return _split_of_samples(name, *zip(*pairs, strict=True))
+    _refuse_random(dataset, rows[:: -(-len(rows) // _READ_TWICE)], name)
+    before = generator_states()
+    pairs = [_plain_pair(dataset, sample, name) for sample in samples_at(dataset, rows)]
+    items, labels = zip(*pairs, strict=True)
+    if generator_states() != before:
+        _refuse_random(dataset, rows, name)
+    split = _split_of(name, items, _single(labels, dataset, name))
+    has_fractions = split.items.dtype.kind == "f" and any((item % 1).any() for item in items)
+    return replace(split, is_scaled=split.is_scaled or has_fractions)
 
 
-def _pairs_at(dataset: Any, rows: IntArray, name: str) -> Iterator[tuple[Any, Any]]:
-    # A dataset with stored arrays may return more than the pair, such as the index.
-    length = None if _stored_items(dataset) is None else 2
-    for sample in samples_at(dataset, rows):
-        yield _pair_of(sample[:length] if type(sample) in (tuple, list) else sample, name)
+def _refuse_random(dataset: Any, rows: IntArray, name: str) -> None:
+    """A dataset that seeds a generator for each sample leaves it the same both times."""
+    for row in rows.tolist():
+        first, second = (
+            (_plain_pair(dataset, dataset[row], name)[0].tobytes(), generator_states())
+            for _ in range(2)
+        )
+        if first != second:
+            raise ValueError(
+                f"reading {name} draws random numbers, and one draw would be kept for good; pass "
+                "it without its random transform, and wrap the results in TransformedDataset"
+            )
+
+
+def _plain_pair(dataset: Any, sample: Any, name: str) -> tuple[Array, Any]:
+    # A subclass of a torchvision dataset may return more than the pair, such as the index.
+    has_more = hasattr(dataset, "target_transform") and type(sample) in (tuple, list)
+    item, label = _pair_of(sample[:2] if has_more else sample, name)
+    return np.asarray(to_numpy(item)), label
+
+
+def _single(labels: Any, dataset: Any, name: str) -> Array:
+    if len(labels) and np.size(to_numpy(labels[0])) > 1:
+        if type(dataset).__name__ != "QMNIST" or dataset.target_transform is not None:
+            raise ValueError(
+                f"{name} has labels of several numbers, such as {reprlib.repr(labels[0])}; leave "
+                "out the target_transform that makes them, and pass one_hot=True if you want that"
+            )
+        labels = [int(row[0]) for row in labels]  # The digit; the rest describes its writer.
+    return _as_plain_labels(labels, name)
 
 
 def _pair_of(sample: Any, name: str) -> tuple[Any, Any]:
@@ -150,13 +139,6 @@ def _not_pairs_error(name: str, found: Any) -> TypeError:
     )
 
 
-def _split_of_samples(name: str, items: Any, labels: Any) -> Split:
-    split = _split_of(name, items, labels)
-    values = split.items
-    is_scaled = values.dtype.kind == "f" and values.size and 0 <= values.min() <= values.max() <= 1
-    return replace(split, is_scaled=bool(is_scaled))
-
-
 def _split_of(name: str, items: Any, labels: Any) -> Split:
     items, labels = _as_items(items, name), _as_plain_labels(labels, name)
     if len(items) != len(labels):
@@ -164,7 +146,8 @@ def _split_of(name: str, items: Any, labels: Any) -> Split:
             f"{name} has {len(items)} items and {len(labels)} labels; the first axis of the items "
             "must count the samples"
         )
-    return Split(name, items, np.arange(len(items), dtype=np.int64), labels)
+    is_scaled = items.dtype.kind in "fb" and items.size and 0 <= items.min() <= items.max() <= 1
+    return Split(name, items, np.arange(len(items), dtype=np.int64), labels, bool(is_scaled))
 
 
 def _as_plain_labels(labels: Any, name: str) -> Array:

@@ -3,15 +3,11 @@
 An arrival is read once, so it would keep one draw of a random transform for good.
 """
 
-import pickle
-import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
 from torchfedshard._core.arrays import IntArray
+from torchfedshard.datasets._randomness import generator_states
 from torchfedshard.silo._digests import checksum_of
 from torchfedshard.silo._encoding.codec import UnsupportedError, encode
 from torchfedshard.silo._encoding.raw import Piece
@@ -57,9 +53,9 @@ def spread(positions: IntArray, count: int) -> list[int]:
 
 def _watching(read: Callable[[int], Any], positions: IntArray) -> Iterator[int]:
     for start in range(0, len(positions), _WATCHED_AT_ONCE):
-        run, before = positions[start : start + _WATCHED_AT_ONCE].tolist(), _generator_states()
+        run, before = positions[start : start + _WATCHED_AT_ONCE].tolist(), generator_states()
         yield from run
-        if _generator_states() != before:
+        if generator_states() != before:
             for position in run:
                 _read_twice(read, position)
 
@@ -67,7 +63,7 @@ def _watching(read: Callable[[int], Any], positions: IntArray) -> Iterator[int]:
 def _read_twice(read: Callable[[int], Any], position: int) -> None:
     """A dataset that seeds a generator for each sample leaves it the same both times."""
     first, second = (
-        (checksum_of(encoded_sample(read, position)[1]), _generator_states()) for _ in range(2)
+        (checksum_of(encoded_sample(read, position)[1]), generator_states()) for _ in range(2)
     )
     if first != second:
         raise ValueError(
@@ -75,9 +71,3 @@ def _read_twice(read: Callable[[int], Any], position: int) -> None:
             "and one draw would be frozen; pass the dataset without its random transform, and "
             "wrap the result in TransformedDataset"
         )
-
-
-def _generator_states() -> tuple[object, ...]:
-    # Pickled, since NumPy's state holds arrays, which == does not compare as a whole.
-    of_numpy = pickle.dumps(np.random.get_state(legacy=False))  # noqa: NPY002
-    return torch.get_rng_state().numpy().tobytes(), of_numpy, random.getstate()

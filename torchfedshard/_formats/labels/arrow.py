@@ -26,7 +26,7 @@ def read_arrow(paths: list[Path], column: ColumnKey, file_format: str, root: Pat
         parts.append(part)
         sizes.append(size)
     if all(isinstance(part, str) for part in parts):
-        return np.repeat(from_texts(parts, paths[0]), sizes[1:])
+        return np.repeat(from_texts(parts, lambda text: str(paths[parts.index(text)])), sizes[1:])
     if any(isinstance(part, str) for part in parts):
         raise ValueError(f"{root} has the column in some files, and in the folder name of others")
     return joined(parts, paths)

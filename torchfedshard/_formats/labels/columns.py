@@ -9,13 +9,11 @@ from typing import TypeAlias
 import numpy as np
 
 from torchfedshard._core.arrays import Array
-from torchfedshard._core.warn import warn
 from torchfedshard._formats.labels.limits import check_rows
 
 ColumnKey: TypeAlias = str | int | None
 
 _USUAL_NAMES = ("label", "labels", "target", "targets", "class", "y")
-_BESIDE_COORDINATES = ("w", "h", "width", "height", "category")
 _HOW = "column= or --column"
 
 
@@ -54,10 +52,10 @@ def _check_for_coordinates(names: Sequence[str], path: Path) -> None:
     """Beside an ``x`` and further columns, ``y`` may be a position and not the label."""
     found = {name.strip().casefold() for name in names} - {""}
     if "x" in found and len(found) > 2:
-        problem = f"{path} has {listed(names)}, so y may be a coordinate; name the label's column"
-        if not found.isdisjoint(_BESIDE_COORDINATES):
-            raise ValueError(f"{problem} with {_HOW}")
-        warn(f"{problem} with {_HOW}, also if it is y")
+        raise ValueError(
+            f"{path} has {listed(names)}, so y may be a coordinate; name the label's column with "
+            f"{_HOW}, also if it is y"
+        )
 
 
 def numbered_column(column: ColumnKey, width: int, path: Path) -> int:

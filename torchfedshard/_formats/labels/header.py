@@ -5,7 +5,6 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from torchfedshard._core.warn import warn
 from torchfedshard._formats.labels.columns import (
     ColumnKey,
     choose_column,
@@ -157,8 +156,6 @@ def _below_titles(rows: list[Row], position: int, path: Path) -> list[Row]:
     if not titles or any(kind and kind_of(cells[0]) == kind for _, cells in titles):
         return rows
     if not kind and _used_width(rows[start - 1][1]):
-        warn(
-            f"{path}, line {titles[-1][0]}: {listed(titles[-1][1])} is skipped as a title; give "
-            "it a label if it is a sample, or else put a blank line below it"
-        )
+        remedy = "give it a label if it is a sample, or else put a blank line below it"
+        raise row_error(path, titles[-1][0], f"{listed(titles[-1][1])} may be a title; {remedy}")
     return rows[start:]

@@ -1,13 +1,13 @@
 """Finds a text table's separator, and has the csv module cut its lines into cells."""
 
-import csv
+import importlib.util
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torchfedshard._formats.labels.limits import MAX_LINE_LENGTH
 from torchfedshard._formats.labels.text import lines_of, open_text, suffix_of
@@ -24,36 +24,48 @@ _EXCEL_HINT = re.compile(r'"?sep=([\t,;| ])"?\s*')
 # As np.savetxt writes them. A line that ends in a numeric cell may be a sample instead.
 _COMMENT = re.compile(r"# +[^\s,;|](?!.*[\t,;|] *[-+.\d]+$)")
 _SAMPLE_LINES, _SAMPLE_LENGTH = 200, 2**20
+_ROW_NUMBER = re.compile(r'"[0-9]+"([ \t,;])')
+
+
+def _own_csv_module() -> Any:
+    """A column of documents exceeds the limit on a cell, which all users of one module share."""
+    spec: Any = importlib.util.find_spec("_csv")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_LINE_LENGTH)
+    return module
+
+
+_csv = _own_csv_module()
 
 
 @contextmanager
 def open_rows(path: Path, ignore: str = "") -> Iterator[tuple[list[Row], Iterator[Row]]]:
     """Yield the opening comments and the rows below them. What matches ``ignore`` is left out."""
-    # The csv module's limit is global, and a column of documents exceeds it.
-    limit = csv.field_size_limit(max(MAX_LINE_LENGTH, csv.field_size_limit()))
-    try:
-        with open_text(path) as file:
+    with open_text(path) as file:
 
-            def lines(start: int) -> Iterator[str]:
-                file.seek(0)
-                rest = islice(lines_of(file, path), start, None)
-                return (re.sub(ignore, "", line) for line in rest) if ignore else rest
+        def lines(start: int) -> Iterator[str]:
+            file.seek(0)
+            rest = islice(lines_of(file, path), start, None)
+            return (re.sub(ignore, "", line) for line in rest) if ignore else rest
 
-            hint = _EXCEL_HINT.fullmatch(next(lines(0), ""))
-            comments = [line[1:].strip() for line in takewhile(_COMMENT.match, lines(bool(hint)))]
-            start = bool(hint) + len(comments)
-            separator = hint[1] if hint else _find_separator(lines(start), path)
-            names = csv.reader(comments[-1:], delimiter=separator[0])
-            if separator == _PATH_LIST:
-                rows: Iterator[Row] = enumerate(map(_cut_path_line, lines(start)), start + 1)
-            # With equally many tabs in every line, no quote can join two rows.
-            elif separator == "\t" and len({s.count("\t") for s in lines(start) if s.strip()}) < 2:
-                rows = enumerate(map(_cut_tabbed_line, lines(start)), start + 1)
-            else:
-                rows = _parse(lines(start), separator, start, path)
-            yield list(enumerate(names, start)), rows
-    finally:
-        csv.field_size_limit(limit)
+        hint = _EXCEL_HINT.fullmatch(next(lines(0), ""))
+        comments = [line[1:].strip() for line in takewhile(_COMMENT.match, lines(bool(hint)))]
+        start = bool(hint) + len(comments)
+        of_r = _separator_of_r(list(islice(lines(start), 3)))
+        separator = hint[1] if hint else of_r or _find_separator(lines(start), path)
+        names = _csv.reader(comments[-1:], delimiter=separator[0])
+        if of_r:
+            header = f'""{of_r}{next(lines(start))}'
+            rows: Iterator[Row] = _parse(chain([header], lines(start + 1)), of_r, start, path)
+        elif separator == _PATH_LIST:
+            rows = enumerate(map(_cut_path_line, lines(start)), start + 1)
+        # With equally many tabs in every line, no quote can join two rows.
+        elif separator == "\t" and len({s.count("\t") for s in lines(start) if s.strip()}) < 2:
+            rows = enumerate(map(_cut_tabbed_line, lines(start)), start + 1)
+        else:
+            rows = _parse(lines(start), separator, start, path)
+        yield list(enumerate(names, start)), rows
 
 
 def most_common_width(rows: Iterable[list[str]]) -> tuple[int, int]:
@@ -63,6 +75,15 @@ def most_common_width(rows: Iterable[list[str]]) -> tuple[int, int]:
 
 def row_error(path: Path, line: int, problem: str) -> ValueError:
     return ValueError(f"{path}, line {line}: {problem}")
+
+
+def _separator_of_r(top: list[str]) -> str | None:
+    """R quotes its header and its row numbers, and gives those no name."""
+    number = _ROW_NUMBER.match(top[1]) if top[1:] and top[0].startswith('"') else None
+    if number is None:
+        return None
+    header, *rows = filter(None, _csv.reader(top, delimiter=number[1]))
+    return number[1] if {len(row) for row in rows} == {len(header) + 1} else None
 
 
 def _find_separator(lines: Iterator[str], path: Path) -> str:
@@ -98,9 +119,9 @@ def _find_separator(lines: Iterator[str], path: Path) -> str:
 
 def _regular_rows(sample: list[str], separator: str) -> int:
     try:
-        rows = csv.reader(sample, delimiter=separator, skipinitialspace=True)
+        rows = _csv.reader(sample, delimiter=separator, skipinitialspace=True)
         width, count = most_common_width(rows)
-    except csv.Error:
+    except _csv.Error:
         return 0
     return count if width > 1 else 0
 
@@ -120,11 +141,11 @@ def _cut_tabbed_line(line: str) -> list[str]:
 def _parse(lines: Iterator[str], separator: str, skipped: int, path: Path) -> Iterator[Row]:
     padding = " \n" if separator == "\t" else " \t\n"
     trimmed = (line.rstrip(padding) + "\n" for line in lines)
-    reader = csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = _csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
     line = skipped
     try:
         for cells in reader:
             yield (line := skipped + reader.line_num), cells
-    except csv.Error as error:
+    except _csv.Error as error:
         remedy = "close its quotes, and double any quote within them"
         raise row_error(path, line + 1, f"the row cannot be read ({error}); {remedy}") from None

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from torchfedshard._core.arrays import Array
-from torchfedshard._core.warn import warn
 from torchfedshard._formats.labels.columns import ColumnKey, listed
 from torchfedshard._formats.labels.header import (
     HASH_COMMENT,
@@ -32,19 +31,26 @@ _SAY_WHICH = "pass header=True or --header if there is a header, else header=Fal
 
 def read_table(paths: list[Path], column: ColumnKey, header: bool | None) -> Array:
     texts: list[str] = []
-    parts = []
+    parts, lines_by_path = [], {}
     for path in paths:
         with open_rows(path) as (comments, rows):
             layout = find_layout(comments, list(islice(rows, _TOP_ROWS)), column, header, path)
-            own, codes, last = _read_column(chain(layout.rows, rows), layout, path)
-        _check_for_totals(last, layout, codes[-1] in codes[:-1], header, path)
+            names = _unrepeatable_header(layout, column, header)
+            lines, codes, last = _read_column(chain(layout.rows, rows), layout, names, path)
+        own, lines_by_path[path] = list(lines), lines
+        _check_for_totals(last, layout, codes[-1] in codes[:-1], path)
         if header is None and layout.header is not None:
             _check_header(layout.header, own, layout, column, path)
         elif header is None and _starts_with_header(own, not codes[1:].all(), layout, path):
             own, codes = own[1:], codes[1:] - 1
         parts.append(codes + len(texts))
         texts += own
-    return np.take(from_texts(texts, paths[0]), np.concatenate(parts))
+
+    def place_of(text: str) -> str:
+        path = next(path for path, lines in lines_by_path.items() if text in lines)
+        return f"{path}, line {lines_by_path[path][text]}"
+
+    return np.take(from_texts(texts, place_of), np.concatenate(parts))
 
 
 def read_cells(path: Path, header: bool | None) -> tuple[list[str] | None, list[Row]]:
@@ -59,23 +65,31 @@ def read_cells(path: Path, header: bool | None) -> tuple[list[str] | None, list[
     rows = [(line, cells[:used]) for line, cells in rows]
     if not any(is_number(cell) for _, cells in rows for cell in cells):
         raise ValueError(f"{path} has no rows of numbers")
-    (line, first), below = rows[0], [cell for _, cells in rows[1:] for cell in cells]
+    line, first = rows[0]
     if header is None:
         numbers = list(map(is_number, first))
         header = not any(numbers) or (not first[0] and _is_numbered(first[1:]))
         if not header and (_is_numbered(first) or not all(numbers)):
             remedy = "fix the row, or pass --counts-header or --no-counts-header"
-            doubt = row_error(path, line, f"{listed(first)} may be a header or a client; {remedy}")
-            if not all(numbers) or not set(below) <= set(first):
-                raise doubt
-            warn(f"{doubt}. It is read as a client, since the others have the same numbers")
+            raise row_error(path, line, f"{listed(first)} may be a header or a client; {remedy}")
     return (first, rows[1:]) if header else (None, rows)
 
 
-def _read_column(rows: Iterable[Row], layout: Layout, path: Path) -> tuple[list[str], Array, Row]:
-    """Return the distinct labels in order, each row's position among them, and the last row."""
+def _unrepeatable_header(layout: Layout, key: ColumnKey, header: bool | None) -> list[str] | None:
+    """Return the header, unless a row like it may be a sample rather than from a joined file."""
+    if layout.header is None:
+        return None
+    names = layout.header[1]
+    may_be_label = not header or key is not None or names[0].strip().casefold() in _OPPOSITES
+    return None if layout.is_single_column and not isinstance(key, str) and may_be_label else names
+
+
+def _read_column(
+    rows: Iterable[Row], layout: Layout, names: list[str] | None, path: Path
+) -> tuple[dict[str, int], Array, Row]:
+    """Return each distinct label's first line, each row's position among them, and the last row."""
     position, width = layout.position, layout.width
-    names = layout.header[1] if layout.header and not layout.is_single_column else None
+    lines: dict[str, int] = {}
     code_of: dict[str, int] = {}
     codes, last, gap = array.array("I"), None, 0  # An empty row matters only before a sample.
     for row in rows:
@@ -93,15 +107,17 @@ def _read_column(rows: Iterable[Row], layout: Layout, path: Path) -> tuple[list[
             problem = "the row is empty, so it may be a sample without a label"
             raise row_error(path, gap, f"{problem}; remove it, or give it a label")
         if cells == names:
-            raise row_error(path, line, "the header is repeated; remove that row")
+            keep = ". If it is a label, pass column=0 and header=True" * layout.is_single_column
+            raise row_error(path, line, f"the header is repeated; remove that row{keep}")
         if (code := code_of.get(text)) is None:
             _check_text(text, line, path)
             code = code_of[text] = len(code_of)
+            lines[text] = line
         codes.append(code)
         last = row
     if last is None:
         raise ValueError(f"{path} has no labels")
-    return list(code_of), np.frombuffer(codes, dtype=np.uintc), last
+    return lines, np.frombuffer(codes, dtype=np.uintc), last
 
 
 def _check_text(text: str, line: int, path: Path) -> None:
@@ -112,18 +128,14 @@ def _check_text(text: str, line: int, path: Path) -> None:
         raise row_error(path, line, f"{problem}; look for a stray quote, or for joined files")
 
 
-def _check_for_totals(
-    last: Row, layout: Layout, label_recurs: bool, header: bool | None, path: Path
-) -> None:
+def _check_for_totals(last: Row, layout: Layout, label_recurs: bool, path: Path) -> None:
     line, cells = last
     is_total = cells[0].strip(" :").casefold() in ("total", "totals", "grand total")
     is_class = label_recurs and not is_number(cells[layout.position].strip())
     is_alone = all(row[1][:1] != cells[:1] for row in layout.rows if row is not last)
     if is_total and is_alone and layout.position and not is_class:
-        problem = f"{cells[0]!r} looks like a row of totals, not a sample; remove it"
-        if header is None:
-            raise row_error(path, line, f"{problem}. To keep it, {_SAY_WHICH}")
-        warn(f"{path}, line {line}: {problem}")
+        remedy = "remove it, or give it another name if it is a sample"
+        raise row_error(path, line, f"{cells[0]!r} looks like a row of totals; {remedy}")
 
 
 def _check_header(row: Row, texts: list[str], layout: Layout, key: ColumnKey, path: Path) -> None:

@@ -3,7 +3,7 @@
 import re
 import reprlib
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import filterfalse, islice
 from pathlib import Path
@@ -19,6 +19,13 @@ _NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _INTEGER = re.compile(r"[-+]?[0-9]+")
 _LEADING_ZERO = re.compile(r"[-+]?0[0-9]")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}\.[0-9]{3}")
+_FRACTION = re.compile(r"[-+]?[0-9]*\.0*[1-9][0-9]*")
+MISSING_MARK = re.compile(
+    r"n/?a|n\.a\.|[-+]?(nan|inf)|nat|<na>|none|nil|null|\\n|missing|unknown|undefined"
+    r"|\?+|[-\u2013\u2014]+|\.|#(n/a|div/0!|value!|ref!|name\?|num!|null!)|__hive_default_partition__",
+    re.IGNORECASE,
+)
+"""What people, statistics programs, databases and spreadsheets write for a missing value."""
 _EXACT_FLOATS = 2.0**53  # Past it, a float no longer tells neighbouring integers apart.
 
 
@@ -26,47 +33,67 @@ def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text) is not None
 
 
-def from_texts(texts: list[str], path: Path) -> Array:
-    """Return numbers if every text is one, else strings. Codes such as 007 are not numbers."""
+def from_texts(texts: list[str], place_of: Callable[[str], str]) -> Array:
+    """Return numbers if every text is one, else strings. Codes such as 007 are not numbers.
+
+    ``place_of`` says where a text first stands.
+    """
     distinct = dict.fromkeys(texts)
-    words = list(islice(filterfalse(is_number, distinct), 3))
-    if not words and not any(map(_LEADING_ZERO.match, distinct)):
+    marks = list(filter(MISSING_MARK.fullmatch, distinct))
+    words = list(islice((t for t in distinct if not (is_number(t) or t in marks)), 3))
+    num_numbers = len(distinct) - len(marks) - len(words)
+    if marks and num_numbers and not words:
+        raise ValueError(
+            f"{place_of(marks[0])}: {marks[0]!r} among numbers marks a missing label; fill it in "
+            "or remove that sample. If it is a class, give it a number or another name"
+        )
+    if not words and not marks and not any(map(_LEADING_ZERO.match, distinct)):
         if not all(map(_INTEGER.fullmatch, distinct)):
-            _warn_of_merged_codes(distinct, path)
-            _warn_of_thousands(distinct, path)
+            _refuse_merged_codes(distinct, place_of)
+            _refuse_thousands(distinct, place_of)
             return np.array([float(text) for text in texts])
-        try:
+        with suppress(ValueError):  # They exceed 64 bits.
             return as_labels([int(text) for text in texts])
-        except ValueError:
-            pass  # They exceed 64 bits.
-    elif 0 < len(words) < min(3, len(distinct) - len(words)):
-        warn(  # A lone "n/a" among numbers is more often a missing value than a class.
-            f"{path} has {listed(words)} among numbers, so every label is read as text, and each "
-            "distinct text is a class; fix those rows if their labels are missing"
+    elif 0 < len(words) < min(3, num_numbers):
+        warn(
+            f"{place_of(words[0])}: {words[0]!r} stands among numbers, so every label is read as "
+            "text, and each distinct text is a class; fix that row if it is a slip"
         )
     # macOS stores an accent as a character of its own.
     return np.array([unicodedata.normalize("NFC", text) for text in texts], dtype=object)
 
 
-def _warn_of_merged_codes(texts: Iterable[str], path: Path) -> None:
+def _refuse_merged_codes(texts: Iterable[str], place_of: Callable[[str], str]) -> None:
     """Section 1.10 is not section 1.1, whereas 2 and 2.0 are one class."""
-    spellings: dict[float, str] = {}
-    for text in (re.sub(r"^\+|\.0*$", "", text) for text in texts):
-        if (other := spellings.setdefault(float(text or 0), text)) != text:
-            warn(
-                f"{path} has both {other} and {text}, which are read as one number; if they are "
-                "different classes, put a letter before every label"
+    spellings: dict[str, str] = {}
+    for text in filter(_FRACTION.fullmatch, texts):
+        if (other := spellings.setdefault(text.rstrip("0"), text)) != text:
+            raise ValueError(
+                f"{place_of(text)}: {text} and the earlier {other} would be one number; write them "
+                "alike if they are, or else put a letter before every label"
             )
-            return
 
 
-def _warn_of_thousands(texts: Collection[str], path: Path) -> None:
+def _refuse_thousands(texts: Collection[str], place_of: Callable[[str], str]) -> None:
     """Among whole numbers, 1.000 may be a thousand, as spreadsheets in many languages write it."""
     dotted = list(filterfalse(_INTEGER.fullmatch, texts))
     if len(dotted) < len(texts) and all(map(_THOUSANDS.fullmatch, dotted)):
+        raise ValueError(
+            f"{place_of(dotted[0])}: among whole numbers, the point of {dotted[0]} may separate "
+            "thousands; save the numbers without it, or all of them with decimals"
+        )
+
+
+def _warn_of_spellings(labels: Iterable[str], path: Path) -> None:
+    """Single letters are left alone, since A and a are two classes of handwriting."""
+    by_word: dict[str, list[str]] = {}
+    for label in dict.fromkeys(labels):
+        if len(word := " ".join(label.casefold().rstrip(".,;:").split())) > 1:
+            by_word.setdefault(word, []).append(label)
+    if alike := next((spellings for spellings in by_word.values() if len(spellings) > 1), None):
         warn(
-            f"{path} has {dotted[0]} among whole numbers, and its point is read as a decimal "
-            "point; if it separates thousands, save the numbers without it"
+            f"{path} has the labels {listed(alike)}, which are read as {len(alike)} classes; write "
+            "them alike if they are one"
         )
 
 
@@ -118,6 +145,8 @@ def typed_labels(values: Array, path: Path) -> Array:
         if (np.floor(values) != values).any() or np.abs(values).max() > _EXACT_FLOATS:
             return values
     labels = as_labels(values, str(path))
+    if labels.dtype.kind in "OU":
+        _warn_of_spellings(labels.tolist(), path)
     fits = labels.dtype.kind == "i" or (labels.dtype.kind == "u" and labels.max() < 2**63)
     return labels.astype(np.int64, copy=False) if fits else labels
 

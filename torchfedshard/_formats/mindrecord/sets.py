@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torchfedshard._core.warn import warn
 from torchfedshard._formats.mindrecord.header import Header, damage_error, read_header
 
 _PASS_A_LIST = "pass a list of the files to read"
@@ -43,7 +42,7 @@ def _as_path(file: Any) -> Path:
 
 def _whole_set(given: Header) -> list[Header]:
     if len(given.set_names) == 1:
-        _warn_of_numbered_neighbours(given.path)
+        _refuse_numbered_neighbours(given.path)
         return [given]
     headers = []
     for position, name in enumerate(_present_names(given)):
@@ -62,15 +61,15 @@ def _whole_set(given: Header) -> list[Header]:
     return headers
 
 
-def _warn_of_numbered_neighbours(path: Path) -> None:
+def _refuse_numbered_neighbours(path: Path) -> None:
     """``parallel_writer=True`` leaves numbered files that each claim to be a whole set."""
     if (stem := path.name.rstrip("0123456789")) == path.name:
         return
     numbered = re.compile(rf"{re.escape(stem)}[0-9]+")
     files = path.parent.glob(f"{glob.escape(stem)}*")
     if others := sorted(it.name for it in files if it != path and numbered.fullmatch(it.name)):
-        warn(
-            f"{path} is a set of its own, so {reprlib.repr(others)} beside it will not be read; "
+        raise ValueError(
+            f"{path} is a set of its own, so {reprlib.repr(others)} beside it would not be read; "
             f"{_PASS_A_LIST}, even if it is this one alone"
         )
 
