@@ -99,3 +99,11 @@ def take_from_tables(
     tables: tuple[NDArray[Any], ...], owners: _Ints, rows: _Ints
 ) -> NDArray[Any] | None: ...
 def copy_rows(table: NDArray[np.uint8], rows: _Ints, out: NDArray[np.uint8]) -> None: ...
+def augment(
+    sources: tuple[NDArray[Any], ...],
+    owners: _Ints,
+    rows: _Ints,
+    offsets: list[int],
+    seeds: list[int],
+    threads: int,
+) -> tuple[NDArray[Any], list[int]]: ...

@@ -1,13 +1,12 @@
 // Reading chosen rows of arrays.
 #include "../kernels/rows.h"
 
-#include <memory>
 #include <string_view>
 #include <utility>
 
-#include "../kernels/buffer_pool.h"
 #include "arrays.h"
 #include "module.h"
+#include "pooled.h"
 
 namespace tfs::python {
 namespace {
@@ -28,20 +27,6 @@ std::vector<int64_t> rows_in(const py::object& rows) {
     if (overflow != 0) throw py::type_error("rows must fit 64 bits");
   }
   return chosen;
-}
-
-// Guarded by the GIL. It is never destroyed, since a batch may outlive the module.
-BufferPool& pool() {
-  static auto* const pool = new BufferPool;
-  return *pool;
-}
-
-py::array pooled_array(const py::dtype& dtype, const std::vector<py::ssize_t>& shape, size_t size) {
-  auto buffer = std::make_unique<Buffer>(pool().take(size));
-  const py::capsule owner(buffer.get(), [](void* freed) {
-    pool().give_back(std::move(*std::unique_ptr<Buffer>(static_cast<Buffer*>(freed))));
-  });
-  return py::array(dtype, shape, buffer.release()->bytes.get(), owner);
 }
 
 // An array whose rows can be copied as bytes.
@@ -65,8 +50,7 @@ class Table {
     shape_[0] = static_cast<py::ssize_t>(rows.size);
     if (width_ > 0 && rows.size > SIZE_MAX / width_) throw std::bad_alloc();
     const size_t size = rows.size * width_;
-    py::array out = pooled && BufferPool::serves(size) ? pooled_array(dtype_, shape_, size)
-                                                       : py::array(dtype_, shape_);
+    py::array out = pooled ? pooled_array(dtype_, shape_, size) : py::array(dtype_, shape_);
     const RowCopy copy{data_, num_rows_, width_, rows, static_cast<uint8_t*>(out.mutable_data())};
     return {std::move(out), copy};
   }

@@ -5,6 +5,7 @@ CI also runs this file under the sanitizers.
 
 import contextlib
 import gc
+import itertools
 import os
 import sys
 import threading
@@ -124,6 +125,8 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
     labels = rng.integers(300, size=420_000)
     transition = rng.dirichlet(np.ones(7), size=(7, 300))
     rows = np.tile(labels, 8)
+    images = rng.integers(256, size=(300, 2, 3, 99), dtype=np.uint8)
+    source = (images, *VALID_CALLS["augment"][1:4])
 
     def results(threads):
         monkeypatch.setenv("TORCHFEDSHARD_NUM_THREADS", str(threads))
@@ -137,6 +140,9 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
             exchange.pool(seed=1).tolist(),
             shards.skew(labels),
             _native.take_batches((transition[0],), rows, ints(0, len(rows)), threads)[0][0].sum(),
+            _native.augment(source, ints(), labels[:20_000], [0, 20_000], [1], threads)[
+                0
+            ].tobytes(),
         )
 
     on_one_thread, meter = results(1), CpuMeter()
@@ -164,6 +170,25 @@ def test_take_batches_equals_indexing(width, threads):
     rows[-2] = 50
     with pytest.raises(IndexError):
         _native.take_batches((table,), rows, offsets, threads)
+
+
+@pytest.mark.usefixtures("simd_level")
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("width", [1, 7, 8, 15, 16, 28, 33])
+def test_augment_equals_indexing_in_any_layout(width, dtype):
+    rng = np.random.default_rng(width)
+    table = rng.integers(200, size=(3, 257)).astype(dtype)
+    steps = np.array([[0, 1, width + 1, 256, 0, 0, 0], [2, 1, 1, 0, 0, 0, 0]], dtype=np.float64)
+    planes = rng.integers(256, size=(4, 3, 5, width), dtype=np.uint8)
+    padded = np.pad(planes.astype(int), [(0, 0)] * 3 + [(1, 0)], constant_values=256)
+    expected = table[np.arange(3)[:, None, None], padded[..., ::-1]]
+    layouts = [planes[::-1, :, :, ::-1].copy()[::-1, :, :, ::-1]]
+    for order in itertools.permutations(range(4)):
+        layouts.append(planes.transpose(order).copy().transpose(np.argsort(order)))
+    for images in layouts:
+        source = (images, steps, np.arange(-1, width), table)
+        result, _ = _native.augment(source, ints(), np.arange(4), [0, 4], [0], 1)
+        assert np.array_equal(result, expected)
 
 
 @pytest.mark.parametrize("written", [3, 9, 5_000, -(2**62)])
@@ -241,6 +266,16 @@ CODES = np.array([0, 1, 1, 0], dtype=np.uint8)
 RECORDS = np.array([4, *[0] * 7, 1, 2, 3, 4, 1, *[0] * 7, 5], dtype=np.uint8)
 FIELDS = np.array([*[0] * 7, 2, 1, 2, *[0] * 7, 1, 3], dtype=np.uint8)
 PACKED = np.array([0, 0, 0, 3, 0b00_01_10_00, 1, 2, 0, 3, 0, 0, 0], dtype=np.uint8)
+# Pad the rows, crop them, flip the columns and erase.
+AUGMENTING = np.array(
+    [
+        [0, 0, 5, 256, 0, 0, 0],
+        [1, 0, 4, 0, 0, 0, 0],
+        [2, 1, 0.5, 0, 0, 0, 0],
+        [3, 257, 1, 0, 1, -1, 1],
+    ]
+)
+COLOURS = np.arange(2 * 258, dtype=np.float32).reshape(2, 258)
 VALID_CALLS = {
     "positions": (1, 2, 5, 4),
     "mindspore_order": (5, 1),
@@ -269,6 +304,10 @@ VALID_CALLS = {
     "take_batches": (np.ones((3, 40)), ints(2, -3, 1), ints(0, 1, 3), 2),
     "take_from_tables": (np.ones((3, 40)), ints(0, 0), ints(2, -3)),
     "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),
+    "augment": (
+        *(np.ones((3, 2, 3, 17), np.uint8), AUGMENTING, ints(-1, 0, 1, 2, -3), COLOURS),
+        *(ints(0, 0, 0), ints(2, -3, 1), ints(0, 1, 3), ints(5, 6), 2),
+    ),
     "find_records": (RECORDS, 0, len(RECORDS), 2),
     "find_fields": (FIELDS, ints(0, len(FIELDS)).reshape(1, 2), 2),
     "read_plain": (RECORDS, ints(8, 12).reshape(1, 2), 4),
@@ -329,6 +368,8 @@ def test_damaged_arguments_raise_or_return(name):
             return _native.take_rows((copies[0],), copies[1], np.sum)
         if name in ("take_batches", "take_from_tables"):
             copies[0] = (copies[0],)
+        if name == "augment":
+            copies[:4] = [tuple(copies[:4])]
         result = getattr(_native, name)(*copies)
         return result.apply(ints(0, 4)) if hasattr(result, "apply") else result
 

@@ -71,7 +71,7 @@ def stacked_steps(
         indices = (rows.indices.ravel() for rows in steps)
         batches = map(_by_client, batcher.read_ahead(arrays, indices, repeat(0), device), steps)
     else:
-        batches = map(partial(_read_apart, batcher, list(seeds)), steps)
+        batches = map(partial(_read_step, batcher, list(seeds)), steps)
         batches = batches if device is None else OnDevice(batches, device, ahead=False)
     for batch, rows in zip(batches, steps, strict=True):
         device = device or _device_of(batch)
@@ -90,13 +90,32 @@ def _by_client(batch: Any, rows: StepRows) -> Any:
     return map_columns(cut, batch)
 
 
-def _read_apart(batcher: Batcher, seeds: list[Iterator[int]], rows: StepRows) -> Any:
+def _read_step(batcher: Batcher, streams: list[Iterator[int]], rows: StepRows) -> Any:
     """Read each client's real rows as a batch, so no transform mixes clients or sees padding."""
+    seeds = list(map(next, streams[: len(rows.mask)]))
+    if batcher.is_native:
+        offsets = offsets_of(rows.mask.sum(axis=1))
+        batch = batcher.read_fused(rows.indices[rows.mask], offsets.tolist(), seeds)
+        if batch is not None:
+            return _by_client(_with_padding(batch, offsets, rows.mask), rows)
     batches = [
-        batcher.read(indices[mask], next(own))
-        for indices, mask, own in zip(*rows, seeds, strict=False)
+        batcher.read(indices[mask], seed) for indices, mask, seed in zip(*rows, seeds, strict=True)
     ]
     return _stacked(batches, rows.mask.shape[1], "batch")
+
+
+def _with_padding(batch: Any, offsets: IntArray, mask: Array) -> Any:
+    """Fill up each client's rows, which begin at ``offsets``, with its first."""
+    if mask.all():
+        return batch
+    places = (offsets[:-1, None] + np.arange(mask.shape[1]) * mask).ravel()
+
+    def take(column: Any) -> Any:
+        if isinstance(column, torch.Tensor):
+            return column.index_select(0, upload(places, column.device))
+        return [column[place] for place in places.tolist()]
+
+    return map_columns(take, batch)
 
 
 def _stacked(batches: list[Any], size: int, name: str) -> Any:

@@ -142,6 +142,8 @@ def as_batch_of(dataset: ArrayDataset, columns: Any, size: int) -> Any:
 
 @reads(ArrayDataset)
 class ArrayReader(Reader):
+    in_arrays = True
+
     def samples(self, rows: Rows) -> list[Any]:
         return samples_of(self.batch(rows)) if len(rows) else []
 

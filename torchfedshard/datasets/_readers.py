@@ -65,6 +65,9 @@ class Reader:
     ``__getattr__``, and skip the wrapper's ``__getitem__``.
     """
 
+    in_arrays = False
+    """Whether ``batch`` only copies rows of arrays, which is too little work for workers."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 

@@ -9,6 +9,8 @@ import torch
 
 from torchfedshard._core.arrays import IntArray
 from torchfedshard.datasets._array_batches import split_column
+from torchfedshard.datasets._fused.batches import Fused
+from torchfedshard.datasets._fused.form import NotFusedError
 from torchfedshard.datasets._readers import Arrays, Rows, reader_of
 from torchfedshard.datasets._structure import map_columns, zip_columns
 from torchfedshard.loading._collate import Collate
@@ -34,9 +36,42 @@ class Batcher:
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self.reader, self._collate = reader_of(dataset), collate
         self._draws = collate.collate_fn is not None or self.reader.draws()
+        self._fused: Fused | None = None
+        self.why_not_fused = "it has a collate_fn"
+        if collate.collate_fn is None:
+            try:
+                self._fused = Fused(self.reader)
+            except NotFusedError as error:
+                self.why_not_fused = str(error)
+
+    @property
+    def is_fused(self) -> bool:
+        return self._fused is not None
+
+    @property
+    def is_native(self) -> bool:
+        """Whether it is fused, and runs no code of the user's."""
+        return self._fused is not None and not self._fused.transforms_labels
 
     def read(self, rows: Rows, seed: int) -> Any:
+        if self._fused is not None:
+            arguments = rows, [0, len(rows)], [seed]
+            if self._fused.transforms_labels:
+                batch = with_seed(seed, self.read_fused, *arguments)
+            else:
+                batch = self.read_fused(*arguments)
+            if batch is not None:
+                return batch
         return with_seed(seed, self._read, rows) if self._draws else self._read(rows)
+
+    def read_fused(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Any:
+        """Return consecutive batches as one, or ``None`` if they are left to the ordinary path."""
+        assert self._fused is not None
+        try:
+            batch = self._fused.read(rows, offsets, seeds) if len(rows) else None
+        except Exception:  # The ordinary path raises it again, if it is the dataset's own.
+            self._fused = batch = None
+        return None if batch is None else self._collate.finish(batch)
 
     def arrays(self) -> Arrays | None:
         """Return the dataset's arrays if the fast path gives what ``read`` would."""

@@ -112,6 +112,19 @@ class Loader(DataLoader[Any]):
             return super().__len__()
         return self._batches.steps(Position(self._cursor.epoch)).own
 
+    def __repr__(self) -> str:
+        batcher = Batcher(self.dataset, as_collate(self.collate_fn))
+        has_workers = self._has_workers(batcher)
+        if batcher.is_fused:
+            path = "fused path in workers" if has_workers else "fused path"
+        elif batcher.arrays() is None:
+            path = f"ordinary path, as {batcher.why_not_fused}"
+        elif has_workers or self._pins() or isinstance(self._batches, ForeignBatches):
+            path = "ordinary path, as it has workers, pin_memory or a sampler that is not ours"
+        else:
+            path = "fast path"
+        return f"<{type(self).__name__} over {type(self.dataset).__name__}: {path}>"
+
     def _begin(self, endless: bool) -> Pass:
         cursor, batches = self._cursor, self._batches
         if isinstance(batches, ForeignBatches) and (named := batches.epoch_of_user()) is not None:
@@ -164,9 +177,12 @@ class Loader(DataLoader[Any]):
         key = pass_key(self._key, self._sampler, this.start.epoch, this.passes)
         numbers, seeds = count(skipped + 1), batch_seeds(key, batches.step_at(this.start) + skipped)
 
-        if self._uses_stock_loader():
-            workers = self._persistent or Workers(self, collate, self._dataset_epoch)
-            self._persistent = workers if self.persistent_workers else None
+        has_workers = self._has_workers(batcher)
+        if has_workers or self._pins():
+            workers = (has_workers and self._persistent) or Workers(
+                self, collate, self._dataset_epoch, only_pins=not has_workers
+            )
+            self._persistent = workers if has_workers and self.persistent_workers else None
             tasks = map(partial(Task, key, self._dataset_epoch), numbers, indices, seeds)
             numbered = workers.read(tasks, key)
         elif isinstance(batches, ShardBatches) and (arrays := batcher.arrays()) is not None:
@@ -177,17 +193,21 @@ class Loader(DataLoader[Any]):
             numbered = zip(numbers, map(batcher.read, indices, seeds), strict=False)
         if self._device is None:
             return numbered
-        return OnDevice(numbered, self._device, ahead=self.num_workers > 0)
+        return OnDevice(numbered, self._device, ahead=has_workers)
 
-    def _uses_stock_loader(self) -> bool:
-        return self.num_workers > 0 or (self.pin_memory and self._device is None)
+    def _has_workers(self, batcher: Batcher) -> bool:
+        """A fused batch is made sooner than it is handed over, unless the user's code must run."""
+        return self.num_workers > 0 and not (batcher.is_native and self.worker_init_fn is None)
+
+    def _pins(self) -> bool:
+        return self.pin_memory and self._device is None
 
     def _can_go_on(self, error: BaseException | None) -> bool:
         if error is None:  # Another pass would have taken the persistent workers.
             return not self.persistent_workers
         if isinstance(self._batches, ForeignBatches):  # It may not give the same batches again.
             return True
-        return isinstance(error, Exception) and self._uses_stock_loader()
+        return isinstance(error, Exception) and (self.num_workers > 0 or self._pins())
 
 
 def key_of(loader: Any) -> int | None:

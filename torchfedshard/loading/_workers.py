@@ -31,10 +31,13 @@ class Task(NamedTuple):
 class Workers:
     """Reads as ``loader``'s options say. Persistent workers last as long as this does."""
 
-    def __init__(self, loader: DataLoader[Any], collate: Collate, epoch: int | None) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], collate: Collate, epoch: int | None, *, only_pins: bool
+    ) -> None:
         self._tasks, self._generator = _Tasks(), torch.Generator()
         dataset: Any = _TaskDataset(loader.dataset, _Worker(collate, epoch))
-        options = {name: getattr(loader, name) for name in WORKER_OPTIONS}
+        names = ("pin_memory", "pin_memory_device") if only_pins else WORKER_OPTIONS
+        options = {name: getattr(loader, name) for name in names}
         self._loader = DataLoader(
             dataset,
             None,

@@ -36,6 +36,8 @@ class SampleDataset(Dataset[Any]):
 
 @reads(SampleDataset)
 class _SampleReader(Reader):
+    in_arrays = True
+
     def samples(self, rows: Rows) -> list[Any]:
         positions = rows_within(rows, len(self.dataset))
         return self.dataset._samples.read_many(positions) if len(rows) else []

@@ -204,6 +204,8 @@ class ReshuffledDataset(Dataset[Any]):
 
 @reads(ReshuffledDataset)
 class _ReshuffledReader(Reader):
+    in_arrays = True
+
     def samples(self, rows: Rows) -> list[Any]:
         return self.dataset._arrivals.read_many(self.dataset._rows(rows)) if len(rows) else []
 
