@@ -6,7 +6,7 @@ exclude_docs: |
   *.py
   __pycache__/
 hooks: [docs/hooks.py]
-watch: [torchfedshard, examples, CONTRIBUTING.md]
+watch: [torchfedshard, examples, CHANGELOG.md, CONTRIBUTING.md]
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -43,9 +43,7 @@ nav:
   - Start:
       - install.md
       - tutorial.md
-      - which.md
-      - traps.md
-      - glossary.md
+      - troubleshooting.md
   - Training:
       - loader.md
       - speed.md
@@ -53,11 +51,8 @@ nav:
       - sampler.md
       - orders.md
       - reshuffling.md
-      - audit.md
   - Federated experiments:
       - partitions.md
-      - test-sets.md
-      - partition-files.md
       - clients.md
       - exchange.md
       - silos.md
@@ -67,9 +62,7 @@ nav:
   - Data:
       - data.md
       - files.md
-      - preprocessing.md
       - label-files.md
-      - command-line.md
       - mindrecord.md
   - API reference:
       - api/partitions.md
@@ -79,9 +72,8 @@ nav:
       - api/silos.md
       - api/integrations.md
   - More:
-      - migrating.md
       - performance.md
       - accuracy.md
-      - reproducibility.md
       - formats.md
+      - Changelog: CHANGELOG.md
       - Contributing: CONTRIBUTING.md

@@ -1,4 +1,4 @@
-"""Adds the examples and CONTRIBUTING.md to the site, so that links work there as in a checkout."""
+"""Adds the examples and the top folder's pages to the site, so that links work as in a checkout."""
 
 import re
 from pathlib import Path
@@ -11,8 +11,9 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:
-    contributing = (ROOT / "CONTRIBUTING.md").read_text("utf-8").replace("](docs/", "](")
-    files.append(File.generated(config, "CONTRIBUTING.md", content=contributing))
+    for name in ("CHANGELOG.md", "CONTRIBUTING.md"):
+        page = (ROOT / name).read_text("utf-8").replace("](docs/", "](")
+        files.append(File.generated(config, name, content=page))
     for path in sorted(ROOT.glob("examples/*.py")):
         page = f"# examples/{path.name}\n\n````python\n{path.read_text('utf-8')}````\n"
         name, unlisted = f"examples/{path.stem}.md", InclusionLevel.NOT_IN_NAV
@@ -20,5 +21,5 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
-    markdown = markdown.replace("](../CONTRIBUTING.md", "](CONTRIBUTING.md")
+    markdown = re.sub(r"\]\(\.\./([A-Z]+\.md)", r"](\1", markdown)
     return re.sub(r"\]\(\.\./(examples/\w+)\.py\)", r"](\1.md)", markdown)

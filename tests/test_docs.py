@@ -15,7 +15,7 @@ import torchfedshard
 from torchfedshard import cli
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(
     r"(?:<!-- (?:run by (?P<runner>\S+)|file: (?P<file>\S+)) -->\n)?"
     r"^ *```(?P<language>\w*)\n(?P<code>.*?)^ *```\n(?:\n```text\n(?P<output>.*?)^```)?",

@@ -35,7 +35,7 @@ def random_words(key):
 
 
 def reference_permutation(size, key, positions):
-    """The native order in plain Python, as docs/reproducibility.md describes it."""
+    """The native order in plain Python."""
     words = random_words(key)
     if size <= 4096:
         table = list(range(size))

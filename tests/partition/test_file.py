@@ -107,7 +107,7 @@ def test_every_changed_byte_of_an_array_is_called_damage(saved):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2, "indices": None}, "newer release: it has version 2.*upgrade"),
+        ({"version": 2, "indices": None}, "format version 2, newer.*upgrade"),
         ({"version": 0}, "damaged: its version is 0"),
         ({"indices": np.arange(7)}, "damaged: the indices do not match their checksum"),
         ({"indices": -np.arange(7)}, "damaged: an index is out of range"),

@@ -99,7 +99,7 @@ def test_small_clients_that_share_samples_get_both_sides_without_a_leak(fraction
 
 
 def test_the_manual_keeps_an_id_on_one_client_in_two_sets(repository):
-    page = (repository / "docs/test-sets.md").read_text()
+    page = (repository / "docs/partitions.md").read_text()
     block = next(text for text in page.split("```") if "both = " in text).removeprefix("python")
     train_ids, test_ids = PATIENTS[:5_000], PATIENTS[5_000:]
     namespace = {"np": np, "tfs": tfs, "train_ids": train_ids, "test_ids": test_ids}

@@ -30,7 +30,8 @@ class ArrayDataset(Dataset[Any]):
 
     Args:
         data: An array, or a tuple or dict of arrays of one length: tensors, NumPy arrays or memory
-            maps. They are not copied, and a memory map is pickled as its place in the file.
+            maps. They are not copied, and a memory map is pickled as its place in the file, unless
+            it is copy-on-write or its file has been replaced. Do not replace it as workers start.
         batch_transform: Takes a whole batch and returns one of the same length. A single sample
             goes through it as a batch of one. To augment samples, use ``TransformedDataset``.
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from torchfedshard._core.arguments import check_version
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray
 from torchfedshard._core.files import PathLike, as_path, atomic_write, size_of_file
 
@@ -92,13 +93,9 @@ def _check_format(archive: zipfile.ZipFile, file_size: int, path: Path) -> None:
     if name.tobytes() != _FORMAT.encode("utf-32-le"):
         raise _foreign(path)
     version = int(_read_member(archive, file_size, "version", "<i8", ndim=0))
-    if version > _VERSION:
-        raise ValueError(
-            f"{path} is from a newer release: it has version {version} of the partition format, "
-            f"and this release reads version {_VERSION}; upgrade torchfedshard"
-        )
     if version < 1:
         raise _DamageError(f"its version is {version}")
+    check_version(version, _VERSION, str(path))
 
 
 def _read_member(

@@ -209,6 +209,9 @@ class Partition(Sequence[IntArray]):
     ) -> "Axes":
         """Draw how much of each class each client has, and return the axes. Needs matplotlib.
 
+        A heat map's colour scale is a square root. Over 1,000 clients or 400 classes, neighbours
+        are merged: averaged, except that bars add up classes.
+
         Args:
             labels: One label per sample.
             kind: ``"bars"``, stacked, or ``"heatmap"``.
@@ -231,6 +234,8 @@ class Partition(Sequence[IntArray]):
 
     def save(self, path: PathLike) -> None:
         """Write one file at exactly ``path``. If that fails, a file already there stays whole.
+
+        A killed process leaves ``.torchfedshard-*.tmp``, which a later save in that folder removes.
 
         Args:
             path: The file, with any suffix.
@@ -267,7 +272,8 @@ class Partition(Sequence[IntArray]):
             labels: If given, the fraction holds for each label of each client.
             groups: One id per sample, such as its patient. A group falls on one side as a whole,
                 on all clients alike, so the fraction holds only as closely as the groups allow,
-                and a client may lack a side.
+                and a client may lack a side. A group counts towards the client and the label that
+                have most of it.
             allow_overlap: Let a sample that is listed twice fall on both sides.
             seed: Picks the samples.
 

@@ -46,8 +46,9 @@ def dirichlet(
         labels: One label per sample.
         num_clients: How many clients.
         alpha: Near 0, each class goes to one client; when large, to all alike. With one value per
-            client, a client's expected share is in proportion to its value.
-        min_size: Smaller clients are topped up from the others, moving the fewest samples.
+            client, a client's expected share is in proportion to its value. From 1e-100 to 1e100.
+        min_size: Smaller clients are topped up from the others, in proportion to what those can
+            spare. The fewest samples move, and of as few classes as possible.
         self_balancing: As in NIID-Bench, a client that holds ``N / num_clients`` samples gets no
             further class.
         seed: Picks the partition.
@@ -136,7 +137,8 @@ def client_dirichlet(
         labels: One label per sample.
         num_clients: How many clients.
         alpha: The concentration of each class: one value, or one per sorted distinct label. Near
-            0, a client has one class.
+            0, a client has one class. A class that is favoured beyond its size runs out, unless
+            ``total`` leaves samples to spare.
         sizes: A weight for each client's size. By default the sizes are equal, within one.
         total: Use only this many samples. With ``total=sum(sizes)``, the sizes are exact counts.
         seed: Picks the partition.
