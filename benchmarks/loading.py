@@ -28,12 +28,15 @@ def run(scale: float) -> Iterator[Row]:
         loaders = {name: tfs.make_loader(dataset, BATCH_SIZE) for name, dataset in ours.items()} | {
             name: DataLoader(dataset, BATCH_SIZE, shuffle=True) for name, dataset in peers.items()
         }
+        loaders["swapped"] = tfs.ShardLoader(peers["tensors"], BATCH_SIZE)
         times = measure({name: partial(_epoch, loader) for name, loader in loaders.items()})
 
     work = "A Fashion-MNIST epoch at batch 64"
     cached, in_memory = f"{work}, from the cache of `preprocess`", f"{work}, from float tensors"
     yield Row(cached, "torchvision, `ToTensor`", times["cache"], times["torchvision"], faster_by=40)
     yield Row(in_memory, "`TensorDataset`", times["floats"], times["tensors"], faster_by=7)
+    swapped = f"{work}, from a `TensorDataset`"
+    yield Row(swapped, "a stock `DataLoader`", times["swapped"], times["tensors"], faster_by=2)
 
 
 def fashion_mnist(size: int) -> Any:

@@ -203,3 +203,26 @@ def test_one_clients_dataset_is_not_split_unasked(monkeypatch, tmp_path):
     assert [len(Sampler(clients[1], ranks)) for ranks in (1, 2)] == [100, 50]
     assert len(Sampler(clients[1], local_sizes=[100, 100])) == 100
     assert len(Sampler(clients[0] + clients[1])) == 100
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        torch.rand(20, 3, 2, 2).to(memory_format=torch.channels_last),
+        torch.rand(3, 20).T.bfloat16(),
+        torch.rand(20, 2, requires_grad=True),
+        torch.rand(20) < 0.5,
+        torch.arange(20).to(torch.uint16),
+    ],
+)
+def test_a_tensor_dataset_gives_the_batches_of_a_stock_loader(column):
+    labels = torch.arange(20)
+    part = TensorDataset(column, labels)
+    for dataset in (part, Subset(part, [-1, 4, 4, 0, 7]), part + part):
+        stock = torch.utils.data.DataLoader(dataset, 3, sampler=list(Sampler(dataset)))
+        for ours, theirs in zip(tfs.ShardLoader(dataset, 3), stock, strict=True):
+            assert type(ours) is type(theirs)
+            assert ours[0].requires_grad == theirs[0].requires_grad
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+            assert ours[0].is_contiguous()
+            labels += 1  # The next batch must show it.

@@ -1,4 +1,4 @@
 """Samples by index, and the wrappers."""
 
-# These register the readers of torch's own wrappers.
-from torchfedshard.datasets import _concat, _subset  # noqa: F401
+# These register the readers of torch's own datasets.
+from torchfedshard.datasets import _concat, _subset, _tensors  # noqa: F401

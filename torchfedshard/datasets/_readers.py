@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset
 
 from torchfedshard._core.arrays import IntArray, to_numpy
 
@@ -116,7 +115,7 @@ class WrapperReader(Reader):
         return self.inner.block_finder()
 
 
-_PLAIN = frozenset([list, tuple, range, np.ndarray, np.memmap, torch.Tensor, TensorDataset])
+_PLAIN = frozenset([list, tuple, range, np.ndarray, np.memmap, torch.Tensor])
 _READERS: dict[type | None, type[Reader]] = {}
 _R = TypeVar("_R", bound=type[Reader])
 

@@ -1,0 +1,37 @@
+"""The reader of torch's ``TensorDataset``."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import TensorDataset
+
+from torchfedshard.datasets._readers import Reader, Rows, reads, rows_within
+
+_INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_DTYPES = frozenset([*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64])
+
+
+@reads(TensorDataset)
+class TensorReader(Reader):
+    """Gathers no batch before it is due: a stock loop may write to the tensors in mid-epoch."""
+
+    def batch(self, rows: Rows) -> Any:
+        tensors = tuple(self.dataset.tensors)
+        if len(rows) == 0 or not all(map(_is_plain, tensors)):
+            return None
+        index = torch.tensor(rows_within(rows, len(tensors[0])))
+        return tuple(tensor.index_select(0, index) for tensor in tensors)
+
+    def draws(self) -> bool:
+        return False
+
+
+def _is_plain(column: Any) -> bool:
+    """``index_select`` lacks some types, and a subclass may index in its own way."""
+    return (
+        type(column) is torch.Tensor
+        and column.is_cpu
+        and column.layout == torch.strided
+        and not column.is_nested
+        and column.dtype in _DTYPES
+    )
