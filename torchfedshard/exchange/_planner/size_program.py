@@ -25,6 +25,8 @@ from torchfedshard.exchange._planner.tables import even_counts
 _STEPS = np.array([0, 1, 4, 16, 64, 256, 1024, 4096, 16384, np.inf])
 """Each step away from the aim costs more a sample than the last, so clients share a miss."""
 MAX_COST_OF_A_MOVE = MOVE_COST + 2 * RESIZE_COST * len(_STEPS)
+_MAX_SIMPLEX_CELLS = 4_000
+"""For a larger group, an interior point method is many times quicker. Simplex is the surer."""
 _MAX_NODES = 500
 """A limit on nodes, unlike one on time, gives the same plan on every run."""
 _MARGIN = 1e-5
@@ -101,16 +103,21 @@ class SizeProgram:
     def relax(self, price: float = 0.0) -> Relaxation:
         """Each move costs ``price`` more, which the result's cost leaves out."""
         moved = np.pad(self.network.moved, (0, len(self.costs) - self.network.num_flows))
-        result = self.solver(
-            linprog,
-            self.costs + price * moved,
-            A_ub=self.capped,
-            b_ub=self.caps,
-            A_eq=self.equations,
-            b_eq=np.zeros(self.equations.shape[0]),
-            bounds=np.column_stack([self.lower, self.upper]),
-            options={"presolve": False},
-        )
+        is_large = self.problem.held.size > _MAX_SIMPLEX_CELLS
+        for method in ("highs-ipm", "highs-ds") if is_large else ("highs-ds",):
+            result = self.solver(
+                linprog,
+                self.costs + price * moved,
+                A_ub=self.capped,
+                b_ub=self.caps,
+                A_eq=self.equations,
+                b_eq=np.zeros(self.equations.shape[0]),
+                bounds=np.column_stack([self.lower, self.upper]),
+                method=method,
+                options={"presolve": is_large},
+            )
+            if result.success:
+                break
         growth = self.network.num_flows + np.arange(len(self.problem.held))
         prices = -solved(result).ineqlin.marginals[: len(self.cap_names)]
         names = self.cap_names[prices > BINDING_PRICE].tolist()
@@ -155,7 +162,7 @@ class SizeProgram:
             caps[np.flatnonzero(is_late)] -= _MARGIN
 
     def _size_choices(self) -> LinearConstraint:
-        """Make each client pick a size, by further variables, and have its least surplus at least.
+        """Add variables by which each client picks a size, and has the surplus that it forces.
 
         Fractions can have the even mix at any size, so without this the search would rule out none.
         """
