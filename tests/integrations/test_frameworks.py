@@ -69,7 +69,8 @@ SETUP = {
     **{"size": SIZE, "batch": BATCH, "epochs": EPOCHS, "short epochs": SHORT_EPOCHS},
     **{"clients": CLIENTS, "growing": GROWING, "tokens": TOKENS, "stops": STOPS},
     **{"recipes": RECIPES, "lightning variants": LIGHTNING_VARIANTS, "resized": RESIZED},
-    **{"fits": FITS, "stored": [1], "fabric": FABRIC, "fabric stops": [0, 1, 3, 4, 5, 6, 8]},
+    **{"fits": FITS, "stored": [1, 2], "fabric": FABRIC},
+    "fabric stops": [0, 1, 3, 4, 5, 6, 8],
 }
 ALL_ONCE = [SIZE, 0, 0, 0]
 
