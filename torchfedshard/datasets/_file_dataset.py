@@ -18,7 +18,15 @@ from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, offsets_of, r
 from torchfedshard._core.extras import import_extra
 from torchfedshard._core.files import PathLike, as_path, default_cache_dir
 from torchfedshard._core.grouping import group
-from torchfedshard.datasets._readers import Blocks, FindBlocks, Reader, Rows, reads, rows_within
+from torchfedshard.datasets._readers import (
+    Blocks,
+    FindBlocks,
+    Reader,
+    Rows,
+    as_rows,
+    reads,
+    rows_within,
+)
 
 if TYPE_CHECKING:
     from torchfedshard._formats.files.cache import BlockCache
@@ -128,10 +136,12 @@ class FileDataset(Dataset[dict[str, Any]]):
         return self._caches[pid]
 
     def _locate(self, rows: Rows) -> "_Places":
-        rows = rows_within(rows, int(self._starts[-1]))
-        numbers = self._starts[1:].searchsorted(rows, "right")
+        rows, starts = as_rows(rows), self._starts
+        numbers = starts.searchsorted(rows, "right") - 1
         blocks = sorted(set(numbers.tolist()))
-        return _Places(blocks, np.searchsorted(blocks, numbers), rows - self._starts[numbers])
+        if blocks and not 0 <= blocks[0] <= blocks[-1] < len(starts) - 1:
+            return self._locate(rows_within(rows, int(starts[-1])))
+        return _Places(blocks, np.array(blocks).searchsorted(numbers), rows - starts[numbers])
 
 
 class _Places(NamedTuple):

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -48,7 +48,7 @@ class Cache(Protocol):
 
     max_blocks: int
 
-    def prefetch(self, number: int, pool: Executor, for_workers: bool) -> object:
+    def prefetch(self, number: int, for_workers: bool) -> Future[Any]:
         """Start to load a block. It stays at hand for as long as the caller keeps the result."""
 
 

@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from torchfedshard.datasets._readers import FindBlocks, Need
 
-_THREADS = 8
 _STRETCH_ROWS = 256
 """Enough to meet every block of a window."""
 _MAX_STRETCHES, _STRETCHES_AT_ONCE = 4096, 16
@@ -28,7 +27,7 @@ def prefetched(batches: Iterator[Any], find: FindBlocks, in_workers: int) -> Ite
     stretches = _stretches(batches, find)
     queue: deque[_Stretch] = deque()
     last_use: dict[Need, _Stretch] = {}
-    started: dict[Need, object] = {}
+    started: dict[Need, Future[Any]] = {}
     unread: deque[object] = deque(maxlen=in_workers + 2)
 
     def has_next_window() -> bool:
@@ -37,7 +36,6 @@ def prefetched(batches: Iterator[Any], find: FindBlocks, in_workers: int) -> Ite
         is_far = now.isdisjoint(latest) or len(last_use) >= 2 * len(now)
         return (is_far and len(last_use) >= _MIN_BLOCKS) or len(queue) >= _MAX_STRETCHES
 
-    pool = ThreadPoolExecutor(_THREADS)
     try:
         while True:
             for _ in range(_STRETCHES_AT_ONCE):
@@ -49,7 +47,7 @@ def prefetched(batches: Iterator[Any], find: FindBlocks, in_workers: int) -> Ite
                 return
             for cache, number in last_use:
                 if (cache, number) not in started and len(started) < cache.max_blocks:
-                    started[cache, number] = cache.prefetch(number, pool, in_workers > 0)
+                    started[cache, number] = cache.prefetch(number, in_workers > 0)
             head = queue.popleft()
             loads = [started.get(need) for need in head.needs]
             for batch in head.batches:
@@ -60,8 +58,8 @@ def prefetched(batches: Iterator[Any], find: FindBlocks, in_workers: int) -> Ite
                     del last_use[need]
                     started.pop(need, None)
     finally:
-        # At the end of the pass, workers still wait for the last blocks.
-        pool.shutdown(wait=False, cancel_futures=bool(last_use))
+        for load in started.values():  # Only a pass that was left early has any.
+            load.cancel()
 
 
 def _stretches(batches: Iterator[Any], find: FindBlocks) -> Iterator[_Stretch]:

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from weakref import WeakValueDictionary
 
@@ -15,6 +15,8 @@ _RECENT_ROWS = 1024
 """A block that was used within this many rows belongs to the window that is being read."""
 _MIN_BLOCKS, _MAX_BYTES = 16, 2 << 30
 """The cache outgrows that many blocks only up to that many bytes."""
+_REMOTE_THREADS, _LOCAL_THREADS = 8, 2
+"""Requests mostly wait. Decoding takes several times a block's memory on each thread."""
 _PATIENCE = 256
 """Evictions after which it is judged whether the order suits the blocks."""
 
@@ -36,6 +38,7 @@ class BlockCache:
         self._held: OrderedDict[int, tuple[Block, int]] = OrderedDict()
         """Each block with when it was last used, the oldest first."""
         self._coming: WeakValueDictionary[int, Future[Block]] = WeakValueDictionary()
+        self._pool = ThreadPoolExecutor(_REMOTE_THREADS if source.is_remote else _LOCAL_THREADS)
         self._lock = threading.Lock()
         self._rows_read = self._evictions = 0
 
@@ -51,13 +54,13 @@ class BlockCache:
             self._rows_read = now
         return blocks
 
-    def prefetch(self, number: int, pool: Executor, for_workers: bool) -> Future[Block]:
+    def prefetch(self, number: int, for_workers: bool) -> Future[Block]:
         """Start to load a block. It stays at hand for as long as the caller keeps the result."""
         if not for_workers and (held := self._held.get(number)):
             future: Future[Block] = Future()
             future.set_result(held[0])
         else:
-            future = pool.submit(self._load, number, os.getpid() if for_workers else None)
+            future = self._pool.submit(self._load, number, os.getpid() if for_workers else None)
         self._coming[number] = future
         return future
 

@@ -13,7 +13,7 @@ from torchfedshard._formats.files.index import Index, index_of
 from torchfedshard._formats.files.limits import MAX_BLOCK_BYTES, check_size
 from torchfedshard._formats.files.source import Block, Source, Summary
 from torchfedshard._formats.files.storage import File, Stream
-from torchfedshard._formats.files.values import getter_of, is_text, plain_type, table_of
+from torchfedshard._formats.files.values import getter_of, is_text, plain_type, row_getter, table_of
 
 _HEAD_BYTES, _TAIL_BYTES = 4 << 10, 64 << 10
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
@@ -75,11 +75,12 @@ class ParquetSource(Source):
 
     def open(self, block: int, batch: pa.RecordBatch) -> Block:
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        getters = {name: getter_of(column) for name, column in columns.items()}
-        tables: dict[str, Any] = {
-            name: getters[name] if is_text(column) else table_of(column)
-            for name, column in columns.items()
+        tables: dict[str, Any] = {name: table_of(column) for name, column in columns.items()}
+        getters = {
+            name: getter_of(columns[name]) if table is None else row_getter(table)
+            for name, table in tables.items()
         }
+        tables |= {name: getters[name] for name, column in columns.items() if is_text(column)}
         return Block(
             lambda rows: [{name: get(row) for name, get in getters.items()} for row in rows],
             None if any(table is None for table in tables.values()) else tables,

@@ -54,7 +54,7 @@ def getter_of(array: pa.Array) -> Getter:
         valid, places = getter_of(array.drop_null()), is_valid.cumsum() - 1
         return lambda row: valid(places[row]) if is_valid[row] else None
     if (table := table_of(array)) is not None:
-        return table.__getitem__ if table.ndim == 1 else lambda row: table[row].copy()
+        return row_getter(table)
     if is_text(array) and len(array):
         return _text_getter(array)
     if types.is_struct(array.type):
@@ -67,6 +67,10 @@ def getter_of(array: pa.Array) -> Getter:
         return lambda row: items[offsets[row] : offsets[row + 1]].copy()
     item = getter_of(array.flatten())
     return lambda row: stacked([item(at) for at in range(offsets[row], offsets[row + 1])])
+
+
+def row_getter(table: Array) -> Getter:
+    return table.__getitem__ if table.ndim == 1 else lambda row: table[row].copy()
 
 
 def _text_getter(array: pa.Array) -> Getter:
