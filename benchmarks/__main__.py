@@ -20,6 +20,7 @@ SUITES = (
     "orders",
     "auditing",
     "mindrecord",
+    "files",
 )
 
 

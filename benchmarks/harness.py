@@ -29,6 +29,10 @@ class Measurement:
     """How far the resident memory rose during one call, where that can be seen."""
 
 
+class Amount(Measurement):
+    """Bytes in the place of ``seconds``, for a row that compares sizes."""
+
+
 @dataclass(frozen=True)
 class Row:
     work: str
@@ -82,6 +86,7 @@ def measure(
     repeats: int = 9,
     budget: float = 4.0,
     pause: float = 0.0,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Measurement]:
     """Call the contenders in turn, so that a slow spell of the machine hits them alike.
 
@@ -100,7 +105,7 @@ def measure(
             if len(times[name]) < 3 or sum(times[name]) < budget:
                 if pause:
                     time.sleep(pause)
-                times[name].append(_seconds(work))
+                times[name].append(_seconds(work, clock))
     return {name: Measurement(statistics.median(times[name]), peaks[name]) for name in contenders}
 
 
@@ -117,10 +122,10 @@ def peak_bytes(work: Callable[[], object]) -> int | None:
     return max(0, _status_bytes("VmHWM") - before)
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def _seconds(work: Callable[[], object], clock: Callable[[], float]) -> float:
+    start = clock()
     result = work()
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     del result  # Freed after the clock has stopped.
     return seconds
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.harness import Row
+from benchmarks.harness import Amount, Measurement, Row
 
 PACKAGES = [
     "torch",
@@ -17,6 +17,10 @@ PACKAGES = [
     "torchdata",
     "grain",
     "polars",
+    "pyarrow",
+    "datasets",
+    "litdata",
+    "webdataset",
     "flwr-datasets",
     "fedlab",
     "tensordict",
@@ -53,8 +57,8 @@ def comparison_table(rows: Sequence[Row]) -> str:
         (
             "" if number and rows[number - 1].work == row.work else row.work,
             row.against,
-            _time(row.ours.seconds),
-            _time(row.peer.seconds),
+            _figure(row.ours),
+            _figure(row.peer),
             _ratio(row),
             _target(row),
             f"{_memory(row.ours.peak_bytes)}, {_memory(row.peer.peak_bytes)}",
@@ -73,7 +77,7 @@ def growth_table(rows: Sequence[Row], tenths: Sequence[Row]) -> str:
         # Below a megabyte, resident memory is mostly the allocator's noise.
         memory = max(large.peak_bytes or 0, 1e6) / max(small.peak_bytes or 0, 1e6)
         time = large.seconds / small.seconds
-        cells = (_time(small.seconds), f"{time:.1f}x", _memory(small.peak_bytes), f"{memory:.1f}x")
+        cells = (_figure(small), f"{time:.1f}x", _memory(small.peak_bytes), f"{memory:.1f}x")
         lines.setdefault(row.work, (row.work, *cells))
     return _table(header, lines.values())
 
@@ -85,7 +89,7 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
 def _ratio(row: Row) -> str:
     speedup = row.peer.seconds / row.ours.seconds
     if row.within is not None or speedup < 1:
-        return f"{1 / speedup:.2f}x the time"
+        return f"{1 / speedup:.2f}x the {'bytes' if isinstance(row.ours, Amount) else 'time'}"
     return f"{speedup:,.{0 if speedup >= 20 else 1}f}x faster"
 
 
@@ -96,6 +100,10 @@ def _target(row: Row) -> str:
         row.max_bytes and f"under {_memory(row.max_bytes)}",
     ]
     return ", ".join(filter(None, parts)) + ("" if meets_target(row) else " **missed**")
+
+
+def _figure(measured: Measurement) -> str:
+    return (_memory if isinstance(measured, Amount) else _time)(measured.seconds)
 
 
 def _time(seconds: float) -> str:
