@@ -46,7 +46,7 @@ LATENCY = 0.03
 def run(scale: float) -> Iterator[Row]:
     if sys.platform != "linux":
         raise UnavailableError("only Linux tells peak memory")
-    num_files = max(2, round(20 * scale))
+    num_files = max(8, round(20 * scale))  # Fewer would stay decoded from one epoch to the next.
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         tokens = _write_parquet(root / "tokens", num_files, _tokens)
