@@ -42,8 +42,10 @@ def min_cost_flow(
         "bounds": np.column_stack([np.zeros(to_flows.shape[1]), room[room > 0]]),
         "options": {"presolve": False},
     }
-    # A budget ties all arcs together, which slows simplex down. It is the surer method, though.
-    for method in ("highs-ds",) if limits.max_moves is None else ("highs-ipm", "highs-ds"):
+    # A budget ties all arcs together, which slows simplex down unless they fall into small groups.
+    # It is the surer method, though.
+    is_tied = limits.max_moves is not None and 2 * np.bincount(limits.groups).max() > len(held)
+    for method in ("highs-ipm", "highs-ds") if is_tied else ("highs-ds",):
         if (result := solver(linprog, arc_costs[room > 0], method=method, **problem)).success:
             break
     prices = solved(result).ineqlin.marginals
