@@ -1,6 +1,7 @@
 """What the loader's defaults cost: seeded draws, a concatenation, and turns over a long subset."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
@@ -14,7 +15,7 @@ STOCK = "a stock `DataLoader`"
 
 
 def run(scale: float) -> Iterator[Row]:
-    yield _seeded_draws(max(32, round(6_000 * scale)))
+    yield _seeded_draws(max(32, round(2_000 * scale)))
     data = random_samples(round(10**6 * scale), 16)
     yield from _concatenation(data)
     yield _turns(data)
@@ -26,8 +27,8 @@ def _seeded_draws(size: int) -> Row:
     images.transform = transforms.Compose([transforms.RandomRotation(10), transforms.ToTensor()])
     ours, stock = tfs.ShardLoader(images, 32), DataLoader(images, 32, shuffle=True)
     work = {"ours": lambda: drain(ours), "stock": lambda: drain(stock)}
-    times = measure(work, repeats=15, budget=12)
-    name = "An epoch of 6,000 rotated Fashion-MNIST images at batch 32, with seeded draws"
+    times = measure(work, repeats=41, budget=15)
+    name = "An epoch of 2,000 rotated Fashion-MNIST images at batch 32, with seeded draws"
     return Row(name, STOCK, times["ours"], times["stock"], within=1.03)
 
 
@@ -45,12 +46,13 @@ def _turns(data: tuple[torch.Tensor, torch.Tensor]) -> Row:
     ours, _ = random_split(tfs.ArrayDataset(data), [0.9, 0.1])
     theirs = Subset(TensorDataset(*data), ours.indices)
     schedule = tfs.ClientSchedule(tfs.partition.iid(len(ours), max(30, len(ours) // 100)), 30)
-    turns = schedule.round(0)
+
+    def feed(loader: type[DataLoader[Any]], dataset: Any) -> None:
+        for turn in schedule.round(0):
+            drain(loader(dataset, 10, sampler=turn.sampler))
+
     times = measure(
-        {
-            "ours": lambda: [drain(tfs.ShardLoader(ours, 10, sampler=t.sampler)) for t in turns],
-            "stock": lambda: [drain(DataLoader(theirs, 10, sampler=t.sampler)) for t in turns],
-        }
+        {"ours": lambda: feed(tfs.ShardLoader, ours), "stock": lambda: feed(DataLoader, theirs)}
     )
     name = "30 turns of 100 samples over a `random_split` of 10^6 rows, batch 10"
     return Row(name, f"{STOCK} over a `TensorDataset`", times["ours"], times["stock"], faster_by=1)

@@ -46,7 +46,7 @@ def with_seed(seed: int, work: Callable[..., _T], *arguments: Any) -> _T:
     if get_worker_info() is not None:  # Nothing else draws there.
         _seed_all(seed)
         return work(*arguments)
-    states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()  # noqa: NPY002
+    states = torch.get_rng_state(), _numpy_state(), random.getstate()
     try:
         _seed_all(seed)
         return work(*arguments)
@@ -54,6 +54,13 @@ def with_seed(seed: int, work: Callable[..., _T], *arguments: Any) -> _T:
         torch.set_rng_state(states[0])
         np.random.set_state(states[1])  # noqa: NPY002
         random.setstate(states[2])
+
+
+def _numpy_state() -> Any:
+    state: Any = np.random.get_state(legacy=False)  # noqa: NPY002
+    if state["bit_generator"] == "MT19937":  # NumPy takes 20 times as long to set an array.
+        state["state"]["key"] = state["state"]["key"].tolist()
+    return state
 
 
 def _seed_all(seed: int) -> None:
