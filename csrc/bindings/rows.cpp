@@ -125,6 +125,23 @@ py::object take_from_tables(const py::tuple& tables, const py::array& owners,
   return prepared.first;
 }
 
+// Returns items[rows] as an array, or None unless those are all ints of 64 bits.
+py::object take_ints(const py::list& items, const py::array& rows) {
+  const auto chosen = span_of<const int64_t>(rows);
+  Output<int64_t> out(chosen.size);
+  std::vector<PyObject*> picked(chosen.size);  // First all, so that the cache misses overlap.
+  for (size_t i = 0, size = items.size(); i < chosen.size; ++i) {
+    picked[i] = PyList_GET_ITEM(items.ptr(), static_cast<Py_ssize_t>(place_of(chosen[i], size)));
+  }
+  for (size_t i = 0; i < chosen.size; ++i) {
+    if (!PyLong_CheckExact(picked[i])) return py::none();
+    int overflow = 0;
+    out.span[i] = PyLong_AsLongLongAndOverflow(picked[i], &overflow);
+    if (overflow != 0) return py::none();
+  }
+  return std::move(out.array);
+}
+
 // Fills `out` with table[rows], for a table of bytes.
 void copy_rows(const py::array& table, const py::array& rows, const py::array& out) {
   const auto from = span_of<const uint8_t>(table);
@@ -144,6 +161,7 @@ void bind_rows(py::module_& module) {
              array_arg("offsets"), py::arg("threads"));
   module.def("take_from_tables", take_from_tables, py::arg("tables"), array_arg("owners"),
              array_arg("rows"));
+  module.def("take_ints", take_ints, py::arg("items"), array_arg("rows"));
   module.def("copy_rows", copy_rows, array_arg("table"), array_arg("rows"), array_arg("out"));
 }
 

@@ -246,11 +246,11 @@ std::vector<size_t> augment(Span<const Sample> samples, const Groups& batches,
     if (torch.in_doubt) in_doubt.push_back(batch);
   }
 
-  constexpr size_t kPieceItems = size_t{1} << 16, kItemsPerWorker = size_t{1} << 18;
+  constexpr size_t kPieceItems = size_t{1} << 15, kItemsPerWorker = size_t{1} << 17;
   const Pipeline& model = *samples[0].pipeline;
   const size_t items = model.images.shape[1] * model.sides()[0] * model.sides()[1];
   const size_t workers = std::min(max_threads, samples.size * items / kItemsPerWorker);
-  const size_t per_piece = 1 + (workers > 1 ? kPieceItems : 16 * kPieceItems) / items;
+  const size_t per_piece = 1 + (workers > 1 ? kPieceItems : 32 * kPieceItems) / items;
   run_pieces((samples.size + per_piece - 1) / per_piece, workers, [&](size_t piece) {
     const size_t first = piece * per_piece, last = std::min(first + per_piece, samples.size);
     const auto paint = [&](auto* typed) {

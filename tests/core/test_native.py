@@ -303,6 +303,7 @@ VALID_CALLS = {
     "take_rows": (np.ones((3, 40)), ints(2, -3)),
     "take_batches": (np.ones((3, 40)), ints(2, -3, 1), ints(0, 1, 3), 2),
     "take_from_tables": (np.ones((3, 40)), ints(0, 0), ints(2, -3)),
+    "take_ints": ([5, 2**70, None, 7], ints(0, -1)),
     "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),
     "augment": (
         *(np.ones((3, 2, 3, 17), np.uint8), AUGMENTING, ints(-1, 0, 1, 2, -3), COLOURS),

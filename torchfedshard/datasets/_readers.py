@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -154,6 +154,9 @@ def as_list(rows: Rows) -> Sequence[int]:
 
 def as_rows(indices: Any) -> IntArray:
     """Return a batch's indices as an array."""
+    is_flat = type(indices) is np.ndarray and indices.ndim == 1
+    if is_flat and indices.dtype == np.int64 and indices.flags.carray:
+        return cast(IntArray, indices)  # The usual case, where the checks below would show.
     rows = np.asarray(to_numpy(indices))
     if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
         raise TypeError(f"indices must be a flat list of integers, not {reprlib.repr(indices)}")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._core.threads import thread_count
 from torchfedshard.datasets._audited import AuditedReader
@@ -189,12 +190,9 @@ def _labels(dataset: Any, kind: str, stored: Any, rows: IntArray) -> torch.Tenso
 
 def _integers(stored: Any, rows: IntArray) -> Array | None:
     """Return the labels if they are plain integers, which need no collating."""
-    if type(stored) is not list:
-        labels = np.asarray(to_numpy(stored))[rows]
-    elif type(stored[rows[0]]) is int:
-        labels = np.array([stored[row] for row in rows.tolist()])
-    else:
-        return None
+    if type(stored) is list:
+        return _native.take_ints(stored, rows)
+    labels = np.asarray(to_numpy(stored))[rows]
     return labels if labels.dtype.kind in "iu" and labels.ndim == 1 else None
 
 
