@@ -32,9 +32,12 @@ Pipeline pipeline_at(const py::tuple& sources, size_t first) {
               table.itemsize() <= 8 &&
               reinterpret_cast<uintptr_t>(table.data()) % table.itemsize() == 0,
           "the table must be a contiguous row of numbers for each channel");
-  return {images, span_of<const double>(array_at(sources, first + 1)),
-          span_of<const int64_t>(array_at(sources, first + 2)), table.data(),
-          static_cast<size_t>(table.shape(1))};
+  return {images,
+          span_of<const double>(array_at(sources, first + 1)),
+          span_of<const int64_t>(array_at(sources, first + 2)),
+          table.data(),
+          static_cast<size_t>(table.shape(1)),
+          holds<float>(table)};
 }
 
 // `sources` has the images, steps, maps and table of one source after another. Sample i is image

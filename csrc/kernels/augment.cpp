@@ -91,6 +91,14 @@ class TorchDraws {
   std::optional<std::mt19937> engine_;
 };
 
+TFS_INLINE void remap(const Step& step, const int32_t* maps, const Origin* from, Origin* to) {
+  const int32_t* places = maps + step.first_place;
+  const Origin fill = step.entry << kFillShift;
+  for (size_t i = 0, side = step.sides[step.axis]; i < side; ++i) {
+    to[i] = places[i] < 0 ? (from[~places[i]] & kPlaceBits) | fill : from[places[i]];
+  }
+}
+
 // One thread's work space.
 class Painter {
  public:
@@ -100,8 +108,7 @@ class Painter {
     const Sides sides = pipeline.sides();
     const auto [ys, xs] = trace(pipeline, draws);
     const T* table = static_cast<const T*>(pipeline.table);
-    look_up_.run(pipeline.images, sample.image, next, {ys, sides[0]}, {xs, sides[1]}, table,
-                 pipeline.num_entries, out);
+    look_up_.run(sample, next, {ys, sides[0]}, {xs, sides[1]}, out);
 
     uint32_t mark = kFirstMark;
     for (size_t s = 0; s < pipeline.steps.size(); ++s) {
@@ -128,20 +135,15 @@ class Painter {
     };
     std::array<Origin*, 2> now{half(0, false), half(1, false)};
     for (size_t axis : {0, 1}) {
-      std::iota(now[axis], now[axis] + pipeline.stored_sides()[axis], Origin{0});
+      std::copy(pipeline.first[axis].begin(), pipeline.first[axis].end(), now[axis]);
     }
     uint32_t mark = kFirstMark;
     for (const Step& step : pipeline.steps) {
       const Draw draw = *draws++;
-      const size_t side = step.sides[step.axis];
       Origin*& line = now[step.axis];
       if (step.kind == Kind::kRemap) {
-        Origin* __restrict to = half(step.axis, line < half(step.axis, true));
-        const int32_t* places = pipeline.places.data() + step.first_place;
-        const Origin fill = step.entry << kFillShift;
-        for (size_t i = 0; i < side; ++i) {
-          to[i] = places[i] < 0 ? (line[~places[i]] & kPlaceBits) | fill : line[places[i]];
-        }
+        Origin* to = half(step.axis, line < half(step.axis, true));
+        remap(step, pipeline.places.data(), line, to);
         line = to;
       } else if (step.kind == Kind::kCrop) {
         line += draw.first[step.axis];
@@ -174,29 +176,40 @@ TFS_INLINE void paint_all(Span<const Sample> samples, const Draw* draws, size_t 
 }  // namespace
 
 Pipeline::Pipeline(const Images& stored, Span<const double> numbers, Span<const int64_t> maps,
-                   const void* entries, size_t count)
+                   const void* entries, size_t count, bool has_floats)
     : images(stored), table(entries), num_entries(count) {
   require(count >= 256 && count <= kMaxEntries, "the table must have 256 to 512 entries");
   require(numbers.size % kStepNumbers == 0, "a step has the wrong length");
   require(images.shape[1] > 0, "an image has no channels");
-  for (size_t axis : {2, 3}) whole_number(static_cast<double>(images.shape[axis]), 1, kPlaceBits);
+  for (size_t axis : {0, 1}) {
+    first[axis].resize(whole_number(static_cast<double>(images.shape[2 + axis]), 1, kPlaceBits));
+    std::iota(first[axis].begin(), first[axis].end(), Origin{0});
+  }
   longest_side = std::max(sides()[0], sides()[1]);
   steps.reserve(numbers.size / kStepNumbers);
   places.reserve(maps.size);
   size_t num_erasings = 0;
   for (const double* row = numbers.begin(); row != numbers.end(); row += kStepNumbers) {
     Step step{};
-    step.kind = static_cast<Kind>(whole_number(row[0], 0, 3));
+    step.kind = static_cast<Kind>(whole_number(row[0], 0, 4));
+    if (step.kind == Kind::kHint) {
+      if (has_floats && formulas.size() < images.shape[1]) {
+        const auto* own = static_cast<const uint32_t*>(table) + formulas.size() * count;
+        if (const auto found = formula_of(own, count, row[1], row[2])) formulas.push_back(*found);
+      }
+      continue;
+    }
     step.sides = sides();
     if (step.kind != Kind::kErase) step.axis = whole_number(row[1], 0, 1);
     const uint32_t before = step.sides[step.axis];
     if (step.kind == Kind::kRemap) {
       const uint32_t side = step.sides[step.axis] = whole_number(row[2], 1, kPlaceBits);
-      step.entry = whole_number(row[3], 0, count - 1);
+      step.entry = whole_number(row[3], 255, count - 1);
       step.first_place = places.size();
       require(side <= maps.size - places.size(), "the maps are too short");
       for (int64_t i = 0, previous = 0; i < side; ++i) {
         const int64_t item = maps[places.size()], place = item < 0 ? ~item : item;
+        require(item >= 0 || step.entry > 255, "a fill has no entry in the table");
         require(place < before && (i == 0 || std::abs(place - previous) <= 1),
                 "a map must go from neighbour to neighbour within the image");
         places.push_back(static_cast<int32_t>(item));
@@ -219,8 +232,15 @@ Pipeline::Pipeline(const Images& stored, Span<const double> numbers, Span<const 
               "the bounds of an erasing are out of order");
       require(++num_erasings <= kNumMarks, "there are too many erasings");
     }
-    steps.push_back(step);
+    if (step.kind == Kind::kRemap && steps.empty()) {
+      std::vector<Origin> moved(step.sides[step.axis]);
+      remap(step, places.data(), first[step.axis].data(), moved.data());
+      first[step.axis] = std::move(moved);
+    } else {
+      steps.push_back(step);
+    }
   }
+  if (formulas.size() < images.shape[1]) formulas.clear();
 }
 
 std::vector<size_t> augment(Span<const Sample> samples, const Groups& batches,
@@ -237,7 +257,7 @@ std::vector<size_t> augment(Span<const Sample> samples, const Groups& batches,
     TorchDraws torch(seeds[batch]);
     for (size_t i = batches.start(batch); i < batches.start(batch + 1); ++i) {
       Draw* draw = draws.data() + i * num_steps;
-      Sides before = samples[i].pipeline->stored_sides();
+      Sides before = samples[i].pipeline->first_sides();
       for (const Step& step : samples[i].pipeline->steps) {
         *draw++ = torch.of(step, before);
         before = step.sides;

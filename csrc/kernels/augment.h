@@ -21,6 +21,11 @@ struct Images {
 // Height and width.
 using Sides = std::array<uint32_t, 2>;
 
+// (byte * scale[0] + byte * scale[1] - mean) / deviation
+struct Formula {
+  float scale[2], mean, deviation;
+};
+
 class Pipeline {
  public:
   // A step is a row of this many numbers: its kind, and then
@@ -29,8 +34,10 @@ class Pipeline {
   //   kCrop:  axis, new side. It draws where the crop begins.
   //   kFlip:  axis, probability.
   //   kErase: table entry, probability, and the bounds of the area's share and of log(aspect).
+  //   kHint:  mean, deviation. The next channel's table may be a normalisation with these. If that
+  //           gives each entry to the bit, it is computed, which is faster than looking it up.
   static constexpr size_t kStepNumbers = 7;
-  enum class Kind { kRemap, kCrop, kFlip, kErase };
+  enum class Kind { kRemap, kCrop, kFlip, kErase, kHint };
 
   struct Step {
     Kind kind;
@@ -42,17 +49,19 @@ class Pipeline {
 
   // `table` has a row for each channel: what the 256 bytes become, and then what the fills do.
   Pipeline(const Images& images, Span<const double> steps, Span<const int64_t> maps,
-           const void* table, size_t num_entries);
+           const void* table, size_t num_entries, bool has_floats);
 
-  Sides sides() const { return steps.empty() ? stored_sides() : steps.back().sides; }
-  Sides stored_sides() const {
-    return {static_cast<uint32_t>(images.shape[2]), static_cast<uint32_t>(images.shape[3])};
+  Sides sides() const { return steps.empty() ? first_sides() : steps.back().sides; }
+  Sides first_sides() const {
+    return {static_cast<uint32_t>(first[0].size()), static_cast<uint32_t>(first[1].size())};
   }
 
   Images images;
   const void* table;
   size_t num_entries;
-  std::vector<Step> steps;
+  std::array<std::vector<uint32_t>, 2> first;  // The origins after the steps that draw nothing yet.
+  std::vector<Step> steps;                     // The others.
+  std::vector<Formula> formulas;               // For all channels, or for none.
   std::vector<int32_t> places;
   uint32_t longest_side;
 };

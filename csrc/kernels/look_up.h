@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
+#include <optional>
 #include <vector>
 
 #include "augment.h"
@@ -11,7 +13,9 @@
 #ifdef TFS_X86_DISPATCH
 #pragma GCC diagnostic push
 #ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // GCC 12 warns of its own header.
+// GCC 12 warns of its own header.
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
@@ -26,14 +30,56 @@ using Origin = uint32_t;
 constexpr uint32_t kPlaceBits = 0xFFFF, kFirstMark = 1 << 16, kNumMarks = 7, kFillShift = 23;
 constexpr size_t kMaxEntries = size_t{1} << (32 - kFillShift);
 
+#ifdef TFS_X86_DISPATCH
+// It multiplies by the reciprocal and corrects the last bit, since dividing is slow.
+__attribute__((target("avx512f"))) TFS_INLINE __m512i computed(const Formula& formula,
+                                                               __m512i bytes) {
+  const __m512 x = _mm512_cvtepi32_ps(bytes), reciprocal = _mm512_set1_ps(1 / formula.deviation);
+  const __m512 centred =
+      _mm512_fmadd_ps(x, _mm512_set1_ps(formula.scale[0]), x * formula.scale[1]) - formula.mean;
+  const __m512 rough = centred * reciprocal;
+  const __m512 rest = _mm512_fnmadd_ps(rough, _mm512_set1_ps(formula.deviation), centred);
+  return _mm512_castps_si512(_mm512_fmadd_ps(rest, reciprocal, rough));
+}
+
+__attribute__((target("avx512f"))) inline bool gives(const Formula formula, const uint32_t* table) {
+  __m512i bytes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+  for (size_t at = 0; at < 256; at += 16, bytes = _mm512_add_epi32(bytes, _mm512_set1_epi32(16))) {
+    if (_mm512_cmpneq_epi32_mask(computed(formula, bytes), _mm512_loadu_si512(table + at)))
+      return false;
+  }
+  return true;
+}
+#endif
+
+// Returns a formula that gives a channel's table of floats, if this processor would use one.
+inline std::optional<Formula> formula_of([[maybe_unused]] const uint32_t* table, size_t num_entries,
+                                         double mean, double deviation) {
+  const bool is_usual = std::abs(mean) < 1e6 && deviation > 1e-6 && deviation < 1e6;
+  if (!is_usual || num_entries > 256 + 16 || active_simd_level != SimdLevel::kAvx512) return {};
+#ifdef TFS_X86_DISPATCH
+  constexpr float kScale = 1.0f / 255;
+  // torchvision's v1 divides by 255, which takes a second term. Its v2 multiplies.
+  for (const float second : {static_cast<float>(1.0 / 255 - kScale), 0.0f}) {
+    const Formula formula{
+        {kScale, second}, static_cast<float>(mean), static_cast<float>(deviation)};
+    if (gives(formula, table)) return formula;
+  }
+#endif
+  return {};
+}
+
 // For one thread.
 class LookUp {
  public:
   // Neighbours in `xs` must be at most one place apart. `next` is the image to fetch meanwhile.
   template <class T>
-  TFS_INLINE void run(const Images& images, const uint8_t* image, const uint8_t* next,
-                      Span<const Origin> ys, Span<const Origin> xs, const T* table,
-                      size_t num_entries, T* out) {
+  TFS_INLINE void run(const Sample& sample, const uint8_t* next, Span<const Origin> ys,
+                      Span<const Origin> xs, T* out) {
+    const auto& [pipeline, image] = sample;
+    const Images& images = pipeline->images;
+    const T* table = static_cast<const T*>(pipeline->table);
+    const size_t num_entries = pipeline->num_entries;
     const size_t channels = images.shape[1];
     const ptrdiff_t extent = reach(images, 1) + reach(images, 2) + reach(images, 3) + 1;
     const auto strides = images.strides;
@@ -60,7 +106,11 @@ class LookUp {
       plane.next_first = c * ys.size * plane.next_step;
 #ifdef TFS_X86_DISPATCH
       if constexpr (sizeof(T) == 4) {
-        if (lanes == 16) by_16(plane, table, out);
+        if (lanes == 16 && pipeline->formulas.empty()) {
+          by_16<false>(plane, table, num_entries, {}, out);
+        } else if (lanes == 16) {
+          by_16<true>(plane, table, num_entries, pipeline->formulas[c], out);
+        }
         if (lanes == 8) by_8(plane, table, out);
       }
 #endif
@@ -169,8 +219,12 @@ class LookUp {
     }
   }
 
+  template <bool kComputes>
   __attribute__((target("avx512f"))) void by_16(const Plane plane, const uint32_t* table,
+                                                size_t num_entries, const Formula formula,
                                                 uint32_t* out) const {
+    const auto present = static_cast<__mmask16>((1 << std::min<size_t>(num_entries - 256, 16)) - 1);
+    const __m512i fills = _mm512_maskz_loadu_epi32(present, table + 256);
     const Span<const Block> blocks{blocks_.data(), blocks_.size()};
     for (size_t y = 0; y < plane.ys.size; ++y, out += plane.xs.size) {
       const uint8_t* row = plane.row(y);
@@ -179,9 +233,14 @@ class LookUp {
         __m512i at = _mm512_loadu_si512(row + block.from);
         at = _mm512_permutexvar_epi32(_mm512_load_si512(block.word), at);
         at = _mm512_srlv_epi32(at, _mm512_load_si512(block.shift));
-        at = _mm512_max_epu32(_mm512_and_si512(at, _mm512_set1_epi32(255)), fill);
-        at = _mm512_max_epu32(at, _mm512_load_si512(block.fill));
-        _mm512_storeu_si512(out + block.to, _mm512_i32gather_epi32(at, table, 4));
+        at = _mm512_and_si512(at, _mm512_set1_epi32(255));
+        const __m512i entry = _mm512_max_epu32(fill, _mm512_load_si512(block.fill));
+        const __m512i values =
+            kComputes
+                ? _mm512_mask_permutexvar_epi32(computed(formula, at),
+                                                _mm512_test_epi32_mask(entry, entry), entry, fills)
+                : _mm512_i32gather_epi32(_mm512_max_epu32(at, entry), table, 4);
+        _mm512_storeu_si512(out + block.to, values);
       }
     }
   }

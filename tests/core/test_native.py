@@ -266,16 +266,17 @@ CODES = np.array([0, 1, 1, 0], dtype=np.uint8)
 RECORDS = np.array([4, *[0] * 7, 1, 2, 3, 4, 1, *[0] * 7, 5], dtype=np.uint8)
 FIELDS = np.array([*[0] * 7, 2, 1, 2, *[0] * 7, 1, 3], dtype=np.uint8)
 PACKED = np.array([0, 0, 0, 3, 0b00_01_10_00, 1, 2, 0, 3, 0, 0, 0], dtype=np.uint8)
-# Pad the rows, crop them, flip the columns and erase.
+# Pad the rows, crop them, flip the columns, erase, and hint at the table.
 AUGMENTING = np.array(
     [
         [0, 0, 5, 256, 0, 0, 0],
         [1, 0, 4, 0, 0, 0, 0],
         [2, 1, 0.5, 0, 0, 0, 0],
         [3, 257, 1, 0, 1, -1, 1],
+        *[[4, 0, 1, 0, 0, 0, 0]] * 2,
     ]
 )
-COLOURS = np.arange(2 * 258, dtype=np.float32).reshape(2, 258)
+COLOURS = np.tile(np.arange(258, dtype=np.float32) / 255, (2, 1))
 VALID_CALLS = {
     "positions": (1, 2, 5, 4),
     "mindspore_order": (5, 1),

@@ -48,6 +48,11 @@ def test_simulation_gives_one_model_at_any_world_size(torchrun, repository, tmp_
     torch.testing.assert_close(torch.load(tmp_path / "1.pt"), torch.load(tmp_path / "2.pt"))
 
 
+def test_simulation_on_augmented_fashion_mnist(torchrun, repository, fashion_mnist_root):
+    options = f"--fashion-mnist={fashion_mnist_root}", "--rounds=3"
+    assert accuracy(torchrun(1, repository / "examples/simulate.py", *options)) >= 0.4
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_the_stacked_round_gives_the_weights_of_clients_in_turn(repository, monkeypatch, device):
     monkeypatch.syspath_prepend(repository / "examples")

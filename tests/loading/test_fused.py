@@ -205,6 +205,12 @@ def test_each_sample_draws_in_the_real_order_and_count(v, size, check):
     assert len(images.unique(dim=0)) > 1
 
 
+@both_versions
+@pytest.mark.parametrize("name", ["CIFAR10", "SVHN"])
+def test_the_usual_transform(v, name, check):
+    check(stored(usual(v), name, height=32, width=32))
+
+
 def test_the_versions_keep_their_own_last_bits(check):
     first, second = (check(stored(v.Compose(to_floats(v))), 12)[0][0] for v in (v1, v2))
     assert torch.allclose(first, second)

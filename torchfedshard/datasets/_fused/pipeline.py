@@ -1,6 +1,5 @@
 """A transform that has been translated and checked, and is watched for changes."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
@@ -19,6 +18,8 @@ Source = tuple["Pipeline", Array]
 
 ONE_SOURCE = np.empty(0, np.int64)
 _NUM_CHECKED, _MAX_PROGRAMS = 8, 256
+_NOISE_BYTES = 10_007
+"""A prime, so that no two rows of an image are alike."""
 _PRIVATE_SETTINGS = ("_fill", "_log_ratio", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _programs: dict[tuple[Any, ...], Program | str] = {}
 """By the steps' values, as each client may build its own. A string says why there is none."""
@@ -29,8 +30,8 @@ class Pipeline:
 
     def __init__(self, holders: list[Any], form: Form) -> None:
         self.form, self._holders = form, holders
-        self._transforms = [holder.transform for holder in holders]
-        parts = [part for each in self._transforms if each is not None for part in walk(each)]
+        self._transforms = list(map(_transform_of, holders))
+        parts = [part for each, _ in self._transforms if each is not None for part in walk(each)]
         self._steps = [part for part in parts if not is_container(part)]
 
         self._arrays: list[Any] = []
@@ -53,7 +54,7 @@ class Pipeline:
         """Pair this with the stored images, unless the transform is no longer what it was."""
         if (
             self._attributes != self._copies
-            or [holder.transform for holder in self._holders] != self._transforms
+            or list(map(_transform_of, self._holders)) != self._transforms
             or [array.tolist() for array in self._arrays] != self._values
             or torch.get_default_dtype() != self._default_dtype
         ):
@@ -71,8 +72,8 @@ class Pipeline:
     def _checked_program(self) -> Program | str:
         """Translate the steps, and compare with the real ones on noise."""
         shape, rows = (_NUM_CHECKED, *self.form.planes_shape()), np.arange(_NUM_CHECKED)
-        noise = _native.uniforms(math.prod(shape), 0).reshape(shape) * 256
-        sources = [(self, noise.astype(np.uint8))]
+        noise = (_native.uniforms(_NOISE_BYTES, 0) * 256).astype(np.uint8)
+        sources = [(self, np.resize(noise, shape))]
         try:
             self.program = translate(self._steps, self.form)
             ours = augmented(sources, ONE_SOURCE, rows, [0, _NUM_CHECKED], [0], 1)
@@ -129,6 +130,10 @@ class _OwnGenerator(TorchFunctionMode):
         if func in (torch.rand, torch.randint, torch.Tensor.uniform_):
             kwargs = {**(kwargs or {}), "generator": self._generator}
         return func(*args, **(kwargs or {}))
+
+
+def _transform_of(holder: Any) -> tuple[Any, Any]:
+    return holder.transform, vars(holder).get("column")
 
 
 def _settings(step: Any) -> dict[str, Any]:

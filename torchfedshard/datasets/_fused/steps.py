@@ -10,7 +10,7 @@ import torch
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard.datasets._fused.form import Form, NotFusedError
 
-_REMAP, _CROP, _FLIP, _ERASE = range(4)
+_REMAP, _CROP, _FLIP, _ERASE, _HINT = range(5)
 _STEP_NUMBERS = 7
 _ROWS, _COLUMNS = _AXES = (0, 1)
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
@@ -61,13 +61,14 @@ def translate(steps: list[Any], form: Form) -> Program:
 
 
 class _Builder:
-    """Values are never computed here. One row of all 256 bytes goes through the real steps, and
+    """No value is computed here. One row of all 256 bytes goes through the real steps, and
     each fill is added to it as a pixel. That row ends as the table."""
 
     def __init__(self, form: Form) -> None:
         self.channels, *self.sides = form.planes_shape()
         self.colours = form.image(np.tile(np.arange(256, dtype=np.uint8), (self.channels, 1, 1)))
         self.last_entry = 255
+        self.normalisation: tuple[Any, Any] = (0, 1)
         self.steps: list[list[float]] = []
         self.maps: list[int] = []
 
@@ -80,6 +81,10 @@ class _Builder:
         dtype, shape = table.dtype, (*table.shape[:-2], *self.sides)
         table = table.reshape(self.channels, -1).contiguous()
         table = table.view(torch.int16) if dtype == torch.bfloat16 else table  # NumPy lacks it.
+        for hint in zip(
+            *(_by_channel(it, self.channels) for it in self.normalisation), strict=True
+        ):
+            self._add(_HINT, *hint)
         steps = np.array(self.steps, np.float64)
         return Program(steps, np.array(self.maps, np.int64), table.numpy(), dtype, shape)
 
@@ -88,6 +93,10 @@ class _Builder:
         self.colours = step(self.colours)
         if had_floats and not _has_floats(self.colours):  # It is undefined where they overflow.
             raise NotFusedError(f"{type(step).__name__} turns floats into integers")
+
+    def normalize(self, step: Any) -> None:
+        self.convert(step)
+        self.normalisation = step.mean, step.std
 
     def flip(self, step: Any) -> None:
         self._add(_FLIP, _ROWS if "Vertical" in type(step).__name__ else _COLUMNS, step.p)
@@ -160,11 +169,12 @@ class _Builder:
 
 
 _CONVERSIONS = (
-    *("ConvertImageDtype", "Normalize", "PILToTensor", "ToDtype", "ToImage", "ToPILImage"),
+    *("ConvertImageDtype", "PILToTensor", "ToDtype", "ToImage", "ToPILImage"),
     *("ToPureTensor", "ToTensor"),
 )
 _STEPS: dict[str, Callable[[_Builder, Any], None]] = {
     "CenterCrop": _Builder.center_crop,
+    "Normalize": _Builder.normalize,
     "Pad": _Builder.pad,
     "RandomCrop": _Builder.random_crop,
     "RandomErasing": _Builder.erase,
@@ -188,6 +198,10 @@ def _is_tv_tensor(image: Any) -> bool:
 
 def _has_floats(image: Any) -> bool:
     return isinstance(image, torch.Tensor) and image.is_floating_point()
+
+
+def _by_channel(values: Any, channels: int) -> Array:
+    return np.resize(torch.as_tensor(values, dtype=torch.float32).numpy(), channels)
 
 
 def _fill_of(step: Any) -> Any:
