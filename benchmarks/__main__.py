@@ -13,6 +13,7 @@ SUITES = (
     "partitioning",
     "loading",
     "speed",
+    "fused",
     "defaults",
     "gpu",
     "transport",
