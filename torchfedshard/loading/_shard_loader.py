@@ -25,7 +25,8 @@ class ShardLoader(Loader):
     unbroken one. Off the main thread they are left alone, as are a dataset's own generators.
 
     Building it never communicates with other ranks. Without workers, it gathers several batches of
-    an ``ArrayDataset`` at once, so change the arrays only between epochs.
+    an ``ArrayDataset`` at once, so change the arrays only between epochs. It fuses torchvision's
+    usual steps on images in memory into one call, which needs no workers. ``repr`` names the path.
 
     Args:
         dataset: Any map-style dataset.
