@@ -11,7 +11,7 @@ from benchmarks.loading import BATCH_SIZE, _epoch, fashion_mnist
 
 
 def run(scale: float) -> Iterator[Row]:
-    images = fashion_mnist(max(BATCH_SIZE, round(60_000 * scale)))
+    images = fashion_mnist(max(BATCH_SIZE, round(10_000 * scale)))
     audited = tfs.AuditedDataset(images)
     epochs = {
         name: partial(_epoch, DataLoader(dataset, BATCH_SIZE, shuffle=True))
@@ -19,6 +19,6 @@ def run(scale: float) -> Iterator[Row]:
     }
     epochs["audited"]()
     agree(audited.report().once == len(images), "the samples read")
-    times = measure(epochs, budget=20)
-    work = "A Fashion-MNIST epoch from torchvision at batch 64, in an `AuditedDataset`"
+    times = measure(epochs, repeats=15, budget=10)
+    work = "A stock loader's epoch of 10,000 Fashion-MNIST images, in an `AuditedDataset`"
     yield Row(work, "The dataset alone", times["audited"], times["plain"], within=1.1)

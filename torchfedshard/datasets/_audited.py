@@ -133,6 +133,9 @@ class AuditedDataset(Dataset[Any]):
 
     def _count(self, index: Any) -> None:
         size = self._counts.size
+        if type(index) is int and index < size:  # A stock loader comes here for every sample.
+            self._counts.add(index)
+            return
         if isinstance(index, tuple) and index:  # Its first axis picks the samples.
             index = index[0]
         if isinstance(index, slice):

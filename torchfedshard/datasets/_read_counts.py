@@ -5,8 +5,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from multiprocessing import reduction
 from typing import Any
 
@@ -33,18 +32,15 @@ class ReadCounts:
         with tempfile.TemporaryFile() as file:
             self._open(size, os.dup(file.fileno()), os.getpid(), 0)
 
-    def add(self, indices: IntArray) -> None:
-        with self._locked():
-            np.add.at(self._rows_from(self._row())[0], indices, 1)
+    def add(self, indices: IntArray | int) -> None:
+        self._locked(self._add, indices)
 
     def totals(self) -> IntArray:
-        with self._locked():
-            totals: IntArray = self._own_rows().sum(axis=0)
-            return totals
+        totals: IntArray = self._locked(lambda: self._own_rows().sum(axis=0))
+        return totals
 
     def reset(self) -> None:
-        with self._locked():
-            self._own_rows()[:] = 0
+        self._locked(lambda: self._own_rows().fill(0))
 
     def __deepcopy__(self, memo: Any) -> "ReadCounts":
         return self  # What a framework reads from its own copy is still read by the job.
@@ -58,6 +54,14 @@ class ReadCounts:
         self._table: Array = np.empty((0, size), _COUNT)
         weakref.finalize(self, os.close, descriptor)
 
+    def _add(self, indices: IntArray | int) -> None:
+        if (row := self._row()) >= len(self._table):
+            self._map(row + 1)
+        if isinstance(indices, int):
+            self._table[row, indices] += 1
+        else:
+            np.add.at(self._table[row], indices, 1)
+
     def _row(self) -> int:
         if not has_process_group():  # As in a spawned worker.
             return self._inherited_row
@@ -66,15 +70,9 @@ class ReadCounts:
 
     def _own_rows(self) -> Array:
         """A rank's row; or, outside a process group, those of the ranks that it started too."""
-        if has_process_group():
-            return self._rows_from(self._row())[:1]
-        self._map(1)
-        return self._table
-
-    def _rows_from(self, row: int) -> Array:
-        if row >= len(self._table):
-            self._map(row + 1)
-        return self._table[row:]
+        row = self._row() if has_process_group() else None
+        self._map(1 + (row or 0))
+        return self._table if row is None else self._table[row : row + 1]
 
     def _map(self, min_rows: int) -> None:
         width = max(self.size, 1)  # An empty file cannot be mapped.
@@ -84,8 +82,7 @@ class ReadCounts:
             counts = np.frombuffer(mmap.mmap(self._descriptor, length), _COUNT)
             self._table = counts.reshape(-1, width)[:, : self.size]
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Two workers may read one sample at once. The system frees a killed worker's lock.
 
         The locks of ``filelock`` belong to an open file, which all workers share here.
@@ -93,7 +90,7 @@ class ReadCounts:
         with _THREAD_LOCKS.setdefault(os.getpid(), threading.Lock()):
             os.lockf(self._descriptor, os.F_LOCK, 0)
             try:
-                yield
+                return work(*arguments)
             finally:
                 os.lockf(self._descriptor, os.F_ULOCK, 0)
 
