@@ -419,6 +419,8 @@ def test_columns_and_structures(check):
     named = tfs.ArrayDataset({"name": np.array(list("abcdefghi")), "image": images})
     check(tfs.TransformedDataset(named + named, flip, column="image"))
     check(tfs.TransformedDataset(tfs.ArrayDataset(images), flip))
+    tensors = torch.utils.data.TensorDataset(torch.as_tensor(images), torch.arange(9))
+    check(tfs.TransformedDataset(tensors, flip))
     check(tfs.TransformedDataset(tfs.ArrayDataset(images[:, 0]), torch.nn.Sequential(flip)))
     by_type = v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)
     check(

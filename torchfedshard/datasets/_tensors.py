@@ -15,6 +15,8 @@ _DTYPES = frozenset([*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, t
 class TensorReader(Reader):
     """Gathers no batch before it is due: a stock loop may write to the tensors in mid-epoch."""
 
+    in_arrays = True
+
     def batch(self, rows: Rows) -> Any:
         tensors = tuple(self.dataset.tensors)
         if len(rows) == 0 or not all(map(_is_plain, tensors)):
