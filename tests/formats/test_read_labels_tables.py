@@ -252,9 +252,8 @@ def test_a_header_with_one_name_of_two_is_not_taken_for_a_title(read):
 
 
 @pytest.mark.parametrize("separator", ",;\t")
-@pytest.mark.filterwarnings("ignore:.* has the labels")
-@pytest.mark.filterwarnings("ignore:.*write them alike")
 def test_whatever_the_csv_module_writes_is_read_back(tmp_path, separator):
+    warnings.filterwarnings("ignore", ".*write them alike")
     rng, path = random.Random(0), tmp_path / "random.csv"
 
     def text(alphabet):
