@@ -55,15 +55,24 @@ class SenderRows:
         """Return the moves, and the offers as rows of (sender, sender, cluster, count)."""
         return self._as_rows(*self._amounts(1, np.floor))
 
-    def rounded_to(self, totals: IntArray) -> tuple[IntArray, IntArray]:
-        """Like ``rounded_down``, to meet this sender's row of ``even_totals``."""
+    def rounded_to(
+        self, totals: IntArray, movable: IntArray | None = None
+    ) -> tuple[IntArray, IntArray]:
+        """Like ``rounded_down``, to meet this sender's row of ``even_totals``.
+
+        Where the exact amounts fit into the ``movable`` samples, the rounded ones do too.
+        """
         sent, offered = self._amounts(_SAMPLE, np.rint)
-        leaving = sent.sum(axis=1)
+        leaving, room = sent.sum(axis=1), self.held
+        if movable is not None:
+            fits = leaving + offered <= movable * _SAMPLE + sent.shape[1]  # Each was rounded.
+            room = np.where(fits, movable, room)
+            offered = np.minimum(offered, room * _SAMPLE)
         keys = [derive_key(0, "even rounding", self.sender, step) for step in range(4)]
 
         # A tight cluster lacks the samples to round up both what leaves and what is offered. With
         # no more than their share of the offers, enough of them can still round up what leaves.
-        is_tight = -(-leaving // _SAMPLE) - (-offered // _SAMPLE) > self.held
+        is_tight = -(-leaving // _SAMPLE) - (-offered // _SAMPLE) > room
         tight, loose = offered * is_tight, offered * ~is_tight
         most_loose = (-(-loose // _SAMPLE)).sum()
         tight_total = np.clip(
@@ -73,7 +82,7 @@ class SenderRows:
         )
         offers = _rounded(tight, tight_total, keys[0])
         offers += _rounded(loose, totals[1] - tight_total, keys[1])
-        leaving = np.minimum(leaving, (self.held - offers) * _SAMPLE)
+        leaving = np.minimum(leaving, (room - offers) * _SAMPLE)
         by_cluster = _rounded(leaving, totals[0], keys[2])
         return self._as_rows(_rounded(sent, by_cluster, keys[3]), offers)
 

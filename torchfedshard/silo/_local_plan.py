@@ -68,7 +68,7 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
         table = np.column_stack([common, unnamed.sum(axis=1)])
         moves, offers, outcome = _planned(table, request, channel)
     else:
-        (moves, offers), outcome = _from_transition(common[0], request, communicator), None
+        (moves, offers), outcome = _from_transition(common, request, communicator), None
     with communicator.together():
         _refuse_overdraft(np.concatenate([moves, offers]), counts[1], holdings.keys)
         exchange = exchange_of(holdings, moves, request.uplink, offers=offers)
@@ -137,10 +137,10 @@ def _plan_for_all(reports: IntArray, request: Request) -> tuple[IntArray, str]:
 
 
 def _from_transition(
-    held: IntArray, request: Request, communicator: Communicator
+    counts: IntArray, request: Request, communicator: Communicator
 ) -> tuple[IntArray, IntArray]:
     """Return this rank's moves and offers. Of the other ranks, it needs only their totals."""
-    rank, size = communicator.rank, communicator.size
+    (held, movable), rank, size = counts, communicator.rank, communicator.size
     meaning = "the clusters of all ranks, less wholly private ones, x ranks; keys= lists the rows"
     with communicator.together():
         fractions = as_floats(request.transition, "transition", (len(held), size), meaning)
@@ -149,7 +149,7 @@ def _from_transition(
         return rows.rounded_down()
     asked = communicator.swap_rows(np.tile(rows.asked(), (size, 1)))
     with communicator.together():
-        return rows.rounded_to(even_totals(asked)[rank])
+        return rows.rounded_to(even_totals(asked)[rank], movable)
 
 
 def _refuse_overdraft(rows: IntArray, movable: IntArray, keys: Array) -> None:

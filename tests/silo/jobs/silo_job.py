@@ -5,6 +5,7 @@ Usage: silo_job.py BACKEND FOLDER MODULE.CHECK...
 
 import importlib
 import os
+import signal
 import sys
 import traceback
 from datetime import timedelta
@@ -132,6 +133,8 @@ def main(backend, folder, *checks):
             raise
         Path(folder, f"{check}.{rank}.passed").touch()
     dist.destroy_process_group()
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
+        os._exit(0)  # Or torchrun would wait 30 s to end this survivor.
 
 
 if __name__ == "__main__":
