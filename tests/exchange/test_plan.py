@@ -219,8 +219,7 @@ def test_a_larger_budget_is_no_worse_on_a_ring_with_extra_links():
     labels = np.arange(6000) % 10
     shards = tfs.partition.dirichlet(labels, 100, alpha=0.1, seed=2)
     gained = gains(shards, labels, [3, 6, 7, 8], links=ring_with_extra_links(100, 100, 2))
-    assert gained[:3] == pytest.approx([3, 6, 6])
-    assert gained[3] > 6 - 1e-9  # Some releases of SciPy lead to a better plan.
+    assert gained == pytest.approx([3, 6, 6, 6])
 
 
 def test_a_larger_budget_is_no_worse_where_moves_mend_part_of_a_sample():
