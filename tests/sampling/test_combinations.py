@@ -9,7 +9,7 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 import torchfedshard as tfs
-from torchfedshard.datasets._local import LocalData, local_data
+from torchfedshard.datasets._reading.rank_local import LocalData, local_data
 
 SIZE, RANKS = 60, 3
 RNG = np.random.default_rng(0)

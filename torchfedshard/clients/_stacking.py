@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from torchfedshard._core.arrays import Array, IntArray, concatenated_ranges, offsets_of
-from torchfedshard.datasets._gather import upload
-from torchfedshard.datasets._structure import map_columns, named_columns, parts_of, rebuilt
+from torchfedshard.datasets._arrays.gather import upload
+from torchfedshard.datasets._arrays.tree import map_columns, named_columns, parts_of, rebuilt
 from torchfedshard.loading._batcher import Batcher
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice

@@ -10,14 +10,15 @@ import torch
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import plain_scalar
-from torchfedshard.datasets._array_batches import as_arrays
-from torchfedshard.datasets._collated import ONLY_TENSORS
-from torchfedshard.datasets._columns import as_columns
-from torchfedshard.datasets._gather import as_tensor, gatherer
-from torchfedshard.datasets._mapped import MappedView
-from torchfedshard.datasets._randomness import refuse_one_draw_for_all
-from torchfedshard.datasets._readers import Arrays, Reader, Rows, as_rows, outside_error, reads
-from torchfedshard.datasets._structure import map_columns, named_columns, samples_of
+from torchfedshard.datasets._arrays.chunks import Arrays, as_arrays
+from torchfedshard.datasets._arrays.collation import ONLY_TENSORS
+from torchfedshard.datasets._arrays.conversion import as_columns
+from torchfedshard.datasets._arrays.gather import as_tensor, gatherer
+from torchfedshard.datasets._arrays.indices import Rows, as_rows, outside_error
+from torchfedshard.datasets._arrays.memory_maps import MappedView
+from torchfedshard.datasets._arrays.tree import map_columns, named_columns, samples_of
+from torchfedshard.datasets._reading.randomness import refuse_one_draw_for_all
+from torchfedshard.datasets._reading.readers import Reader, reads
 
 _first = itemgetter(0)
 

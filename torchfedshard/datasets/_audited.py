@@ -11,9 +11,10 @@ from torchfedshard._core.arguments import as_flag, check_map_style
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group
-from torchfedshard.datasets._local import local_data_within
+from torchfedshard.datasets._arrays.indices import Rows, as_rows
 from torchfedshard.datasets._read_counts import ReadCounts
-from torchfedshard.datasets._readers import Rows, WrapperReader, as_rows, reads
+from torchfedshard.datasets._reading.rank_local import local_data_within
+from torchfedshard.datasets._reading.readers import WrapperReader, reads
 
 
 @dataclass(frozen=True)

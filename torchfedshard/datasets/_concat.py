@@ -10,21 +10,13 @@ from torch.utils.data import ConcatDataset
 
 from torchfedshard._core.arrays import IntArray, group_numbers
 from torchfedshard._core.grouping import group
-from torchfedshard.datasets._array_batches import as_arrays
-from torchfedshard.datasets._collated import as_collated
-from torchfedshard.datasets._gather import as_tensor, gatherer
-from torchfedshard.datasets._readers import (
-    Arrays,
-    Blocks,
-    FindBlocks,
-    Need,
-    Reader,
-    Rows,
-    reader_of,
-    reads,
-    rows_within,
-)
-from torchfedshard.datasets._structure import is_text, map_columns, named_columns
+from torchfedshard.datasets._arrays.chunks import Arrays, as_arrays
+from torchfedshard.datasets._arrays.collation import as_collated
+from torchfedshard.datasets._arrays.gather import as_tensor, gatherer
+from torchfedshard.datasets._arrays.indices import Rows, rows_within
+from torchfedshard.datasets._arrays.tree import is_text, map_columns, named_columns
+from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, Need
+from torchfedshard.datasets._reading.readers import Reader, reader_of, reads
 
 
 @reads(ConcatDataset)

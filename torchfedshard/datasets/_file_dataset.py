@@ -18,15 +18,9 @@ from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, offsets_of, r
 from torchfedshard._core.extras import import_extra
 from torchfedshard._core.files import PathLike, as_path, default_cache_dir
 from torchfedshard._core.grouping import group
-from torchfedshard.datasets._readers import (
-    Blocks,
-    FindBlocks,
-    Reader,
-    Rows,
-    as_rows,
-    reads,
-    rows_within,
-)
+from torchfedshard.datasets._arrays.indices import Rows, as_rows, rows_within
+from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
+from torchfedshard.datasets._reading.readers import Reader, reads
 
 if TYPE_CHECKING:
     from torchfedshard._formats.files.cache import BlockCache

@@ -11,8 +11,9 @@ from tqdm import tqdm
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, offsets_of
 from torchfedshard._core.labels import as_labels
+from torchfedshard.datasets._arrays.indices import as_rows
 from torchfedshard.datasets._padded import PaddedDataset
-from torchfedshard.datasets._readers import as_rows, reader_of, reading_class
+from torchfedshard.datasets._reading.readers import reader_of, reading_class
 from torchfedshard.datasets._stored_labels import label_key, stored_labels
 from torchfedshard.datasets._transformed import TransformedDataset, transformed_key
 

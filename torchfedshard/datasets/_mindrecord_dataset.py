@@ -12,8 +12,9 @@ from torchfedshard._core.arguments import plain_scalar
 from torchfedshard._core.arrays import Array
 from torchfedshard._formats.mindrecord.decode import Values
 from torchfedshard._formats.mindrecord.reader import MindRecordReader
-from torchfedshard.datasets._readers import Reader, Rows, reads, rows_within
-from torchfedshard.datasets._structure import is_text
+from torchfedshard.datasets._arrays.indices import Rows, rows_within
+from torchfedshard.datasets._arrays.tree import is_text
+from torchfedshard.datasets._reading.readers import Reader, reads
 
 
 class MindRecordDataset:

@@ -9,9 +9,11 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
-from torchfedshard.datasets._gather import as_tensor
-from torchfedshard.datasets._readers import FindBlocks, Rows, WrapperReader, as_rows, reads
-from torchfedshard.datasets._structure import rebuilt
+from torchfedshard.datasets._arrays.gather import as_tensor
+from torchfedshard.datasets._arrays.indices import Rows, as_rows
+from torchfedshard.datasets._arrays.tree import rebuilt
+from torchfedshard.datasets._reading.blocks import FindBlocks
+from torchfedshard.datasets._reading.readers import WrapperReader, reads
 
 
 class PaddedDataset(Dataset[tuple[Any, bool]]):

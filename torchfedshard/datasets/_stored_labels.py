@@ -16,7 +16,7 @@ from torchfedshard._formats.labels.columns import listed, positions_of
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._file_dataset import FileDataset, column_values
 from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset
-from torchfedshard.datasets._readers import reading_class
+from torchfedshard.datasets._reading.readers import reading_class
 
 
 def _ints(values: Any) -> Any:

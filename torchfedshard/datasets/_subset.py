@@ -6,18 +6,10 @@ import numpy as np
 from torch.utils.data import Subset
 
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.datasets._readers import (
-    Arrays,
-    Blocks,
-    FindBlocks,
-    Reader,
-    Rows,
-    WrapperReader,
-    as_list,
-    as_rows,
-    reads,
-    rows_within,
-)
+from torchfedshard.datasets._arrays.chunks import Arrays
+from torchfedshard.datasets._arrays.indices import Rows, as_list, as_rows, rows_within
+from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
+from torchfedshard.datasets._reading.readers import Reader, WrapperReader, reads
 
 _CONVERTING_GAIN = 8
 """Converting a whole list of indices costs about as much as looking up this part of it."""

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from torchfedshard.datasets._readers import Reader, Rows, reads, rows_within
+from torchfedshard.datasets._arrays.indices import Rows, rows_within
+from torchfedshard.datasets._reading.readers import Reader, reads
 
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 _DTYPES = frozenset([*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, torch.float64])

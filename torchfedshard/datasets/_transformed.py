@@ -8,8 +8,9 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX
-from torchfedshard.datasets._readers import Rows, WrapperReader, reads
-from torchfedshard.datasets._structure import refilled
+from torchfedshard.datasets._arrays.indices import Rows
+from torchfedshard.datasets._arrays.tree import refilled
+from torchfedshard.datasets._reading.readers import WrapperReader, reads
 
 
 class TransformedDataset(Dataset[Any]):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 from transformers import Trainer, TrainerCallback
 
 from torchfedshard._core.arguments import as_choice, check_version
-from torchfedshard.datasets._local import local_data_within
+from torchfedshard.datasets._reading.rank_local import local_data_within
 from torchfedshard.integrations._loaders import loading_options
 from torchfedshard.loading._shard_loader import ShardLoader
 from torchfedshard.sampling._sampler import DistributedShardSampler

@@ -15,8 +15,8 @@ from torchfedshard._core.wrappers import datasets_within
 from torchfedshard._distributed.ranks import Group, ranks_of_reader
 from torchfedshard.datasets import _file_dataset, _mindrecord_dataset
 from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._arrays.tree import named_columns
 from torchfedshard.datasets._padded import PaddedDataset
-from torchfedshard.datasets._structure import named_columns
 from torchfedshard.loading._collate import Collate, as_collate, check_names
 from torchfedshard.sampling._sampler import (
     DistributedShardSampler,

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.datasets._array_batches import split_column
+from torchfedshard.datasets._arrays.chunks import Arrays, split_column
+from torchfedshard.datasets._arrays.indices import Rows
+from torchfedshard.datasets._arrays.tree import map_columns, zip_columns
 from torchfedshard.datasets._fused.batches import Fused
 from torchfedshard.datasets._fused.form import NotFusedError
-from torchfedshard.datasets._readers import Arrays, Rows, reader_of
-from torchfedshard.datasets._structure import map_columns, zip_columns
+from torchfedshard.datasets._reading.readers import reader_of
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice
 from torchfedshard.loading._seeds import with_seed

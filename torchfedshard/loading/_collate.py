@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torchfedshard.datasets._collated import as_collated, collated
-from torchfedshard.datasets._structure import is_text, parts_of, rebuilt, refilled
+from torchfedshard.datasets._arrays.collation import as_collated, collated
+from torchfedshard.datasets._arrays.tree import is_text, parts_of, rebuilt, refilled
 
 _RAGGED_REMEDY = "pass a collate_fn that pads them, or leave that column out with columns=[...]"
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchfedshard.datasets._structure import parts_of, refilled
+from torchfedshard.datasets._arrays.tree import parts_of, refilled
 
 Device = torch.device | str | int | None
 

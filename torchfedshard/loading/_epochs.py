@@ -6,7 +6,7 @@ from typing import Any
 
 from torchfedshard._core.arrays import MAX_INDEX
 from torchfedshard._core.wrappers import datasets_within
-from torchfedshard.datasets._local import local_data
+from torchfedshard.datasets._reading.rank_local import local_data
 from torchfedshard.sampling._positions.position import Batches, Position, Steps
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchfedshard.datasets._readers import FindBlocks, Need
+from torchfedshard.datasets._reading.blocks import FindBlocks, Need
 
 _STRETCH_ROWS = 256
 """Enough to meet every block of a window."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from torchfedshard.datasets._readers import Rows
+from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.loading._batcher import Batcher
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._epochs import set_dataset_epoch

@@ -10,10 +10,10 @@ from torch.utils.data import Subset
 
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._core.labels import as_labels
-from torchfedshard.datasets._columns import exact_array
+from torchfedshard.datasets._arrays.conversion import exact_array
 from torchfedshard.datasets._labels_of import samples_at, subset_rows
-from torchfedshard.datasets._randomness import generator_states
-from torchfedshard.datasets._readers import reading_class
+from torchfedshard.datasets._reading.randomness import generator_states
+from torchfedshard.datasets._reading.readers import reading_class
 from torchfedshard.datasets._stored_labels import (
     label_key,
     stored_columns,

@@ -15,7 +15,7 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.labels import Labels
 from torchfedshard._distributed.ranks import Group, ranks_of_reader
 from torchfedshard.datasets._clients import holds_one_client
-from torchfedshard.datasets._readers import reader_of
+from torchfedshard.datasets._reading.readers import reader_of
 from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._agreement import check_agreement
 from torchfedshard.sampling._batches import ShardBatches

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import check_map_style
 from torchfedshard._core.arrays import Array, IntArray, read_only
 from torchfedshard._core.lazy import lazy_property
-from torchfedshard.datasets._local import LocalData, local_data
+from torchfedshard.datasets._reading.rank_local import LocalData, local_data
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._encoding.keys import keys_from_json
 from torchfedshard.silo._gather_pool import gather_pool

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
-from torchfedshard.datasets._readers import read_samples, reader_of
+from torchfedshard.datasets._reading.readers import read_samples, reader_of
 from torchfedshard.silo._encoding.codec import decode
 from torchfedshard.silo._encoding.raw import Piece
 from torchfedshard.silo._repeatable import encoded_sample, watched

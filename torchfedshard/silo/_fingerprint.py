@@ -16,8 +16,9 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.ids import digest_of_ids
 from torchfedshard.datasets._array_dataset import ArrayDataset
-from torchfedshard.datasets._readers import as_rows, reader_of, reading_class
-from torchfedshard.datasets._structure import named_columns
+from torchfedshard.datasets._arrays.indices import as_rows
+from torchfedshard.datasets._arrays.tree import named_columns
+from torchfedshard.datasets._reading.readers import reader_of, reading_class
 from torchfedshard.silo._digests import checksum_of
 from torchfedshard.silo._encoding.codec import encode
 from torchfedshard.silo._encoding.raw import Piece

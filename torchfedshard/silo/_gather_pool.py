@@ -9,7 +9,7 @@ from torchfedshard._core.arrays import IntArray
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._array_dataset import ArrayDataset
-from torchfedshard.datasets._structure import map_columns
+from torchfedshard.datasets._arrays.tree import map_columns
 from torchfedshard.silo._digests import digest_of
 from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, encoded_sinks
 from torchfedshard.silo._row_samples import RowSamples, RowSender, row_sinks

@@ -6,8 +6,9 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.datasets._local import local_data_within, silo_datasets_within
-from torchfedshard.datasets._readers import as_rows, reading_class
+from torchfedshard.datasets._arrays.indices import as_rows
+from torchfedshard.datasets._reading.rank_local import local_data_within, silo_datasets_within
+from torchfedshard.datasets._reading.readers import reading_class
 from torchfedshard.datasets._transformed import TransformedDataset
 from torchfedshard.exchange._holdings import as_private_mask
 from torchfedshard.silo._dataset import ExchangedDataset, may_mask_others

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.datasets._randomness import generator_states
+from torchfedshard.datasets._reading.randomness import generator_states
 from torchfedshard.silo._digests import checksum_of
 from torchfedshard.silo._encoding.codec import UnsupportedError, encode
 from torchfedshard.silo._encoding.raw import Piece

@@ -9,8 +9,8 @@ import torch
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.datasets._array_dataset import ArrayDataset, as_batch_of
-from torchfedshard.datasets._readers import reading_class
-from torchfedshard.datasets._structure import map_columns, named_columns, samples_of
+from torchfedshard.datasets._arrays.tree import map_columns, named_columns, samples_of
+from torchfedshard.datasets._reading.readers import reading_class
 from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, bytes_of, pieces_of
 from torchfedshard.silo._storage.sinks import RowSink
 from torchfedshard.silo._storage.writing import StoreWriter

@@ -8,7 +8,8 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import MAX_INDEX
-from torchfedshard.datasets._readers import Reader, Rows, outside_error, reads, rows_within
+from torchfedshard.datasets._arrays.indices import Rows, outside_error, rows_within
+from torchfedshard.datasets._reading.readers import Reader, reads
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._row_samples import RowSamples
 

@@ -15,7 +15,7 @@ from silo_job import Wrapper, pass_on
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import torchfedshard as tfs
-from torchfedshard.datasets._readers import reader_of
+from torchfedshard.datasets._reading.readers import reader_of
 
 MEGABYTE = 2**20
 

@@ -11,14 +11,15 @@ from torch.utils.data import default_collate
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._core.threads import thread_count
+from torchfedshard.datasets._arrays.gather import gatherer
+from torchfedshard.datasets._arrays.indices import Rows, as_rows
+from torchfedshard.datasets._arrays.tree import rebuilt
 from torchfedshard.datasets._audited import AuditedReader
 from torchfedshard.datasets._concat import ConcatReader, _joined
 from torchfedshard.datasets._fused.form import Form, NotFusedError
 from torchfedshard.datasets._fused.pipeline import ONE_SOURCE, Pipeline, Source, augmented
-from torchfedshard.datasets._gather import gatherer
 from torchfedshard.datasets._padded import PaddedReader
-from torchfedshard.datasets._readers import Reader, Rows, as_rows, reading_class
-from torchfedshard.datasets._structure import rebuilt
+from torchfedshard.datasets._reading.readers import Reader, reading_class
 from torchfedshard.datasets._subset import SubsetReader
 from torchfedshard.datasets._transformed import TransformedReader, transformed_key
 

@@ -11,7 +11,7 @@ from torchfedshard._core.arguments import as_int, plain_scalar
 from torchfedshard._core.arrays import IntArray, offsets_of, sums_by
 from torchfedshard._core.grouping import encode, gather, group
 from torchfedshard._core.labels import as_labels
-from torchfedshard.datasets._readers import Blocks
+from torchfedshard.datasets._reading.blocks import Blocks
 from torchfedshard.sampling._positions.state import Settings
 from torchfedshard.sampling._stages.draws.base import Draw
 from torchfedshard.sampling._stages.options import Default, refuse_beside

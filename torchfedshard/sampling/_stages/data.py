@@ -9,7 +9,11 @@ from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._distributed.ranks import Ranks, confirm_ranks
-from torchfedshard.datasets._local import as_local_sizes, implied_local_sizes, local_data_within
+from torchfedshard.datasets._reading.rank_local import (
+    as_local_sizes,
+    implied_local_sizes,
+    local_data_within,
+)
 from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._positions.state import Settings, digest
 from torchfedshard.sampling._stages.options import Options, refuse_beside

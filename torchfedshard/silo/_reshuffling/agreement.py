@@ -9,8 +9,8 @@ from torchfedshard._core.arguments import as_int, as_number, check_map_style
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.seeds import as_seed
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
-from torchfedshard.datasets._local import local_data_within
-from torchfedshard.datasets._readers import reader_of
+from torchfedshard.datasets._reading.rank_local import local_data_within
+from torchfedshard.datasets._reading.readers import reader_of
 from torchfedshard.exchange._reshuffle import Reshuffle
 from torchfedshard.silo._classes import Classes
 from torchfedshard.silo._digests import digest_of

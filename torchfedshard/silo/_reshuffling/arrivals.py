@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.datasets._readers import read_samples, reader_of
+from torchfedshard.datasets._reading.readers import read_samples, reader_of
 from torchfedshard.silo._encoded_samples import EncodedSender
 from torchfedshard.silo._encoding.codec import decode
 from torchfedshard.silo._reshuffling.free_space import FreeSpace

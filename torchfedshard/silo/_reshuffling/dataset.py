@@ -19,9 +19,10 @@ from torchfedshard._core.files import PathLike, as_path, make_private_folder
 from torchfedshard._core.temporary import Temporary
 from torchfedshard._distributed.communicator import Communicator, SideCommunicator
 from torchfedshard._distributed.ranks import Group
-from torchfedshard.datasets._local import LocalData, local_data
-from torchfedshard.datasets._readers import Reader, Rows, reader_of, reads, rows_within
-from torchfedshard.datasets._structure import named_columns
+from torchfedshard.datasets._arrays.indices import Rows, rows_within
+from torchfedshard.datasets._arrays.tree import named_columns
+from torchfedshard.datasets._reading.rank_local import LocalData, local_data
+from torchfedshard.datasets._reading.readers import Reader, reader_of, reads
 from torchfedshard.silo._reshuffling.agreement import agree_on_setup
 from torchfedshard.silo._reshuffling.arrivals import NUMBER, EncodedArrivals, RowArrivals
 from torchfedshard.silo._reshuffling.epochs import Epochs

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchfedshard._core.arrays import Array
-from torchfedshard.datasets._structure import is_text, rebuilt
+from torchfedshard.datasets._arrays.tree import is_text, rebuilt
 
 _EXACT_INTEGERS = 2.0**53  # Past it, float64 no longer tells neighbouring integers apart.
 

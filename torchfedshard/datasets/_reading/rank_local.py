@@ -11,7 +11,7 @@ from torchfedshard._core.labels import as_labels
 from torchfedshard._core.used_objects import used_by
 from torchfedshard._core.wrappers import datasets_within
 from torchfedshard._distributed.ranks import Ranks
-from torchfedshard.datasets._readers import reader_of
+from torchfedshard.datasets._reading.readers import reader_of
 
 
 class LocalData(NamedTuple):

@@ -1,9 +1,18 @@
 """Columns nested in tuples, lists and dicts: the shape that samples and batches share."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
+
+import torch
+
+from torchfedshard._core.arrays import Array
+
+Column: TypeAlias = torch.Tensor | Array | Sequence[object]
+"""One part of several samples, with an item for each sample."""
+Batch: TypeAlias = "Column | Sequence[Batch] | Mapping[Any, Batch]"
+"""A column, or columns nested in tuples, lists and dicts."""
 
 
 def is_text(value: Any) -> bool:

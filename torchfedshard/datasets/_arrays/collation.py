@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torchfedshard.datasets._structure import is_text, named_columns, parts_of
+from torchfedshard.datasets._arrays.tree import is_text, named_columns, parts_of
 
 ONLY_TENSORS = frozenset([torch.Tensor])
 

@@ -8,8 +8,8 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.datasets._readers import as_rows
-from torchfedshard.datasets._structure import rebuilt
+from torchfedshard.datasets._arrays.indices import as_rows
+from torchfedshard.datasets._arrays.tree import rebuilt
 
 Gather = Callable[[Sequence[int] | IntArray], Any]
 

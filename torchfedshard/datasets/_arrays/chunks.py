@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,13 +11,25 @@ import torch
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.threads import thread_count
-from torchfedshard.datasets._collated import as_collated
-from torchfedshard.datasets._gather import indexer, table_of, upload
-from torchfedshard.datasets._readers import Arrays
-from torchfedshard.datasets._structure import map_columns, named_columns, zip_columns
+from torchfedshard.datasets._arrays.collation import as_collated
+from torchfedshard.datasets._arrays.gather import indexer, table_of, upload
+from torchfedshard.datasets._arrays.tree import map_columns, named_columns, zip_columns
 
 _BLOCK_BYTES = 64 << 10
 """Small batches lie side by side in blocks of this size, as allocating is slower than filling."""
+
+
+class Arrays(NamedTuple):
+    """Samples that are rows of arrays, so that one call can gather many batches."""
+
+    take: Callable[[IntArray, list[int]], Iterator[Any]]
+    """From rows and the sizes of their batches to those batches. It runs no code of the user's."""
+    transform: Callable[[Any, int], Any] | None
+    """What each batch must then go through, with its size."""
+    collate: Callable[[Any], Any]
+    """The quickest function that does the work of ``as_collated`` on these batches."""
+    row_bytes: int
+    on_host: bool
 
 
 def as_arrays(data: Any, transform: Callable[[Any, int], Any] | None) -> Arrays | None:

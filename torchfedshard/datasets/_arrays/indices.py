@@ -1,0 +1,45 @@
+"""Converts and checks the indices of a batch."""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from torchfedshard._core.arrays import IntArray, to_numpy
+
+Rows = Sequence[int] | IntArray
+
+
+def as_list(rows: Rows) -> Sequence[int]:
+    """Return indices as a stock loader hands them to a dataset."""
+    return rows.tolist() if isinstance(rows, np.ndarray) else rows
+
+
+def as_rows(indices: Any) -> IntArray:
+    """Return a batch's indices as an array."""
+    is_flat = type(indices) is np.ndarray and indices.ndim == 1
+    if is_flat and indices.dtype == np.int64 and indices.flags.carray:
+        return cast(IntArray, indices)  # The usual case, where the checks below would show.
+    rows = np.asarray(to_numpy(indices))
+    if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
+        raise TypeError(f"indices must be a flat list of integers, not {reprlib.repr(indices)}")
+    return np.require(rows, np.int64, ["C", "A"])
+
+
+def rows_within(indices: Any, size: int) -> IntArray:
+    """Return indices as places among ``size`` samples. Negative ones count from the end."""
+    rows = as_rows(indices)
+    if len(rows) == 0 or 0 <= rows.min() <= rows.max() < size:
+        return rows
+    if rows.min() < -size or rows.max() >= size:
+        raise outside_error(rows, size)
+    return rows % size
+
+
+def outside_error(rows: IntArray, size: int) -> IndexError:
+    index = rows.max() if rows.max() >= size else rows.min()
+    return IndexError(
+        f"index {index} is outside the dataset's {size} samples; if it is a sampler's "
+        "placeholder, wrap the dataset in PaddedDataset"
+    )

@@ -1,0 +1,1 @@
+"""The description of a dataset, and the readers that load samples by it."""
