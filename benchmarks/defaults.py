@@ -34,7 +34,8 @@ def _seeded_draws(size: int) -> Row:
 
 def _concatenation(data: tuple[torch.Tensor, torch.Tensor]) -> Iterator[Row]:
     first, second = map(tfs.ArrayDataset, zip(*(column.chunk(2) for column in data), strict=True))
-    joined, one = tfs.ShardLoader(first + second, 64), tfs.ShardLoader(tfs.ArrayDataset(data), 64)
+    joined = tfs.ShardLoader(first + second, 64, seed=0)
+    one = tfs.ShardLoader(tfs.ArrayDataset(data), 64, seed=0)
     pairs = zip(joined, one, strict=True)
     agree(all(all(map(torch.equal, *pair)) for pair in pairs), "the batches")
     times = measure({"joined": lambda: drain(joined), "one": lambda: drain(one)})

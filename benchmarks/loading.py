@@ -56,7 +56,7 @@ def fashion_mnist(size: int) -> Any:
 
 def _check_agreement(ours: dict[str, Any], peers: dict[str, Any]) -> None:
     order = list(tfs.DistributedShardSampler(peers["tensors"]))
-    loaders = [tfs.make_loader(dataset, BATCH_SIZE) for dataset in ours.values()]
+    loaders = [tfs.make_loader(dataset, BATCH_SIZE, seed=0) for dataset in ours.values()]
     loaders += [DataLoader(dataset, BATCH_SIZE, sampler=order) for dataset in peers.values()]
     for first, *others in zip(*loaders, strict=True):
         agree(all(all(map(torch.equal, first, other)) for other in others), "the batches")

@@ -315,7 +315,8 @@ def test_persistent_workers_share_the_map(saved, method):
     mapped = np.load(saved, mmap_mode="r+")
     dataset = tfs.ArrayDataset((mapped, torch.arange(2000)))
     options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": method}
-    loader, sampler = tfs.make_loader(dataset, 500, **options), tfs.DistributedShardSampler(2000)
+    loader = tfs.make_loader(dataset, 500, seed=0, **options)
+    sampler = tfs.DistributedShardSampler(2000)
     for epoch in range(2):
         mapped[:, 0] = -epoch  # A worker with a copy would not see this.
         loader.sampler.set_epoch(epoch)

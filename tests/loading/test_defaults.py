@@ -220,7 +220,7 @@ def test_a_tensor_dataset_gives_the_batches_of_a_stock_loader(column):
     part = TensorDataset(column, labels)
     for dataset in (part, Subset(part, [-1, 4, 4, 0, 7]), part + part):
         stock = torch.utils.data.DataLoader(dataset, 3, sampler=list(Sampler(dataset)))
-        for ours, theirs in zip(tfs.ShardLoader(dataset, 3), stock, strict=True):
+        for ours, theirs in zip(tfs.ShardLoader(dataset, 3, seed=0), stock, strict=True):
             assert type(ours) is type(theirs)
             assert ours[0].requires_grad == theirs[0].requires_grad
             torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -180,10 +180,11 @@ def test_a_seeded_program_draws_the_same_numbers(own_generator, device):
 @pytest.mark.parametrize("device", [None, "meta"])
 def test_the_state_ignores_what_was_read_ahead(device):
     dataset = tfs.ArrayDataset(np.arange(40))
-    loader, resumed = tfs.ShardLoader(dataset, 4, device=device), tfs.ShardLoader(dataset, 4)
+    loader = tfs.ShardLoader(dataset, 4, seed=1, device=device)
+    resumed = tfs.ShardLoader(dataset, 4)
     list(islice(loader, 3))
     resumed.load_state_dict(loader.state_dict())
-    assert_same(list(resumed), list(tfs.make_loader(dataset, 4))[3:])
+    assert_same(list(resumed), list(tfs.make_loader(dataset, 4, seed=1))[3:])
 
 
 def outcomes(loader):

@@ -141,9 +141,14 @@ def test_padding_is_not_scored(monkeypatch, world_size, padded_sample):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"batch_size": 11, "drop_last": True}, ValueError, "fewer than batch_size=11.*drop_last"),
+        (
+            {"sampler": tfs.DistributedShardSampler(10, 2, 0), "batch_size": 6, "drop_last": True},
+            ValueError,
+            "fewer than batch_size=6.*drop_last",
+        ),
+        ({"drop_last": None}, TypeError, "drop_last must be True or False"),
+        ({"sampler": [0], "num_replicas": 2}, ValueError, "pass it to the sampler"),
         ({"batch_size": 0}, ValueError, "batch_size must be at least 1"),
-        ({"sampler": []}, ValueError, "no samples"),
         ({"sampler": 3}, TypeError, "sampler must yield indices"),
         ({"sampler": tfs.DistributedShardSampler(9, 1, 0)}, ValueError, "built for 9 samples"),
         ({"sampler": tfs.DistributedShardSampler(10, 3, 0, tail="pad")}, ValueError, "PaddedD"),

@@ -31,7 +31,7 @@ def lists(batches):
 
 
 def new_loader(dataset=range(SIZE), **options):
-    return tfs.ShardLoader(dataset, BATCH, **options)
+    return tfs.ShardLoader(dataset, BATCH, **{"seed": 0} | options)
 
 
 def saved_at(state):
@@ -142,7 +142,7 @@ def test_a_loader_without_state_is_saved_and_loaded_through_its_sampler():
     loader.sampler.set_epoch(2)
     list(islice(loader, 3))
     resumed.sampler.load_state_dict(loader.sampler.state_dict(consumed=2 * BATCH))
-    assert (resumed.sampler.epoch, lists(resumed)) == (2, epoch_of(2)[2:])
+    assert (resumed.sampler.epoch, lists(resumed)) == (2, lists(loader)[2:])
 
 
 class Slow:

@@ -129,7 +129,7 @@ def test_each_unread_sample_is_read_once_on_other_numbers_of_ranks(seed):
 @pytest.mark.parametrize("workers", WORKERS)
 def test_the_last_step_before_a_dropped_batch_resumes_in_the_next_epoch(workers):
     loader, resumed, expected = (
-        tfs.ShardLoader(range(10), 4, drop_last=True, **workers) for _ in range(3)
+        tfs.ShardLoader(range(10), 4, drop_last=True, seed=0, **workers) for _ in range(3)
     )
     assert len(list(islice(loader, 2))) == 2
     resumed.load_state_dict(loader.state_dict())
@@ -139,7 +139,7 @@ def test_the_last_step_before_a_dropped_batch_resumes_in_the_next_epoch(workers)
 
 
 def ordered(**workers):
-    return tfs.ShardLoader(range(12), 1, shuffle=False, **workers)
+    return tfs.ShardLoader(range(12), 1, shuffle=False, seed=0, **workers)
 
 
 def state_after(steps):
@@ -196,7 +196,7 @@ class FailsAtThree:
 
 
 def test_a_batch_that_failed_is_not_counted_until_the_loop_goes_on():
-    loader = tfs.ShardLoader(FailsAtThree(), 1, shuffle=False)
+    loader = tfs.ShardLoader(FailsAtThree(), 1, shuffle=False, seed=0)
     batches = iter(loader)
     with pytest.raises(ZeroDivisionError):
         list(batches)
@@ -272,7 +272,7 @@ def sampler_at(sampler_type, epoch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "newer"),
+        ({"version": 4}, "newer"),
         ({"step": 3}, "has the keys"),
         ({"point": "{"}, "damaged"),
         ({"point": "[]"}, "damaged"),
@@ -283,7 +283,7 @@ def test_a_damaged_state_is_refused(change, message):
         ordered().load_state_dict(state_after(2) | change)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_stored_state_resumes(repository, version):
     state = json.loads((repository / f"tests/stored/loader-state-v{version}.json").read_text())
     loader = ordered()

@@ -138,12 +138,10 @@ def test_consumed_counts_from_the_current_iterator():
         (5, None, epoch_of(3)[5:]),
         (5, 3, epoch_of(3)[5:]),
         (5, 0, epoch_of(3)[5:]),
-        (5, 4, epoch_of(4)),
         (0, None, epoch_of(3)),
         (SIZE, None, epoch_of(4)),
         (SIZE, 3, []),
         (SIZE, 4, epoch_of(4)),
-        (SIZE, 6, epoch_of(6)),
     ],
 )
 def test_set_epoch_and_loaded_state_in_either_order(named_first, steps, named, expected):
@@ -156,6 +154,17 @@ def test_set_epoch_and_loaded_state_in_either_order(named_first, steps, named, e
         call()
         iter(sampler)
     assert list(early_iterator) == expected
+
+
+@pytest.mark.parametrize(("steps", "loaded"), [(5, epoch_of(3)[5:]), (SIZE, epoch_of(4))])
+def test_between_a_load_and_a_later_epoch_the_last_call_wins(steps, loaded):
+    sampler = Sampler(SIZE)
+    sampler.load_state_dict(saved(3, steps))
+    sampler.set_epoch(6)
+    assert list(sampler) == epoch_of(6)
+    sampler.set_epoch(7)
+    sampler.load_state_dict(saved(3, steps))
+    assert list(sampler) == loaded
 
 
 @pytest.mark.filterwarnings("ignore:epoch 3 was read")

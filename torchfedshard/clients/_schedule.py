@@ -17,9 +17,9 @@ from torchfedshard._distributed.ranks import Group, confirm_ranks, ranks_of_read
 from torchfedshard.clients._cohort import CohortRule
 from torchfedshard.clients._stacking import CohortStep, stacked_steps, step_rows
 from torchfedshard.loading._device import Device, as_device
-from torchfedshard.loading._seeds import batch_seeds, share_key
+from torchfedshard.loading._seeds import batch_seeds, rank_key
 from torchfedshard.partition._partition import Partition, extent_of, from_flat
-from torchfedshard.sampling._positions.passes import Passes
+from torchfedshard.sampling._positions.rules import PassCount
 from torchfedshard.sampling._sampler import DistributedShardSampler
 from torchfedshard.sampling._stages.source import partition_at
 
@@ -206,7 +206,7 @@ class ClientSchedule:
         """Yield those of a loader with this schedule's seed over the client's sampler."""
         seed_and_share = [self._seed_of(client, r), 0, 1]
         for epoch in range(epochs):
-            key = share_key(self._seed, seed_and_share, epoch, Passes(epoch))
+            key = rank_key(self._seed, seed_and_share, epoch, PassCount(epoch))
             yield from islice(batch_seeds(key, 0), steps)
 
     def _orders(self, partition: Partition, clients: IntArray, r: int, epochs: int) -> IntArray:

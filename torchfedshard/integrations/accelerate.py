@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from torchfedshard._core.arguments import as_flag
 from torchfedshard.integrations._loaders import loading_options, sampler_of
-from torchfedshard.loading._loader import Loader, key_of
+from torchfedshard.loading._loader import Loader, rebuilt_as
 from torchfedshard.loading._shard_loader import ShardLoader
 from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of
 
@@ -64,8 +64,8 @@ def prepare(
             return _evened_out(accelerator, loader, sampler)
         return PreparedLoader(accelerator, loader, sampler)
     if not isinstance(loader, ShardLoader):
-        options: dict[str, Any] = loading_options(loader) | {"seed": key_of(loader)}
-        loader = ShardLoader(loader.dataset, batch_sampler=loader.batch_sampler, **options)
+        options = loading_options(loader) | {"batch_sampler": loader.batch_sampler}
+        loader = rebuilt_as(ShardLoader, loader, dataset=loader.dataset, **options)
     _set_micro_batch(accelerator, loader.batch_sampler)
     prepared = _TrainingLoader(accelerator, loader, sampler)
     accelerator.register_for_checkpointing(prepared)

@@ -55,6 +55,9 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
         >>> trainer = L.Trainer(callbacks=[ShardCallback()], accelerator="cpu", logger=False)
     """
 
+    resumes_shard_loaders = True
+    """Marks this callback for ``ShardLoader``, which refuses a resume in mid-epoch without it."""
+
     def __init__(self) -> None:
         self._position: _Position | None = None
         self._resumes_within_epoch = False

@@ -1,35 +1,29 @@
-"""Checks the arguments of our loaders, and turns them into those of ``DataLoader``."""
+"""Checks the arguments that say how a loader reads its dataset, and collates the samples."""
 
 import inspect
 import multiprocessing
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch.utils.data import TensorDataset, default_collate
 
-from torchfedshard._core.arguments import as_flag, as_int, check_map_style
 from torchfedshard._core.wrappers import datasets_within
-from torchfedshard._distributed.ranks import Group, ranks_of_reader
 from torchfedshard.datasets import _file_dataset, _mindrecord_dataset
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.tree import named_columns
 from torchfedshard.datasets._padded import PaddedDataset
 from torchfedshard.loading._collate import Collate, as_collate, check_names
-from torchfedshard.sampling._sampler import (
-    DistributedShardSampler,
-    is_ours,
-    sharding_of,
-    without_repeats,
-)
-from torchfedshard.sampling._token_sampler import batches_without_repeats
+from torchfedshard.sampling._sampler import DistributedShardSampler
 
-_SAMPLER_OPTIONS = set(inspect.signature(DistributedShardSampler).parameters) - {
-    "shuffle",
-    "drop_last",
-}
+Columns: TypeAlias = str | int | Iterable[str | int] | None
+DType: TypeAlias = torch.dtype | DTypeLike
+DTypes: TypeAlias = DType | Mapping[str | int, DType] | None
+
+_SAMPLER_OPTIONS = set(inspect.signature(DistributedShardSampler).parameters)
 _NARROWED: dict[type, Callable[[Any, list[Any]], Any]] = {
     _file_dataset.FileDataset: _file_dataset.narrowed,
     _mindrecord_dataset.MindRecordDataset: _mindrecord_dataset.narrowed,
@@ -37,53 +31,19 @@ _NARROWED: dict[type, Callable[[Any, list[Any]], Any]] = {
 """For datasets that read less when they are asked for fewer columns."""
 
 
-def loader_arguments(
-    dataset: Any,
-    train: bool,
-    seed: int | None,
-    columns: Any,
-    dtype: Any,
-    group: Group,
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    """``options`` are those of ``DataLoader``, as the user gave them."""
-    check_map_style(dataset)
-    for name in options.keys() & _SAMPLER_OPTIONS:
+def refuse_sampler_options(options: Mapping[str, object]) -> None:
+    """Raise if a loader was given an argument that only a sampler takes."""
+    if names := sorted(options.keys() & _SAMPLER_OPTIONS):
         raise TypeError(
-            f"a loader takes no {name}; pass sampler=DistributedShardSampler(dataset, {name}=...)"
+            f"a loader takes no {names[0]}; pass "
+            f"sampler=DistributedShardSampler(dataset, {names[0]}=...)"
         )
-    shuffle, sampler = options.pop("shuffle", None), options["sampler"]
-    options["drop_last"] = drop_last = as_flag(options["drop_last"] or False, "drop_last")
-    if (batch_sampler := options["batch_sampler"]) is not None:
-        # DataLoader's own defaults pass, since frameworks rebuild a loader with them.
-        if options["batch_size"] not in (None, 1) or sampler is not None or shuffle or drop_last:
-            raise ValueError(
-                "batch_sampler sets the batches, so it cannot be combined with batch_size, "
-                "sampler, shuffle or drop_last; leave those out"
-            )
-        _check_sampler(getattr(batch_sampler, "sampler", ()), dataset, group)
-        batch_sampler = batch_sampler if train else batches_without_repeats(batch_sampler)
-        options |= {"batch_size": 1, "batch_sampler": batch_sampler}
-    else:
-        batch_size = as_int(options["batch_size"], "batch_size", minimum=1)
-        if sampler is None:
-            sampler = DistributedShardSampler(
-                dataset,
-                shuffle=train if shuffle is None else shuffle,
-                seed=seed or 0,
-                tail=None if train else "uneven",
-                group=group,
-            )
-        elif shuffle:
-            raise ValueError("shuffle=True cannot be combined with sampler, which sets the order")
-        else:
-            _check_sampler(sampler, dataset, group)
-        if train and isinstance(sampler, Sized):
-            _check_has_batches(len(sampler), batch_size, drop_last)
-        elif is_ours(sampler):
-            sampler = without_repeats(sampler)
-        options |= {"batch_size": batch_size, "sampler": sampler}
 
+
+def reading_arguments(
+    dataset: Any, columns: Columns, dtype: DTypes, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Return ``DataLoader``'s arguments about reading, of which ``options`` are the user's."""
     if (options.get("num_workers") or options.get("pin_memory")) and (
         device := _device_of(dataset)
     ):
@@ -94,43 +54,6 @@ def loader_arguments(
     if collate.columns is not None and (narrowed := _NARROWED.get(type(dataset))):
         dataset = narrowed(dataset, collate.columns)
     return options | {"dataset": dataset, "collate_fn": collate}
-
-
-def _check_sampler(sampler: Any, dataset: Sized, group: Group) -> None:
-    if not isinstance(sampler, Iterable):
-        raise TypeError(f"sampler must yield indices, not be {reprlib.repr(sampler)}")
-    if not isinstance(sampler, DistributedShardSampler):
-        if group is not None:
-            raise ValueError("group applies only to a DistributedShardSampler; leave it out")
-        return
-    ranks = sampler.rank, sampler.num_replicas
-    if group is not None and ranks != ranks_of_reader(None, None, group)[:2]:
-        raise ValueError("sampler does not split the samples among group; give the sampler group=")
-    sharding = sharding_of(sampler)
-    pads = sampler.tail == "pad" or sharding.options.num_padded > 0
-    # A schedule knows only how far its partition's indices reach.
-    needs_only_its_indices = isinstance(sampler.dataset, int) and sampler.clients is not None
-    size = sharding.data.size
-    if size != len(dataset) and not (needs_only_its_indices and size < len(dataset) and not pads):
-        raise ValueError(
-            f"sampler was built for {size} samples, but dataset has {len(dataset)}; "
-            "build the sampler from this dataset"
-        )
-    if pads and not isinstance(dataset, PaddedDataset):
-        raise ValueError(
-            "sampler yields placeholders (tail='pad' or num_padded), which dataset cannot load; "
-            "pass PaddedDataset(dataset)"
-        )
-
-
-def _check_has_batches(num_samples: int, batch_size: int, drop_last: bool) -> None:
-    if num_samples == 0:
-        raise ValueError("this rank has no samples, so training would have no batches")
-    if drop_last and num_samples < batch_size:
-        raise ValueError(
-            f"this rank has {num_samples} samples, fewer than batch_size={batch_size}, so training "
-            "would have no batches; lower batch_size, or leave drop_last out"
-        )
 
 
 def _device_of(dataset: Any) -> torch.device | None:

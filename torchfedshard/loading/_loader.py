@@ -1,30 +1,42 @@
 """The loader: picks each pass's epoch, and starts to read its batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from itertools import count
-from typing import Any
+from multiprocessing.context import BaseContext
+from typing import Any, NamedTuple, TypeVar, cast
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, Dataset
 
-from torchfedshard._core.arguments import as_flag, as_int
-from torchfedshard._core.seeds import as_seed
+from torchfedshard._core.arguments import as_flag, as_int, check_map_style
+from torchfedshard._core.types import MapDataset
 from torchfedshard._distributed.ranks import Group
-from torchfedshard.loading._arguments import loader_arguments
+from torchfedshard.loading._arguments import (
+    Columns,
+    DTypes,
+    reading_arguments,
+    refuse_sampler_options,
+)
 from torchfedshard.loading._batcher import Batcher
 from torchfedshard.loading._collate import as_collate
 from torchfedshard.loading._device import Device, OnDevice, as_device
 from torchfedshard.loading._epochs import ForeignBatches, set_dataset_epoch
+from torchfedshard.loading._index_order import IndexOrder
 from torchfedshard.loading._iterator import BatchIterator, Numbered, SizedBatchIterator
 from torchfedshard.loading._prefetch import prefetched
-from torchfedshard.loading._seeds import batch_seeds, drawn_key, pass_key
+from torchfedshard.loading._seeds import batch_seeds, pass_key
 from torchfedshard.loading._workers import Task, Workers
 from torchfedshard.sampling._batches import ShardBatches
-from torchfedshard.sampling._positions.cursor import Cursor, Cursors, Request
+from torchfedshard.sampling._positions import rules
+from torchfedshard.sampling._positions.calls import EpochCall
 from torchfedshard.sampling._positions.passes import Pass
 from torchfedshard.sampling._positions.position import Position
-from torchfedshard.sampling._sampler import cursor_of
+from torchfedshard.sampling._positions.tracker import Tracker
+from torchfedshard.sampling._sampler import DistributedShardSampler, tracker_of
 from torchfedshard.sampling._token_sampler import batches_of
+
+_L = TypeVar("_L", bound="Loader")
 
 
 class Loader(DataLoader[Any]):
@@ -32,52 +44,85 @@ class Loader(DataLoader[Any]):
 
     def __init__(
         self,
-        dataset: Any,
-        batch_size: int | None = None,
-        *,
-        train: bool = True,
+        dataset: MapDataset[object] | Dataset[object],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
         sampler: Iterable[int] | None = None,
         batch_sampler: Iterable[Sequence[int]] | None = None,
-        columns: str | Iterable[str | int] | None = None,
-        dtype: Any = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], object] | None = None,
+        pin_memory: bool | None = None,
         drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: BaseContext | str | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        train: bool = True,
+        columns: Columns = None,
+        dtype: DTypes = None,
         seed: int | None = None,
+        num_replicas: int | None = None,
         group: Group = None,
         device: Device = None,
-        **loader_options: Any,
+        **loader_options: object,
     ) -> None:
-        options = loader_options | {"batch_sampler": batch_sampler}
-        self._device = as_device(device)
-        if self._device is not None and self._device.type == "cuda" and options.get("num_workers"):
-            options.setdefault("pin_memory", True)  # Then torch pins on a thread of its own.
-        self._train, seed = as_flag(train, "train"), None if seed is None else as_seed(seed)
-        options |= {"batch_size": batch_size, "sampler": sampler, "drop_last": drop_last}
-        arguments = loader_arguments(dataset, self._train, seed, columns, dtype, group, options)
-        super().__init__(**arguments)
+        check_map_style(dataset)
+        refuse_sampler_options(loader_options)
+        self._device, self._train = as_device(device), as_flag(train, "train")
+        if pin_memory is None:  # With workers, torch pins on a thread of its own.
+            pin_memory = bool(num_workers and self._device and self._device.type == "cuda")
+        order = IndexOrder(
+            dataset=cast(Sized, dataset),
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            drop_last=drop_last,
+            train=self._train,
+            num_replicas=num_replicas,
+            group=group,
+        )
+        options = loader_options | {
+            "num_workers": num_workers,
+            "collate_fn": collate_fn,
+            "pin_memory": pin_memory,
+            "timeout": timeout,
+            "worker_init_fn": worker_init_fn,
+            "multiprocessing_context": multiprocessing_context,
+            "generator": generator,
+        }
+        self._seed = order.seed_for(seed, generator)
+        options |= order.loader_arguments(self._seed)
+        super().__init__(**reading_arguments(dataset, columns, dtype, options))
 
-        self._key = drawn_key(self.generator) if seed is None else seed
-        ours = batches_of(self.batch_sampler)
-        self._batches = ForeignBatches(self.batch_sampler) if ours is None else ours
-        self._cursor = Cursor(Cursors()) if ours is None else cursor_of(self._sampler).branch()
+        self._sampler = getattr(self.batch_sampler, "sampler", self.batch_sampler)
+        """The sampler whose indices are batched, which may be the user's."""
+        self._batches = batches_of(self.batch_sampler) or ForeignBatches(self.batch_sampler)
+        self._tracker = Tracker(shuffles=False)
+        if isinstance(self._sampler, DistributedShardSampler) and self._is_ours:
+            self._tracker = tracker_of(self._sampler)
+        self._cursor = self._tracker.new_cursor(trains=self._train)
         self._persistent: Workers | None = None
         self._dataset_epoch: int | None = None
         self._runs_ahead = False
+        """Whether this rank has fewer steps than another, and may have left the others behind."""
 
     @property
-    def _sampler(self) -> Any:
-        return getattr(self.batch_sampler, "sampler", self.batch_sampler)
+    def _is_ours(self) -> bool:
+        return isinstance(self._batches, ShardBatches)
 
     @property
     def step(self) -> int:
-        """How many batches of this epoch lie behind, for ``enumerate(loader, loader.step)``."""
+        """How many batches of this epoch have been read, for ``enumerate(loader, loader.step)``."""
         if (running := self._cursor.running()) is not None:
             return max(0, self._batches.step_at(running.start) + running.steps)
-        return max(0, self._batches.step_at(self._cursor.upcoming().position))
+        return max(0, self._batches.step_at(self._cursor.upcoming().start.position))
 
     def set_epoch(self, epoch: int) -> None:
         """Pick the epoch of the next pass. From now on, only ``forever`` advances it by itself.
 
-        It also reaches a dataset that has a ``set_epoch``, in persistent workers too.
+        The epoch also reaches a dataset that has a ``set_epoch``, in persistent workers too.
 
         Args:
             epoch: From 0, and the same on all ranks.
@@ -85,10 +130,7 @@ class Loader(DataLoader[Any]):
         epoch = as_int(epoch, "epoch")
         if isinstance(self._batches, ForeignBatches):
             self._batches.set_epoch(epoch)
-        else:
-            cursor_of(self._sampler).set_epoch(Request(epoch))
-        self._cursor.set_epoch(Request(epoch, on_loader=True))
-        self._cursor.cursors.note_move(self._cursor)
+        self._tracker.set_loader_epoch(self._cursor, epoch)
         self._set_dataset_epoch(self._cursor.epoch, collectives=False)
 
     def forever(self) -> Iterator[Any]:
@@ -102,10 +144,10 @@ class Loader(DataLoader[Any]):
             >>> [next(loader.forever()).tolist() for _ in range(3)]
             [[0, 1], [2, 3], [0, 1]]
         """
-        return BatchIterator(self, self._cursor, endless=True)
+        return BatchIterator(self, endless=True)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return SizedBatchIterator(self, self._cursor, endless=False)
+        return SizedBatchIterator(self, endless=False)
 
     def __len__(self) -> int:
         if isinstance(self._batches, ForeignBatches):
@@ -125,30 +167,35 @@ class Loader(DataLoader[Any]):
             path = "fast path"
         return f"<{type(self).__name__} over {type(self.dataset).__name__}: {path}>"
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_persistent": None}  # A copy starts workers of its own.
+
     def _begin(self, endless: bool) -> Pass:
+        """Begin the next pass, and tell its epoch to the dataset and to a sampler of the user's."""
         cursor, batches = self._cursor, self._batches
         if isinstance(batches, ForeignBatches) and (named := batches.epoch_of_user()) is not None:
-            cursor.set_epoch(Request(named))
-        start, passes = cursor.upcoming(endless)
+            cursor.set_epoch(EpochCall(named))
+        upcoming, call = cursor.upcoming(endless=endless), cursor.unused_call()
         # An evaluation loader reads whatever a training loader has made the dataset hold.
-        tells_dataset = self._train or (cursor.request is not None and cursor.request.on_loader)
+        tells_dataset = self._train or (call is not None and call.on_loader)
         if isinstance(batches, ForeignBatches):
             if endless or batches.shows_epoch():
-                batches.set_epoch(start.epoch)
-            elif not cursor.is_steered:
+                batches.set_epoch(upcoming.start.position.epoch)
+            elif not cursor.epoch_was_set:
                 tells_dataset = False  # The user may be counting epochs, unseen by the loader.
         else:
-            outer = None if endless else cursor.enclosing()
+            outer = None if endless else cursor.open_loop()
             if outer is not None and outer is cursor.latest and batches.sharding.data.is_reshuffled:
                 # The loop around this pass needs the samples that the dataset holds now.
-                start, passes = Position(outer.start.epoch), outer.passes.after(outer.start.epoch)
-            batches.sharding.check(start.epoch)
+                upcoming = rules.repeating(upcoming, outer.before.start)
+            batches.sharding.check(upcoming.start.position.epoch)
 
+        this = Pass(upcoming, batches, "endless" if endless else "loop")
         if tells_dataset:
-            self._set_dataset_epoch(start.epoch, collectives=True)
+            self._set_dataset_epoch(this.start.epoch, collectives=True)
             if isinstance(batches, ShardBatches):
-                batches.sharding.data.reshuffle(start.epoch)
-        cursor.begin(this := Pass(start, passes, batches, endless))
+                batches.sharding.data.reshuffle(this.start.epoch)
+        self._tracker.begin(cursor, this)
         # Without a pause between epochs, a short rank can be any number of them ahead.
         self._runs_ahead = endless and self._is_short(this)
         return this
@@ -164,6 +211,11 @@ class Loader(DataLoader[Any]):
         set_dataset_epoch(self.dataset, epoch, collectives=collectives)
         self._dataset_epoch = epoch
 
+    def _pass_key(self, this: Pass) -> int:
+        """Return the key of the pass's draws. In evaluation, all passes over an epoch share it."""
+        passes = this.passes if self._train else rules.PassCount(this.start.epoch)
+        return pass_key(self._seed.value, self._sampler, this.start.epoch, passes)
+
     def _read(self, this: Pass, skipped: int) -> Numbered:
         """Start to load the batches of a pass, after the first ``skipped``."""
         batches, collate = self._batches, as_collate(self.collate_fn)
@@ -174,14 +226,14 @@ class Loader(DataLoader[Any]):
         # A foreign sampler may choose by what the loop has seen, so it is not asked ahead.
         if isinstance(batches, ShardBatches) and (find := batcher.reader.block_finder()):
             indices = prefetched(indices, find, self.num_workers * (self.prefetch_factor or 0))
-        key = pass_key(self._key, self._sampler, this.start.epoch, this.passes)
+        key = self._pass_key(this)
         numbers, seeds = count(skipped + 1), batch_seeds(key, batches.step_at(this.start) + skipped)
 
         has_workers = self._has_workers(batcher)
         if has_workers or self._pins():
-            workers = (has_workers and self._persistent) or Workers(
-                self, collate, self._dataset_epoch, only_pins=not has_workers
-            )
+            workers = self._persistent
+            if workers is None or not has_workers or not workers.are_alive():
+                workers = Workers(self, collate, self._dataset_epoch, only_pins=not has_workers)
             self._persistent = workers if has_workers and self.persistent_workers else None
             tasks = map(partial(Task, key, self._dataset_epoch), numbers, indices, seeds)
             numbered = workers.read(tasks, key)
@@ -202,33 +254,69 @@ class Loader(DataLoader[Any]):
     def _pins(self) -> bool:
         return self.pin_memory and self._device is None
 
-    def _can_go_on(self, error: BaseException | None) -> bool:
-        if error is None:  # Another pass would have taken the persistent workers.
-            return not self.persistent_workers
+    def _survives_error(self, error: BaseException) -> bool:
+        """Return whether the batches that ``_read`` has started go on after ``error``."""
         if isinstance(self._batches, ForeignBatches):  # It may not give the same batches again.
             return True
         return isinstance(error, Exception) and (self.num_workers > 0 or self._pins())
 
+    def _survives_other_pass(self) -> bool:
+        """Return whether they go on after another pass, which takes over persistent workers."""
+        return not self.persistent_workers
 
-def key_of(loader: Any) -> int | None:
-    """Return the ``seed`` with which another loader draws as this one does."""
-    return loader._key if isinstance(loader, Loader) else None
+
+class DrawnSeeds(NamedTuple):
+    """The seeds of a loader that the user has not chosen, and that a checkpoint must carry."""
+
+    draws: int | None
+    order: int | None
 
 
-def make_loader(dataset: Any, batch_size: int, **options: Any) -> Loader:
+def drawn_seeds_of(loader: Loader) -> DrawnSeeds:
+    seed, batches = loader._seed, loader._batches
+    order = None
+    if isinstance(batches, ShardBatches) and batches.sharding.adopts_seed:
+        order = batches.sharding.options.seed
+    return DrawnSeeds(None if seed.is_chosen else seed.saved, order)
+
+
+def adopt_seeds(loader: Loader, seeds: DrawnSeeds) -> None:
+    """Give ``loader`` the seeds of another, except where the user has chosen its own."""
+    if not loader._seed.is_chosen:
+        loader._seed = loader._seed.after_load(seeds.draws)
+    if seeds.order is not None and isinstance(loader._batches, ShardBatches):
+        loader._batches.sharding.adopt_seed(seeds.order)
+
+
+def rebuilt_as(kind: type[_L], original: object, **arguments: Any) -> _L:
+    """Build a loader with the seed of ``original``, if that is one of ours."""
+    if not isinstance(original, Loader):
+        return kind(**arguments)
+    loader = kind(seed=original._seed.value, **arguments)
+    loader._seed = original._seed
+    return loader
+
+
+def make_loader(
+    dataset: MapDataset[object] | Dataset[object],
+    batch_size: int | None = 1,
+    shuffle: bool | None = None,
+    **options: Any,
+) -> Loader:
     """Return a ``ShardLoader`` without ``state_dict``, which frameworks therefore do not save.
 
     Args:
         dataset: Any map-style dataset.
         batch_size: Samples in a batch, on this rank.
+        shuffle: Whether to shuffle. By default, a training loader does.
         **options: Those of ``ShardLoader``.
 
     Raises:
-        ValueError: Training would have no batches on this rank, the sampler was built for another
-            dataset, or two arguments conflict.
+        ValueError: Ranks that train in step would have no batches, the sampler was built for
+            another dataset, or two arguments conflict.
 
     Examples:
         >>> [batch.tolist() for batch in make_loader(range(5), 2, train=False)]
         [[0, 1], [2, 3], [4]]
     """
-    return Loader(dataset, batch_size=batch_size, **options)
+    return Loader(dataset, batch_size=batch_size, shuffle=shuffle, **options)

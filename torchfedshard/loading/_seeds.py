@@ -12,25 +12,21 @@ import torch
 from torch.utils.data import get_worker_info
 
 from torchfedshard._core.seeds import derive_key
-from torchfedshard.sampling._positions.passes import Passes
+from torchfedshard.sampling._positions.rules import PassCount
 
 _T = TypeVar("_T")
 
 
-def drawn_key(generator: torch.Generator | None) -> int:
-    """Return a loader's key where it has no ``seed``: one draw from this or torch's generator."""
-    device = "cpu" if generator is None else generator.device
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
-
-
-def pass_key(key: int, sampler: Any, epoch: int, passes: Passes) -> int:
-    """Return the key of one pass, from the loader's ``key`` and the sampler's seed and share."""
+def pass_key(seed: int, sampler: object, epoch: int, passes: PassCount) -> int:
+    """Return the key of one pass, from the loader's ``seed`` and the sampler's seed and rank."""
     found = (getattr(sampler, name, None) for name in ("seed", "rank", "num_replicas"))
-    return share_key(key, [n % 2**64 if isinstance(n, int) else 0 for n in found], epoch, passes)
+    numbers = [number % 2**64 if isinstance(number, int) else 0 for number in found]
+    return rank_key(seed, numbers, epoch, passes)
 
 
-def share_key(key: int, seed_and_share: list[int], epoch: int, passes: Passes) -> int:
-    return derive_key(key, "pass", *seed_and_share, epoch, *passes)
+def rank_key(seed: int, sampler_numbers: list[int], epoch: int, passes: PassCount) -> int:
+    """Return what ``pass_key`` does, given the sampler's seed, rank and number of ranks."""
+    return derive_key(seed, "pass", *sampler_numbers, epoch, *passes)
 
 
 def batch_seeds(key: int, first_step: int) -> Iterator[int]:

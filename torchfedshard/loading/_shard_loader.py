@@ -3,26 +3,40 @@
 import json
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchfedshard._core.arguments import as_int, check_version
+from torchfedshard._core.seeds import as_seed
 from torchfedshard.loading._loader import Loader
 from torchfedshard.sampling._batches import ShardBatches
-from torchfedshard.sampling._frameworks import states_resumed_by_lightning
-from torchfedshard.sampling._positions.passes import Pass, Passes, Point
+from torchfedshard.sampling._misuse_guards import states_resumed_by_lightning
+from torchfedshard.sampling._positions.passes import Pass
+from torchfedshard.sampling._positions.rules import PassCount, Point
+from torchfedshard.sampling._positions.state import State
 
-_VERSION = 2
+_VERSION = 3
+
+
+class _Saved(NamedTuple):
+    """The fields of a state's ``point``. Version 1 has no ``passes``, and 2 has no ``seed``."""
+
+    sampler: State
+    only_for_rank: int | None = None
+    passes: PassCount | None = None
+    seed: int | None = None
 
 
 class ShardLoader(Loader):
     """A ``DataLoader`` over this rank's share of ``dataset`` that can save and load its position.
 
-    Each pass reads a new epoch, until ``set_epoch`` is called. A pass of one batch out of several,
-    such as ``next(iter(loader))``, is a look, which the next pass undoes; looks in a row count.
+    It takes ``DataLoader``'s arguments, in their order. Each pass reads a new epoch, until
+    ``set_epoch`` is called. Peeking with ``next(iter(loader))`` does not use up an epoch: the next
+    loop starts at the same batch.
 
     The global generators of torch, NumPy and ``random`` are seeded for each batch and then put
-    back. So ranks draw differently, workers make no difference, and a resumed run draws as an
-    unbroken one. Off the main thread they are left alone, as are a dataset's own generators.
+    back, and so are not shifted for the model. So ranks draw differently, workers make no
+    difference, and a resumed run draws as an unbroken one. Outside the main thread, nothing is
+    seeded.
 
     Building it never communicates with other ranks. Without workers, it gathers several batches of
     an ``ArrayDataset`` at once, so change the arrays only between epochs. It fuses torchvision's
@@ -30,24 +44,34 @@ class ShardLoader(Loader):
 
     Args:
         dataset: Any map-style dataset.
-        batch_size: Samples in a batch, on this rank.
-        train: Shuffle, and give all ranks equally many steps. If false, the ranks together yield
-            every sample once, in order, and their steps may differ.
+        batch_size: Samples in a batch, on this rank. ``None`` yields the samples one by one.
+        shuffle: Whether to shuffle. By default, a training loader does.
         sampler: Takes the place of the sampler that ``train`` picks.
         batch_sampler: Takes the place of ``sampler`` and ``batch_size``.
+        num_workers: How many processes read the dataset.
+        collate_fn: Makes a batch from a list of samples.
+        pin_memory: Whether to pin the batches. By default, those that workers read for a GPU are.
+        drop_last: Leave out a last batch that is short.
+        timeout: How many seconds to wait for a worker's batch; 0 for no limit.
+        worker_init_fn: Runs at the start of each worker.
+        multiprocessing_context: How to start the workers.
+        generator: A loader without ``seed`` draws its seed from this, or else from torch's
+            generator, once when it is built.
+        train: Shuffle, and give all ranks equally many steps. If false, the ranks together yield
+            every sample once, in order, and their steps may differ.
         columns: The keys of a dict sample, or the positions in a tuple sample, to keep.
         dtype: The type for all floating columns, or a dict from column to type.
-        drop_last: Leave out a last batch that is short.
-        seed: Seeds the default sampler, which otherwise has seed 0, and the random draws, which
-            otherwise follow from one draw of ``generator`` or torch's when the loader is built.
+        seed: Seeds the default sampler's order and the random transforms. Without it, both follow
+            from the drawn seed, except that an order that several ranks share has seed 0.
+        num_replicas: How many ranks share the dataset; by default all. With 1, this rank reads the
+            whole dataset, as it must if that is its client's own.
         group: The process group or one-dimensional ``DeviceMesh`` whose ranks share the dataset.
         device: Where batches arrive. Copies to a GPU overlap the training step.
-        **loader_options: For ``DataLoader``: ``num_workers``, ``pin_memory``, ``collate_fn`` and
-            so on. ``shuffle`` overrides what ``train`` implies.
+        **loader_options: ``DataLoader``'s other keywords, such as ``persistent_workers``.
 
     Raises:
-        ValueError: Training would have no batches on this rank, the sampler was built for another
-            dataset, or two arguments conflict.
+        ValueError: Ranks that train in step would have no batches, the sampler was built for
+            another dataset, or two arguments conflict.
 
     Examples:
         >>> loader = ShardLoader(range(6), 2, shuffle=False)
@@ -74,17 +98,19 @@ class ShardLoader(Loader):
         """
         batches = self._resumable()
         position, passes = self._cursor.point_after(consumed, batches)
-        owner = self._sampler.rank if self._runs_ahead else None
-        point = {"sampler": batches.saved(position), "only_for_rank": owner, "passes": passes}
-        # One value, because torch.distributed.checkpoint may take each from another rank.
-        return {"version": _VERSION, "point": json.dumps(point, sort_keys=True)}
+        rank = batches.sharding.ranks.rank if self._runs_ahead else None
+        saved = _Saved(batches.saved(position), rank, passes, self._seed.saved)
+        # It is one value, because torch.distributed.checkpoint may take each from another rank.
+        return {"version": _VERSION, "point": json.dumps(saved._asdict(), sort_keys=True)}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Go on from a saved point, with any number of workers and, where it is exact, of ranks.
 
         ``loader.sampler.epoch`` is then the epoch to go on with, and an open iterator goes on from
-        there too. A later epoch from ``set_epoch`` wins over the state. An earlier one gets the
-        saved epoch, and the numbers that follow it get the next ones.
+        there too. A loader without ``seed`` adopts the state's. Between a load and ``set_epoch`` of
+        a later epoch, the last call wins. If you load a state from epoch 5 and then call
+        ``set_epoch(0)``, ``set_epoch(1)`` and so on, the loader reads the rest of epoch 5, then
+        epoch 6.
 
         Args:
             state: What ``state_dict`` returned, or the sampler's.
@@ -92,22 +118,24 @@ class ShardLoader(Loader):
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
         """
-        batches, (saved, owner, passes) = self._resumable(), _read_state(state)
+        batches, saved = self._resumable(), _read_state(state)
         rank, world_size, _ = batches.sharding.ranks
-        if owner is not None and (owner, saved.get("num_replicas")) != (rank, world_size):
+        owner = saved.only_for_rank
+        if owner is not None and (owner, saved.sampler.get("num_replicas")) != (rank, world_size):
             raise ValueError(
                 f"state is that of rank {owner}, which ran out before the others under "
                 f"tail='uneven', so it does not fit rank {rank} of {world_size}; let each rank "
                 "save and load its own, or load that of the longest rank"
             )
-        position = batches.loaded(saved, self._cursor.least_epoch)
         _refuse_lightning_alone()
-        self._cursor.load(Point(position, passes or Passes(position.epoch)))
-        self._cursor.cursors.note_move(self._cursor)
-        self._runs_ahead = owner is not None
+        seed = self._seed.after_load(saved.seed)
+        position = batches.load(saved.sampler)
+        point = Point(position, saved.passes or PassCount(position.epoch))
+        self._tracker.load_loader(self._cursor, point)
+        self._seed, self._runs_ahead = seed, owner is not None
 
     def _begin(self, endless: bool) -> Pass:
-        _refuse_lightning_alone()  # It loads no state where it takes the epoch for finished.
+        _refuse_lightning_alone()  # Lightning loads no state if it takes the epoch for finished.
         return super()._begin(endless)
 
     def _resumable(self) -> ShardBatches:
@@ -125,20 +153,19 @@ class ShardLoader(Loader):
 
 
 def _refuse_lightning_alone() -> None:
-    for state in states_resumed_by_lightning():
-        if "point" in state and _read_state(state)[0].get("position"):
-            raise ValueError(
-                "Lightning is resuming a ShardLoader in mid-epoch, and would skip or repeat "
-                "samples; add torchfedshard.integrations.lightning.ShardCallback to its callbacks"
-            )
+    states = [_read_state(each) for each in states_resumed_by_lightning() if "point" in each]
+    if any(saved.sampler.get("position") for saved in states):
+        raise ValueError(
+            "Lightning is resuming a ShardLoader in mid-epoch, and would skip or repeat "
+            "samples; add torchfedshard.integrations.lightning.ShardCallback to its callbacks"
+        )
 
 
-def _read_state(state: Any) -> tuple[Mapping[str, Any], int | None, Passes | None]:
-    """Return the sampler's state, the only rank that may load it, and the count of passes."""
+def _read_state(state: State) -> _Saved:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict from state_dict(), not {reprlib.repr(state)}")
-    if "position" in state:
-        return state, None, None
+    if "position" in state:  # It is a sampler's state.
+        return _Saved(state)
     version = check_version(state.get("version", _VERSION), _VERSION, "state")
     if state.keys() != {"version", "point"}:
         raise ValueError(
@@ -147,9 +174,11 @@ def _read_state(state: Any) -> tuple[Mapping[str, Any], int | None, Passes | Non
         )
     try:
         point = json.loads(state["point"])
-        passes = None
-        if version > 1:
-            passes = Passes(*(as_int(count, "passes") for count in point["passes"]))
-        return dict(point["sampler"]), point["only_for_rank"], passes
+        passes = seed = None
+        if version >= 2:
+            passes = PassCount(*(as_int(count, "passes") for count in point["passes"]))
+        if version >= 3 and point["seed"] is not None:
+            seed = as_seed(point["seed"])
+        return _Saved(dict(point["sampler"]), point["only_for_rank"], passes, seed)
     except (TypeError, ValueError, KeyError):
         raise ValueError(f"state is damaged: its point is {reprlib.repr(state['point'])}") from None

@@ -7,8 +7,9 @@ import numpy as np
 
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.grouping import gather
+from torchfedshard._core.seeds import as_seed
 from torchfedshard.sampling._positions.position import Batches, Position, Steps
-from torchfedshard.sampling._positions.state import Settings, read_state, write_state
+from torchfedshard.sampling._positions.state import Settings, State, read_state, write_state
 from torchfedshard.sampling._sharding import Sharding
 
 
@@ -43,20 +44,30 @@ class ShardBatches(Batches):
     def saved(self, position: Position) -> dict[str, Any]:
         return write_state(position, self.world_size, self.settings(position.epoch))
 
-    def loaded(self, state: Mapping[str, Any], least_epoch: int) -> Position:
-        options = self.sharding.options
-        # An evaluation loader ignores the default tail of its sampler.
-        if options.is_tail_default and isinstance(state, Mapping):
+    def load(self, state: State) -> Position:
+        """Return the position in ``state``, and adopt its seed if the user has not chosen one."""
+        sharding, adopted = self.sharding, {}
+        if isinstance(state, Mapping):
+            # An evaluation loader has replaced the default tail of its sampler.
             is_default = isinstance(tail := state.get("tail"), str) and tail == "repeat"
-            state = {**state, "tail": options.tail} if is_default else state
-        position = read_state(state, self.settings, self.world_size, least_epoch)
+            if is_default and sharding.options.is_tail_default:
+                state = {**state, "tail": sharding.options.tail}
+            if sharding.adopts_seed and "seed" in state:
+                adopted["seed"] = as_seed(state["seed"])
+        position = read_state(state, lambda epoch: self.settings(epoch) | adopted, self.world_size)
         if position.is_midway and self._lies_beyond(position):
             raise ValueError(f"state is damaged: position {position.taken} lies beyond the epoch")
+        if adopted:
+            sharding.adopt_seed(adopted["seed"])
         return position
 
     def _lies_beyond(self, position: Position) -> bool:
-        """On other ranks, ``tail="drop"`` can leave nothing of a rest that is not empty."""
+        """Return whether ``position`` lies past the end of its epoch.
+
+        Having no steps left does not show that. On another number of ranks, ``tail="drop"`` may
+        drop all the samples that were left.
+        """
         sizes = self.sharding.plan(position.epoch).sizes
-        if len(sizes) == 1 and not position.legs:
+        if len(sizes) == 1 and not position.segments:
             return position.taken >= int(sizes[0])
         return self.sharding.lengths(position).longest == 0 < position.taken

@@ -17,18 +17,20 @@ from torchfedshard.sampling._stages.tail import Lengths, lengths_of, refuse_empt
 
 _TOLERATED_SHARE = 0.1
 
-Chunk = tuple[IntArray, IntArray | None]
+IndexChunk = tuple[IntArray, IntArray | None]
 """Places, and the table that holds their dataset indices; ``None`` if they are the indices."""
 
 
-class Plan:
+class EpochPlan:
     """In any epoch, once all ranks together have ``taken`` any number of indices."""
 
     def __init__(self, sources: Sources, order: Order, ranks: Ranks) -> None:
         self.sources, self.order, self.ranks = sources, order, ranks
         self.sizes = order.draw.sizes(sources)
         """How many draws each source gives, before tail and cap."""
-        refuse_empty(self.sizes, sources.readers, order.options.tail)
+        # A rank that reads alone may have empty epochs, except that MindSpore refuses those too.
+        if ranks.world_size > 1 or order.options.order == "mindspore":
+            refuse_empty(self.sizes, sources.readers, order.options.tail)
         order.check(sources)
         self.number, self.reader = sources.locate(ranks.rank)
         self.source = sources.source(self.number)
@@ -40,7 +42,7 @@ class Plan:
         steps, start = divmod(taken, self.ranks.world_size)
         return (self._lengths_from(start) if start else self._whole).after(steps)
 
-    def read(self, epoch: int, taken: int, count: int) -> Iterator[Chunk]:
+    def read(self, epoch: int, taken: int, count: int) -> Iterator[IndexChunk]:
         """Yield ``count`` of this rank's indices, wrapping round if need be."""
         if count == 0:
             return

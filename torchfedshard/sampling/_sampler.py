@@ -1,13 +1,12 @@
 """The sampler: gives each rank its indices, epoch by epoch."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Literal, TypeGuard, TypeVar
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler
 
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_int
@@ -15,22 +14,22 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.labels import Labels
 from torchfedshard._distributed.ranks import Group, ranks_of_reader
 from torchfedshard.datasets._clients import holds_one_client
-from torchfedshard.datasets._reading.readers import reader_of
 from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._agreement import check_agreement
 from torchfedshard.sampling._batches import ShardBatches
-from torchfedshard.sampling._frameworks import refuse_misuse
-from torchfedshard.sampling._plan import Chunk
-from torchfedshard.sampling._positions.sampler_cursor import SamplerCursor, SeesTorchdata
+from torchfedshard.sampling._plan import IndexChunk
+from torchfedshard.sampling._positions.state import State
+from torchfedshard.sampling._positions.torchdata import TorchdataIterator
+from torchfedshard.sampling._positions.tracker import Tracker
 from torchfedshard.sampling._sharding import Sharding
-from torchfedshard.sampling._stages.blocks import by_block
+from torchfedshard.sampling._stages.blocks import DEFAULT_WINDOW
 from torchfedshard.sampling._stages.data import Data
 from torchfedshard.sampling._stages.draws.choice import draw_for
 from torchfedshard.sampling._stages.options import Default, Options
 from torchfedshard.sampling._stages.order import Order
 
 _T = TypeVar("_T")
-_MAX_REPEATS, _BLOCK_WINDOW = Default(50), Default(8)
+MAX_REPEATS = Default(50)
 
 
 class DistributedShardSampler(DistributedSampler[int]):
@@ -57,8 +56,8 @@ class DistributedShardSampler(DistributedSampler[int]):
         max_repeats: With ``balance``, how often one sample may be drawn; ``None`` for no limit.
         weights: One weight of at least 0 per sample. A sample is drawn its expected number of
             times, rounded up or down at random.
-        proportions: The shares of a mixture: with ``balance``, a dict from label to weight; else
-            one weight for each part of a ``ConcatDataset``. Members take turns across epochs.
+        proportions: A mixture: with ``balance``, a dict from label to weight; else one weight for
+            each part of a ``ConcatDataset``. A part's samples take turns across epochs.
         epoch_size: How many draws a source gives in an epoch, on all its ranks together; by
             default, as many as it has samples.
         blocks: For storage that is slow to seek: the size of a block, or that of each block in
@@ -92,7 +91,7 @@ class DistributedShardSampler(DistributedSampler[int]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Sized | Dataset[object] | int,
         num_replicas: int | None = None,
         rank: int | None = None,
         shuffle: bool = True,
@@ -102,12 +101,12 @@ class DistributedShardSampler(DistributedSampler[int]):
         partition: Partition | Callable[[int], Partition] | None = None,
         local_sizes: Sequence[int] | Array | None = None,
         balance: Labels | None = None,
-        max_repeats: int | None = _MAX_REPEATS,
+        max_repeats: int | None = MAX_REPEATS,
         weights: Sequence[float] | Array | Tensor | None = None,
         proportions: Mapping[Any, float] | Sequence[float] | Array | Tensor | None = None,
         epoch_size: int | None = None,
         blocks: int | Sequence[int] | Array | None = None,
-        block_window: int = _BLOCK_WINDOW,
+        block_window: int = DEFAULT_WINDOW,
         tail: Literal["repeat", "drop", "pad", "uneven"] | None = None,
         num_samples: int | None = None,
         num_padded: int = 0,
@@ -119,51 +118,93 @@ class DistributedShardSampler(DistributedSampler[int]):
         # The base class's constructor is skipped: it needs a process group and a sized dataset.
         ranks = ranks_of_reader(num_replicas, rank, group)
         options = Options(
-            *(shuffle, seed, order, tail, drop_last, layout, offset),
-            *(num_padded, num_samples, epoch_size, ranks.world_size),
+            shuffle=shuffle,
+            seed=seed,
+            order=order,
+            tail=tail,
+            drop_last=drop_last,
+            layout=layout,
+            offset=offset,
+            num_padded=num_padded,
+            num_samples=num_samples,
+            epoch_size=epoch_size,
+            world_size=ranks.world_size,
         )
         data = Data(dataset, ranks, options, partition, local_sizes)
         is_split_unasked = num_replicas is None and partition is None and not data.is_local
         if is_split_unasked and ranks.world_size > 1 and holds_one_client(dataset):
             raise ValueError(
                 f"dataset is one client's, and would be split among {ranks.world_size} ranks. If "
-                "each rank has its own client, pass sampler=DistributedShardSampler(dataset, "
-                "num_replicas=1), or local_sizes= for equal steps; if the ranks share this client, "
-                f"pass num_replicas={ranks.world_size} there"
+                "each rank has its own client, pass num_replicas=1, or give the sampler "
+                "local_sizes= for equal steps; if the ranks share this client, pass "
+                f"num_replicas={ranks.world_size}"
             )
         draw = draw_for(data, options, balance, max_repeats, weights, proportions)
-        found = reader_of(dataset).blocks()
-        stages = Order(draw, by_block(blocks, block_window, found, draw))
-        self._sharding = Sharding(stages, "" if found is None else found.identity)
-        self._cursor, self._group = SamplerCursor(options.shuffle), group
+        self._sharding = Sharding(Order(draw, blocks, block_window))
+        self._tracker, self._group = Tracker(options.shuffle), group
         if not options.is_tail_named:
             self._sharding.plan(0).warn_of_costly_tail()
 
-    # The base class keeps these in plain attributes, where a write would go unnoticed.
-    dataset: Any = property(
-        attrgetter("_sharding.data.dataset"),
-        lambda self, new: setattr(self._sharding.data, "dataset", new),
-    )
-    num_replicas: Any = property(attrgetter("_sharding.ranks.world_size"), doc="How many ranks.")
-    rank: Any = property(attrgetter("_sharding.ranks.rank"), doc="This rank.")
-    shuffle: Any = property(attrgetter("_sharding.options.shuffle"), doc="Whether it shuffles.")
-    seed: Any = property(attrgetter("_sharding.options.seed"), doc="The seed, in [0, 2**64).")
-    drop_last: Any = property(lambda self: self.tail == "drop", doc="Whether the tail is dropped.")
-    num_samples: Any = property(len, doc="How many indices a whole epoch yields on this rank.")
-    total_size: Any = property(
-        lambda self: self._sharding.plan(self.epoch).lengths().longest * self.num_replicas,
-        doc="The longest rank's epoch times the number of ranks.",
-    )
-    epoch: Any = property(
-        attrgetter("_cursor.leader.epoch"),
-        lambda self, epoch: self.set_epoch(epoch),
-        doc="The epoch that is being read, or else that of the next pass.",
-    )
+    # The base class keeps the following in plain attributes, where a write would go unnoticed.
+
+    @property  # type: ignore[override]
+    def dataset(self) -> Sized | int:
+        """The dataset, or the number of samples, that the sampler was given."""
+        dataset: Sized | int = self._sharding.data.dataset
+        return dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Sized | int) -> None:
+        self._sharding.data.dataset = dataset
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is being read, or else that of the next pass."""
+        return self._tracker.reported.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self.set_epoch(epoch)
+
+    @property
+    def num_replicas(self) -> int:  # type: ignore[override]
+        """How many ranks share the samples."""
+        return self._sharding.ranks.world_size
+
+    @property
+    def rank(self) -> int:  # type: ignore[override]
+        """This rank."""
+        return self._sharding.ranks.rank
+
+    @property
+    def shuffle(self) -> bool:  # type: ignore[override]
+        """Whether each epoch has a new random order."""
+        return self._sharding.options.shuffle
+
+    @property
+    def seed(self) -> int:  # type: ignore[override]
+        """The seed, in [0, 2**64)."""
+        return self._sharding.options.seed
+
+    @property
+    def drop_last(self) -> bool:  # type: ignore[override]
+        """Whether the tail rule is ``"drop"``."""
+        return self.tail == "drop"
+
+    @property
+    def num_samples(self) -> int:  # type: ignore[override]
+        """How many indices a whole epoch yields on this rank."""
+        return len(self)
+
+    @property
+    def total_size(self) -> int:  # type: ignore[override]
+        """The longest rank's epoch times the number of ranks."""
+        return self._sharding.plan(self.epoch).lengths().longest * self.num_replicas
 
     @property
     def tail(self) -> str:
         """The tail rule in force."""
-        return str(self._sharding.options.tail)
+        return self._sharding.options.tail
 
     @property
     def clients(self) -> IntArray | None:
@@ -176,8 +217,8 @@ class DistributedShardSampler(DistributedSampler[int]):
         Args:
             epoch: From 0, and the same on all ranks.
         """
-        refuse_misuse(self._sharding.ranks)
-        self._cursor.set_all(as_int(epoch, "epoch"))
+        self._sharding.check_framework()
+        self._tracker.set_epoch(as_int(epoch, "epoch"))
 
     def __len__(self) -> int:
         return self._sharding.plan(self.epoch).lengths().total
@@ -186,7 +227,7 @@ class DistributedShardSampler(DistributedSampler[int]):
         # Nothing happens before the first `next`: loaders make iterators that they never use.
         counter = np.zeros(1, dtype=np.int64)
         iterator = _IndexIterator(self._chunks(counter), counter)
-        iterator.cursor = self._cursor
+        iterator.on_restore = self._tracker.note_torchdata_restore
         return iterator
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
@@ -206,14 +247,15 @@ class DistributedShardSampler(DistributedSampler[int]):
             [1, 3, 5]
         """
         steps = ShardBatches(self._sharding)
-        return steps.saved(self._cursor.leader.point_after(consumed, steps).position)
+        return steps.saved(self._tracker.reported.point_after(consumed, steps).position)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         """Make the next pass give the rest of the saved epoch.
 
-        A finished epoch rolls on to the next, unless ``set_epoch`` names the saved one. A later
-        epoch from ``set_epoch`` wins over the state. An earlier one gets the saved epoch, and the
-        numbers that follow it get the next ones.
+        If that epoch was finished, the next pass reads the following one, unless ``set_epoch``
+        names the finished epoch. Between a load and ``set_epoch`` of a later epoch, the last call
+        wins. If you load a state from epoch 5 and then call ``set_epoch(0)``, ``set_epoch(1)`` and
+        so on, the sampler reads the rest of epoch 5, then epoch 6.
 
         Args:
             state: What ``state_dict`` returned, on any rank.
@@ -221,8 +263,7 @@ class DistributedShardSampler(DistributedSampler[int]):
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
         """
-        least_epoch = self._cursor.leader.least_epoch
-        self._cursor.load_all(ShardBatches(self._sharding).loaded(state, least_epoch))
+        self._tracker.load(ShardBatches(self._sharding).load(state))
 
     def check_ranks(self, group: Group = None, *, ids: Labels | None = None) -> None:
         """Raise on every rank unless their samplers together read the data as intended.
@@ -236,7 +277,7 @@ class DistributedShardSampler(DistributedSampler[int]):
 
         Raises:
             ValueError: The ranks differ in size, seed, options, partition, epoch or ``ids``; one
-                has another's silo dataset; or, in the whole job, some rank's share is unread.
+                has another's silo dataset; or, in the whole job, nobody reads some rank's share.
 
         Examples:
             >>> DistributedShardSampler(2).check_ranks(ids=["a.png", "b.png"])
@@ -244,13 +285,13 @@ class DistributedShardSampler(DistributedSampler[int]):
         group = self._group if group is None else group
         check_agreement(self._sharding, self._sharding.settings, self.epoch, group, ids)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_group": None}  # A process group cannot leave its process.
 
     def __copy__(self) -> "DistributedShardSampler":
         sharding = copy.copy(self._sharding)
         sharding.data = copy.copy(sharding.data)
-        return changed(self, _sharding=sharding, _cursor=self._cursor.copy())
+        return changed(self, _sharding=sharding, _tracker=self._tracker.copy())
 
     def __repr__(self) -> str:
         return (
@@ -258,10 +299,10 @@ class DistributedShardSampler(DistributedSampler[int]):
             f"epoch {self.epoch}, {len(self):,} indices, tail={self.tail!r})"
         )
 
-    def _chunks(self, counter: IntArray) -> Iterator[Chunk]:
+    def _chunks(self, counter: IntArray) -> Iterator[IndexChunk]:
         sharding = self._sharding
         sharding.check(self.epoch)
-        with self._cursor.reading(ShardBatches(sharding), counter) as start:
+        with self._tracker.stock_pass(ShardBatches(sharding), counter) as start:
             sharding.data.reshuffle(start.epoch)
             chunks = sharding.chunks(start)
             if sharding.data.is_reshuffled:
@@ -270,17 +311,21 @@ class DistributedShardSampler(DistributedSampler[int]):
             yield from chunks
 
 
-class _IndexIterator(_native.BlockIterator, SeesTorchdata):
+class _IndexIterator(_native.BlockIterator, TorchdataIterator):
     """Yields chunks of indices as Python ints."""
 
 
-def is_ours(sampler: Any) -> bool:
-    """A subclass with its own ``__iter__`` may yield other indices."""
+def is_ours(sampler: object) -> TypeGuard[DistributedShardSampler]:
+    """Return whether it yields our order. A subclass with its own ``__iter__`` may not."""
     return getattr(type(sampler), "__iter__", None) is DistributedShardSampler.__iter__
 
 
-def cursor_of(sampler: DistributedShardSampler) -> SamplerCursor:
-    return sampler._cursor
+def tracker_of(sampler: DistributedShardSampler) -> Tracker:
+    return sampler._tracker
+
+
+def has_group(sampler: DistributedShardSampler) -> bool:
+    return sampler._group is not None
 
 
 def sharding_of(sampler: DistributedShardSampler) -> Sharding:
@@ -294,7 +339,8 @@ def without_repeats(sampler: DistributedShardSampler) -> DistributedShardSampler
     return changed(sampler, _sharding=sampler._sharding.without_repeats())
 
 
-def changed(original: _T, **attributes: Any) -> _T:
+def changed(original: _T, **attributes: object) -> _T:
+    """Return a shallow copy that has these attributes replaced."""
     duplicate = object.__new__(type(original))
     vars(duplicate).update(vars(original), **attributes)
     return duplicate

@@ -1,7 +1,6 @@
 """A sampler's epochs as batches under a budget of tokens."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -10,8 +9,8 @@ from torchfedshard._core.draws import shuffled
 from torchfedshard._core.lazy import lazy_property
 from torchfedshard._core.seeds import derive_key
 from torchfedshard.sampling._batches import ShardBatches
-from torchfedshard.sampling._plan import Plan
-from torchfedshard.sampling._positions.position import Leg, Position, Steps
+from torchfedshard.sampling._plan import EpochPlan
+from torchfedshard.sampling._positions.position import Position, Segment, Steps
 from torchfedshard.sampling._positions.state import Settings
 from torchfedshard.sampling._sharding import Sharding
 from torchfedshard.sampling._stages.order import MAX_LISTED
@@ -29,7 +28,7 @@ class TokenBatches(ShardBatches):
     def __init__(self, sharding: Sharding, codes: Array, budget: Budget) -> None:
         super().__init__(sharding)
         self.codes, self.budget = codes, budget
-        self._packed: dict[tuple[int, tuple[Leg, ...]], RankBatches] = {}
+        self._packed: dict[tuple[int, int, tuple[Segment, ...]], RankBatches] = {}
         _refuse_too_many(sharding.plan(0))
 
     def read(self, start: Position) -> Iterator[IntArray]:
@@ -44,7 +43,7 @@ class TokenBatches(ShardBatches):
         return self.sharding.settings(epoch) | self._own_settings
 
     @lazy_property
-    def _own_settings(self) -> dict[str, Any]:
+    def _own_settings(self) -> Settings:
         lengths, max_tokens, padded = self.budget
         named = self.sharding.data.digest(lengths[self.codes])
         return {"lengths": named, "max_tokens": max_tokens, "padded": padded}
@@ -54,27 +53,29 @@ class TokenBatches(ShardBatches):
 
     def _batches(self, start: Position) -> RankBatches:
         start.check_unit(in_batches=True)
-        epoch, legs = start.epoch, start.legs
-        if (batches := self._packed.get((epoch, legs))) is None:
-            batches = self._pack(epoch, legs)
+        key = self.sharding.options.seed, start.epoch, start.segments
+        if (batches := self._packed.get(key)) is None:
+            batches = self._pack(start.epoch, start.segments)
             # Two are kept, since `len` asks for the whole of an epoch while its rest is read.
-            self._packed = dict([*self._packed.items(), ((epoch, legs), batches)][-2:])
+            self._packed = dict([*self._packed.items(), (key, batches)][-2:])
         return batches
 
-    def _pack(self, epoch: int, legs: tuple[Leg, ...]) -> RankBatches:
+    def _pack(self, epoch: int, segments: tuple[Segment, ...]) -> RankBatches:
         sharding, options = self.sharding, self.sharding.options
         plan = sharding.plan(epoch)
         _refuse_too_many(plan)
         key = options.key("token batches", epoch if options.shuffle else 0)
-        all_sources = [sharding.sources_on(epoch, leg.world_size) for leg in legs] + [plan.sources]
+        all_sources = [sharding.sources_on(epoch, segment.world_size) for segment in segments] + [
+            plan.sources
+        ]
         by_source = list(self._read_items(all_sources[0], epoch))
         for change, sources in enumerate(all_sources):
             change_key = derive_key(key, "change", change)
             queues = list(self._queues(sources, by_source, epoch))
             steps = TokenSteps(sources, queues, self.codes, self.budget, options.tail, change_key)
-            if change < len(legs):
-                unread = np.concatenate(list(steps.unread(legs[change].steps)))
-                legs[change].check_unread(len(unread))
+            if change < len(segments):
+                unread = np.concatenate(list(steps.unread(segments[change].steps)))
+                segments[change].check_unread(len(unread))
                 by_source = all_sources[change + 1].deal(shuffled(unread, change_key))
 
         own = steps.of_rank(sharding.ranks.rank)
@@ -84,7 +85,7 @@ class TokenBatches(ShardBatches):
         if options.tail == "repeat" and len(own.starts) < own.longest:
             # This rank has no sample to pack, so it repeats from its source.
             indices, starts, ends, _ = (
-                self._batches(Position(epoch)) if legs else _first(plan, epoch)
+                self._batches(Position(epoch)) if segments else _first(plan, epoch)
             )
             starts, ends = np.resize(starts, own.longest), np.resize(ends, own.longest)
             return RankBatches(indices, starts, ends, own.longest)
@@ -126,13 +127,13 @@ class TokenBatches(ShardBatches):
                 yield from (Queue(arranged.windows(reader), 1) for reader in range(readers))
 
 
-def _first(plan: Plan, epoch: int) -> RankBatches:
+def _first(plan: EpochPlan, epoch: int) -> RankBatches:
     """Return one batch, of the first sample that the sampler gives this rank."""
     [(places, table)] = plan.read(epoch, 0, 1)
     return RankBatches(places if table is None else table[places], np.array([0]), np.array([1]), 1)
 
 
-def _refuse_too_many(plan: Plan) -> None:
+def _refuse_too_many(plan: EpochPlan) -> None:
     ranks = 1 if plan.order.draw.data.is_local else plan.ranks.world_size
     if (draws := plan.lengths().longest * ranks) > MAX_LISTED:
         raise ValueError(

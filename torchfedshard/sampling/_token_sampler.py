@@ -3,9 +3,9 @@
 import copy
 import reprlib
 from array import array as int_array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch.utils.data import BatchSampler, Sampler
@@ -17,10 +17,8 @@ from torchfedshard._distributed.ranks import Group
 from torchfedshard.sampling._agreement import check_agreement
 from torchfedshard.sampling._batches import ShardBatches
 from torchfedshard.sampling._positions.position import Position
-from torchfedshard.sampling._positions.sampler_cursor import (
-    SamplerCursor,
-    SeesTorchdata,
-)
+from torchfedshard.sampling._positions.state import State
+from torchfedshard.sampling._positions.torchdata import TorchdataIterator
 from torchfedshard.sampling._sampler import (
     DistributedShardSampler,
     changed,
@@ -30,6 +28,8 @@ from torchfedshard.sampling._sampler import (
 from torchfedshard.sampling._sharding import Sharding
 from torchfedshard.sampling._stages.tokens.packing import MAX_TOKENS, Budget
 from torchfedshard.sampling._token_batches import TokenBatches
+
+_T = TypeVar("_T")
 
 
 class TokenBatchSampler(Sampler[list[int]]):
@@ -97,7 +97,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         return self._batches.steps(Position(self._sampler.epoch)).own
 
     def __iter__(self) -> Iterator[list[int]]:
-        return _BatchIterator(self._read(), self._sampler._cursor)
+        return _BatchIterator(self._read(), self._sampler._tracker.note_torchdata_restore)
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return a small dict of plain values, equal on all ranks that have taken equal steps.
@@ -106,11 +106,11 @@ class TokenBatchSampler(Sampler[list[int]]):
             consumed: How many batches of the current iterator the training loop has finished.
                 Pass it when workers read ahead. By default, as many as were yielded.
         """
-        leader = self._sampler._cursor.leader
-        return self._batches.saved(leader.point_after(consumed, self._batches).position)
+        point = self._sampler._tracker.reported.point_after(consumed, self._batches)
+        return self._batches.saved(point.position)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass give the rest of the saved epoch, packed anew if the ranks are others.
+    def load_state_dict(self, state: State) -> None:
+        """Make the next pass give the rest of the saved epoch, packed anew for other ranks.
 
         Args:
             state: What ``state_dict`` returned, on any rank.
@@ -118,8 +118,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
         """
-        cursor = self._sampler._cursor
-        cursor.load_all(self._batches.loaded(state, cursor.leader.least_epoch))
+        self._sampler._tracker.load(self._batches.load(state))
 
     def check_ranks(self, group: Group = None, *, ids: Labels | None = None) -> None:
         """Do what the sampler's ``check_ranks`` does, and compare the lengths and the budget too.
@@ -143,36 +142,40 @@ class TokenBatchSampler(Sampler[list[int]]):
     def _read(self) -> Iterator[list[int]]:
         counter = np.zeros(1, dtype=np.int64)
         self._batches.sharding.check(self._sampler.epoch)
-        with self._sampler._cursor.reading(self._batches, counter) as start:
+        with self._sampler._tracker.stock_pass(self._batches, counter) as start:
             for count, batch in enumerate(self._batches.read(start), start=1):
                 counter[0] = count
                 yield batch.tolist()
 
 
-class _BatchIterator(Iterator[list[int]], SeesTorchdata):
-    def __init__(self, batches: Iterator[list[int]], cursor: SamplerCursor) -> None:
-        self._batches, self.cursor = batches, cursor
+class _BatchIterator(Iterator[list[int]], TorchdataIterator):
+    def __init__(self, batches: Iterator[list[int]], on_restore: Callable[[], None]) -> None:
+        self._batches, self.on_restore = batches, on_restore
 
     def __next__(self) -> list[int]:
         return next(self._batches)
 
 
-def batches_of(batch_sampler: Any) -> ShardBatches | None:
-    """Return ``None`` unless the batches are ours. A subclass may yield other indices."""
-    if getattr(type(batch_sampler), "__iter__", None) is TokenBatchSampler.__iter__:
-        tokens: TokenBatchSampler = batch_sampler
-        return tokens._batches
-    sampler: Any = getattr(batch_sampler, "sampler", None)
-    if type(batch_sampler) is not BatchSampler or not is_ours(sampler):
+def batches_of(batch_sampler: object) -> ShardBatches | None:
+    """Return the batches of ``batch_sampler``, or ``None`` unless its order is known to be ours."""
+    if isinstance(batch_sampler, TokenBatchSampler):
+        is_unchanged = type(batch_sampler).__iter__ is TokenBatchSampler.__iter__
+        return batch_sampler._batches if is_unchanged else None
+    if type(batch_sampler) is not BatchSampler or not is_ours(sampler := batch_sampler.sampler):
         return None
     return ShardBatches(sampler._sharding, batch_sampler.batch_size, batch_sampler.drop_last)
 
 
-def batches_without_repeats(batch_sampler: Any) -> Any:
+def sampler_within(batch_sampler: object) -> DistributedShardSampler | None:
+    """Return the ``DistributedShardSampler`` whose indices ``batch_sampler`` batches, if any."""
+    sampler = getattr(batch_sampler, "sampler", None)
+    return sampler if isinstance(sampler, DistributedShardSampler) else None
+
+
+def batches_without_repeats(batch_sampler: _T) -> _T:
     """Return a batch sampler for evaluation, which shares the epoch of this one."""
-    if (batches := batches_of(batch_sampler)) is None:
-        return batch_sampler
-    if (sampler := without_repeats(batch_sampler.sampler)) is batch_sampler.sampler:
+    batches, original = batches_of(batch_sampler), sampler_within(batch_sampler)
+    if batches is None or original is None or (sampler := without_repeats(original)) is original:
         return batch_sampler
     if not isinstance(batches, TokenBatches):
         return changed(batch_sampler, sampler=sampler)
@@ -196,7 +199,7 @@ def _refuse_conflicts(sharding: Sharding) -> None:
     raise ValueError(f"TokenBatchSampler cannot take a sampler with {problem}")
 
 
-def _encoded_lengths(lengths: Any, dataset_size: int, max_tokens: int) -> Encoding:
+def _encoded_lengths(lengths: Labels, dataset_size: int, max_tokens: int) -> Encoding:
     if isinstance(lengths, list):
         with suppress(TypeError, OverflowError):  # `as_labels` is slower, but names a bad entry.
             lengths = np.asarray(int_array("q", lengths))

@@ -57,7 +57,7 @@ def test_one_file_is_evaluated_once_on_8_ranks_of_4_workers(folder, write):
 def test_files_sorted_by_class_mix_in_every_batch(folder, write):
     for number in range(16):
         write(folder / f"{number:02}.tar", range(64 * number, 64 * number + 64), width=1)
-    loader = tfs.ShardLoader(tfs.FileDataset(folder), 64)
+    loader = tfs.ShardLoader(tfs.FileDataset(folder), 64, seed=0)
     assert min(len({int(id) // 64 for id in batch["id"]}) for batch in loader) >= 7
     full = on_rank(loader.dataset, 0, 1, 64, blocks=1)
     assert min(len({int(id) // 64 for id in batch["id"]}) for batch in full) >= 12
@@ -110,8 +110,8 @@ def test_a_state_names_the_files(folder, write, ending):
 
 
 LOADERS = {
-    "alone": lambda data: tfs.ShardLoader(data, 64),
-    "workers": lambda data: tfs.ShardLoader(data, 64, num_workers=4),
+    "alone": lambda data: tfs.ShardLoader(data, 64, seed=0),
+    "workers": lambda data: tfs.ShardLoader(data, 64, seed=0, num_workers=4),
     "in order": lambda data: tfs.ShardLoader(data, 64, train=False, num_workers=2),
     "wide window": lambda data: on_rank(data, 0, 1, 64, 2, block_window=20),
     "stock": lambda data: DataLoader(
@@ -131,8 +131,8 @@ def test_only_the_wanted_columns_are_fetched(remote, folder, web):
     footer = pq.read_metadata(folder / "a.parquet")
     wanted = sum(footer.row_group(group).column(0).total_compressed_size for group in range(40))
     for read in (
-        lambda: list(tfs.ShardLoader(tfs.FileDataset(web.urls(), columns="id"), 64)),
-        lambda: list(tfs.ShardLoader(remote, 64, columns="id", num_workers=2)),
+        lambda: list(tfs.ShardLoader(tfs.FileDataset(web.urls(), columns="id"), 64, seed=0)),
+        lambda: list(tfs.ShardLoader(remote, 64, seed=0, columns="id", num_workers=2)),
         lambda: tfs.labels_of(remote, "id"),
     ):
         web.requests.clear()
@@ -146,8 +146,8 @@ class Doubled(tfs.FileDataset):
 
 
 def test_a_subclass_reads_its_own_way_in_the_same_order(remote, web):
-    expected = [2 * id for id in ids_of(tfs.ShardLoader(remote, 64))]
-    assert ids_of(tfs.ShardLoader(Doubled(web.urls()), 64)) == expected
+    expected = [2 * id for id in ids_of(tfs.ShardLoader(remote, 64, seed=0))]
+    assert ids_of(tfs.ShardLoader(Doubled(web.urls()), 64, seed=0)) == expected
 
 
 WRAPPERS = {
@@ -160,7 +160,7 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_the_next_window_is_fetched_while_this_one_is_read(remote, web, name):
-    batches = iter(tfs.ShardLoader(WRAPPERS[name](remote), 64))
+    batches = iter(tfs.ShardLoader(WRAPPERS[name](remote), 64, seed=0))
     next(batches)
     deadline = time.monotonic() + 20
     while len(web.requests) < 15 and time.monotonic() < deadline:
@@ -216,7 +216,7 @@ def test_memory_is_flat_over_100_files(folder, write, temporary, num_workers):
         shutil.copy(folder / "0.parquet", folder / f"{number}.parquet")
     gc.collect()
     before, blocks = pa.total_allocated_bytes(), []
-    for _ in tfs.ShardLoader(tfs.FileDataset(folder), 256, num_workers=num_workers):
+    for _ in tfs.ShardLoader(tfs.FileDataset(folder), 256, seed=0, num_workers=num_workers):
         in_memory = (pa.total_allocated_bytes() - before) / (512 * 18 * 8)
         blocks.append(in_memory + len(list(temporary.rglob("*.arrow"))))
     assert 8 <= max(blocks) <= 50
@@ -228,7 +228,7 @@ def test_memory_is_flat_over_100_files(folder, write, temporary, num_workers):
 def test_shared_blocks_may_be_removed_at_any_time(folder, write, temporary):
     data = tfs.FileDataset(write(folder / "a.parquet", range(4_000), group=100, width=1))
     seen, removed = [], 0
-    for batch in tfs.ShardLoader(data, 100, num_workers=2):
+    for batch in tfs.ShardLoader(data, 100, seed=0, num_workers=2):
         seen += ids_of([batch])
         for path in temporary.rglob("*.arrow"):
             path.unlink(missing_ok=True)

@@ -25,11 +25,11 @@ def test_s3_gives_what_the_disk_does(folder, write, minio, ending):
     for number in range(3):
         write(folder / f"train/{number}.{ending}", range(100 * number, 100 * number + 100))
     (folder / "train/_SUCCESS").touch()
-    url, local = minio.upload(folder, ending), tfs.ShardLoader(tfs.FileDataset(folder), 32)
+    url, local = minio.upload(folder, ending), tfs.ShardLoader(tfs.FileDataset(folder), 32, seed=0)
     expected = ids_of(local)
     for files in (url, f"{url}/train/", f"{url}/*/*.{ending}", f"{url}/**"):
         data = tfs.FileDataset(files, storage_options=minio.options)
-        assert ids_of(loader := tfs.ShardLoader(data, 32)) == expected
+        assert ids_of(loader := tfs.ShardLoader(data, 32, seed=0)) == expected
         assert loader.state_dict() == local.state_dict()
     assert list(map(int, tfs.labels_of(data, "id"))) == list(range(300))
 

@@ -1,1 +1,1 @@
-"""Where training stands: the value, its stored form, and its owner."""
+"""Where training stands. ``rules.py`` says what the next pass reads, so begin there."""

@@ -1,118 +1,180 @@
-"""The owner of a position. Each loader has one, and a sampler has one for other loaders."""
+"""The cursor: one reader's position. It applies the rules that ``rules.py`` lists."""
 
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+import copy
+from typing import Literal
 
 from torchfedshard._core.arguments import as_int
-from torchfedshard.sampling._positions.passes import Pass, Passes, Point, Span
-from torchfedshard.sampling._positions.position import Batches, Position
-
-
-class Request(NamedTuple):
-    """A call of ``set_epoch`` that no pass has used yet."""
-
-    number: int
-    on_loader: bool = False
-    is_count: bool = False
-    """The sampler has been given 0, 1, 2, ..., as by a framework that counts its passes."""
-
-
-class Cursors:
-    """The cursors over one sampler, for as long as their loaders live."""
-
-    def __init__(self) -> None:
-        self._by_last_move: WeakKeyDictionary[Cursor, None] = WeakKeyDictionary()
-
-    def all(self) -> list["Cursor"]:
-        """The one that moved last comes last."""
-        return list(self._by_last_move)
-
-    def note_move(self, cursor: "Cursor") -> None:
-        self._by_last_move.pop(cursor, None)
-        self._by_last_move[cursor] = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Cursors, ()  # Each cursor that is copied too adds itself.
+from torchfedshard.sampling._positions import rules
+from torchfedshard.sampling._positions.calls import EpochCall, SamplerCalls
+from torchfedshard.sampling._positions.fabric import FabricCount
+from torchfedshard.sampling._positions.passes import Pass, Span
+from torchfedshard.sampling._positions.position import Batches
+from torchfedshard.sampling._positions.rules import Point, Upcoming
 
 
 class Cursor:
-    """Frameworks load and set the epoch in either order, so both count when a pass begins."""
+    """Each of our loaders has a cursor, and a sampler has one for all other loaders.
 
-    advances = True
-    """Each pass reads a new epoch, until ``set_epoch`` is called."""
+    The next pass follows from two things: the latest pass (or the load, if no pass has come since),
+    and a call of ``set_epoch`` which that pass has not used.
+    """
 
-    def __init__(self, cursors: Cursors) -> None:
-        self.cursors, self.is_steered, self.num_loads = cursors, False, 0
-        self.request: Request | None = None
+    def __init__(self, calls: SamplerCalls) -> None:
+        self.role: Literal["sampler", "training", "evaluation"] = "sampler"
+        """Whose cursor it is: a sampler's, or that of a loader with ``train`` true or false."""
         self.latest: Pass | None = None
         """The pass that took the last step, since the last load."""
-        self.unchanged: Pass | None = None
-        """That pass, if nothing else has happened since. Its next step needs no further check."""
-        self._loaded = Point(Position(0), Passes(0))
-        self._number = self._shift = 0
-        cursors.note_move(self)
+        self.num_loads = 0
+        self.epoch_was_set = False
+        """Whether ``set_epoch`` has been called, after which passes stay in their epoch."""
+        self._after_load = rules.at_epoch_zero()
+        self._call: EpochCall | None = None
+        self._outer: Pass | None = None
+        """The loop inside which the latest pass began."""
+        self._num_longer_inner = 0
+        """How many passes of several batches lie between that loop's last step and the latest."""
+        self._sampler_calls, self._num_calls_read = calls, 0
 
-    def set_epoch(self, request: Request) -> None:
-        # Fabric sets its count just before the pass, which must not undo the user's choice.
-        if not (request.is_count and self.request is not None and self.request.on_loader):
-            self.request = request
-        self.is_steered, self.unchanged = True, None
+    def for_new_loader(self, last_reader: "Cursor", *, trains: bool) -> "Cursor":
+        """Return a loader's cursor that begins where this one, which has never read, would."""
+        self.read_sampler_calls()
+        cursor = copy.copy(self)
+        cursor.role = "training" if trains else "evaluation"
+        cursor._after_load = rules.for_new_loader(self._after_load, last_reader._after_latest())
+        return cursor
+
+    def for_copied_sampler(self, calls: SamplerCalls) -> "Cursor":
+        """Return a cursor at the same position, which this one's iterators do not move."""
+        running = self.running()
+        cursor = copy.copy(self)
+        cursor._sampler_calls, cursor._num_calls_read = calls, calls.count
+        cursor.role, cursor._outer = "sampler", None
+        if (current := self.current) is not None:
+            cursor.latest = copy.copy(current)
+            cursor.latest.counter = current.counter.copy()
+            if current is running:  # The copy then stays in the epoch that is being read.
+                cursor.latest.kind = "stock"
+        return cursor
+
+    # Events
+
+    def read_sampler_calls(self) -> None:
+        """Apply the ``set_epoch`` and the load that the sampler has got in the meantime."""
+        if self._num_calls_read == self._sampler_calls.count:
+            return
+        calls = self._sampler_calls.since(self._num_calls_read)
+        self._num_calls_read = self._sampler_calls.count
+        for call in calls:
+            if isinstance(call, Point):
+                self.load(call)
+            elif self.role == "sampler":  # The rules for Fabric apply only to our loaders.
+                self.set_epoch(EpochCall(call.number))
+            else:
+                self.set_epoch(call)
+
+    def set_epoch(self, call: EpochCall) -> None:
+        if not FabricCount.gives_way(call, self.unused_call()):
+            self._call = call
+        self.epoch_was_set = True
 
     def load(self, point: Point) -> None:
-        self._loaded, self._shift, self.latest, self.unchanged = point, 0, None, None
+        call = self.unused_call()
+        self._call = None if call is None or rules.load_cancels(point, call.number) else call
+        self._after_load, self.latest, self._outer = rules.after_load(point), None, None
         self.num_loads += 1
 
-    @property
-    def least_epoch(self) -> int:
-        """A state of an earlier epoch is not used."""
-        return 0 if self.request is None else self.request.number
+    def begin(self, this: Pass) -> None:
+        """Follow a new pass, which was made from ``upcoming()``."""
+        outer = None if this.kind == "endless" else self.open_loop()
+        if outer is self._outer and self.latest is not None:
+            self._num_longer_inner += self.latest.steps > 1
+        else:
+            self._num_longer_inner = 0
+        self.latest, self._outer = this, outer
+        self.use_call(this)
+
+    def resume(self, this: Pass) -> None:
+        """Follow an earlier pass again, since it takes another step."""
+        if this is not self.latest:
+            self.latest, self._outer = this, None
+
+    def use_call(self, this: Pass) -> None:
+        """Note that the last ``set_epoch`` no longer waits for a pass, once ``this`` is read."""
+        this.call = self._call
+
+    # Questions
+
+    def unused_call(self) -> EpochCall | None:
+        """Return the call of ``set_epoch`` that waits for the next pass, if there is one."""
+        self.read_sampler_calls()
+        is_used = self.latest is not None and self.latest.call is self._call
+        return None if is_used else self._call
+
+    def upcoming(self, *, endless: bool = False) -> Upcoming:
+        """Return what the next pass begins with. An ``endless`` pass is one of ``forever()``."""
+        call, upcoming = self.unused_call(), self._after_latest()
+        if call is not None:
+            epoch = FabricCount.resumed_epoch(call, upcoming)
+            if epoch is None:
+                epoch = rules.epoch_meant_by(upcoming, call.number)
+            return rules.after_set_epoch(upcoming, call.number, epoch)
+        if endless and (current := self.current) is not None and not current.is_peek:
+            return rules.going_on_from(upcoming, current.point())
+        return upcoming
 
     @property
     def current(self) -> Pass | None:
-        """The pass that the position follows. One inside a loop hands back to that loop."""
-        latest = self.latest
-        if latest is None or latest.is_open or latest.outer is None or not latest.outer.is_open:
+        """The pass that the position follows: the latest, or the loop that it was inside."""
+        self.read_sampler_calls()
+        latest, outer = self.latest, self._outer
+        if latest is None or latest.is_open or outer is None or not outer.is_open:
             return latest
-        # After several long passes, the outer iterator is rather a forgotten one.
-        return latest.outer if latest.steps <= 1 or latest.previous is latest.outer else latest
+        num_longer = self._num_longer_inner + (latest.steps > 1)
+        return outer if rules.returns_to_loop(num_longer) else latest
 
     def running(self) -> Pass | None:
-        """Return the pass that is read on, or ``None`` if a new one comes next."""
+        """Return the pass that gives the next batch, or ``None`` if a new pass will."""
         current = self.current
-        if current is None or self.request is not None:
+        if current is None or self.unused_call() is not None:
             return None
-        goes_on = current.endless and not current.point().position.finished
-        return current if current.is_open or goes_on else None
+        can_go_on = current.kind == "endless" and not current.point().position.finished
+        return current if current.is_open or can_go_on else None
 
-    def enclosing(self) -> Pass | None:
-        """Return the pass within whose loop a new one would begin."""
+    def open_loop(self) -> Pass | None:
+        """Return the pass inside whose loop a new pass would begin."""
         running = self.running()
-        return running if running is not None and running.is_open and not running.is_look else None
+        return running if running is not None and running.is_open and not running.is_peek else None
 
     @property
     def epoch(self) -> int:
         """The epoch that is being read, or else that of the next pass."""
         running = self.running()
-        return (self.upcoming().position if running is None else running.start).epoch
+        return (self.upcoming().start.position if running is None else running.start).epoch
 
     def point(self) -> Point:
-        """Return where training stands."""
+        """Return the point that a state holds."""
         current = self.current
-        if self.request is not None and (current is None or current.endless or not current.is_open):
-            upcoming, now = self.upcoming(), self._loaded if current is None else current.point()
-            return now if upcoming.position.epoch == now.position.epoch else upcoming
-        return self._loaded if current is None else current.point()
+        if current is None:
+            reached = self._after_load.loaded or self._after_load.start
+        else:
+            reached = current.point()
+        # A loop reads its epoch to the end, whatever `set_epoch` is given meanwhile.
+        is_in_loop = current is not None and current.kind == "loop" and current.is_open
+        if is_in_loop or self.unused_call() is None:
+            return reached
+        return rules.point_to_save(reached, self.upcoming())
 
-    def point_after(self, consumed: Any, batches: Batches) -> Point:
-        """Return the point after ``consumed`` steps of ``batches`` by the current iterator."""
+    def point_after(self, consumed: int | None, batches: Batches) -> Point:
+        """Return the point after the current iterator's first ``consumed`` steps of ``batches``."""
         point, current = self.point(), self.current
         if consumed is None:
             return point
         consumed = as_int(consumed, "consumed")
         if current is not None and point.position.epoch == current.start.epoch:
+            # A sampler counts samples, where the pass of its loader counts batches.
             spans, scale = [*current.earlier, current.span()], current.batches.size // batches.size
         elif consumed:
-            start = self.upcoming()
+            start = self.upcoming().start
             spans, scale = [Span(start, 0, batches.steps(start.position).own)], 1
         else:
             return point
@@ -125,63 +187,6 @@ class Cursor:
             "DistributedShardSampler, and batches otherwise"
         )
 
-    def upcoming(self, endless: bool = False) -> Point:
-        """Return where the next pass begins."""
-        latest, (loaded, loaded_passes) = self.latest, self._loaded
-        read = latest.previous if latest is not None and latest.is_look else latest
-        # A loaded position holds until a pass has read all from there, or has gone elsewhere.
-        is_held = read is None or (read.start == loaded and not (read.ended and read.steps))
-        if self.request is not None:
-            epoch = self._epoch_for(self.request, read, is_held)
-        elif latest is None:
-            epoch = loaded.epoch + loaded.finished
-        elif endless and (current := self.current) is not None and not current.is_look:
-            position, passes = point = current.point()
-            if not position.finished:
-                return point
-            return Point(Position(position.epoch + 1), passes.after(position.epoch + 1))
-        elif latest.is_look:
-            return Point(latest.start, latest.passes)
-        else:
-            epoch = latest.start.epoch + (self.advances and not self.is_steered)
-
-        resumes = is_held and epoch == loaded.epoch and not (loaded.finished and not self.request)
-        position = loaded if resumes else Position(epoch)
-        if resumes and (read is None or loaded.finished):
-            return self._loaded
-        return Point(position, (loaded_passes if read is None else read.passes).after(epoch))
-
-    def begin(self, this: Pass) -> None:
-        """Make ``this``, which starts at the upcoming point, the pass that is read."""
-        latest, this.outer = self.latest, None if this.endless else self.enclosing()
-        if latest is not None:
-            this.previous, this.follows_look = latest, latest.took_one
-            if latest.is_look:
-                this.previous = latest.previous
-        for earlier in (this.previous, this.outer):  # Or each pass would keep all before it.
-            if earlier is not None:
-                earlier.previous, earlier.outer, earlier.follows_look = None, None, True
-        if self.request is not None:
-            self._number, self._shift = self.request.number, this.start.epoch - self.request.number
-        self.request = None
-        self.resume(this)
-
-    def resume(self, this: Pass) -> None:
-        self.latest = self.unchanged = this
-        self.cursors.note_move(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self.cursors.note_move(self)
-
-    def _epoch_for(self, request: Request, read: Pass | None, is_held: bool) -> int:
-        """A caller that reads a loaded epoch under an earlier number counts from its own start."""
-        number, loaded = request.number, self._loaded.position
-        if read is not None and self._shift and number - self._number in (0, 1):
-            return number + self._shift
-        # Such a count has restarted with the job, and may have counted a look.
-        was_looked_at = read is None and self.latest is not None and loaded.is_midway
-        has_restarted = request.is_count and (number == 0 or was_looked_at)
-        if is_held and (number < loaded.epoch or has_restarted):
-            return loaded.epoch + loaded.finished
-        return number
+    def _after_latest(self) -> Upcoming:
+        self.read_sampler_calls()
+        return self._after_load if self.latest is None else self.latest.upcoming(self.epoch_was_set)

@@ -1,14 +1,15 @@
 """``blocks=``: the arrange stage for storage that is slow to seek."""
 
 import reprlib
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_int, plain_scalar
-from torchfedshard._core.arrays import IntArray, offsets_of, sums_by
+from torchfedshard._core.arrays import Array, IntArray, offsets_of, sums_by
 from torchfedshard._core.grouping import encode, gather, group
 from torchfedshard._core.labels import as_labels
 from torchfedshard.datasets._reading.blocks import Blocks
@@ -18,6 +19,10 @@ from torchfedshard.sampling._stages.options import Default, refuse_beside
 from torchfedshard.sampling._stages.source import Source, Sources
 from torchfedshard.sampling._stages.windows import BlockedDraws, Windows
 
+BlockSizes: TypeAlias = int | Sequence[int] | Array
+"""The size of all blocks, or that of each."""
+
+DEFAULT_WINDOW = Default(8)
 _MAX_BLOCKS = 2**28
 _VOTES = 15
 """So many draws of a block say which part it belongs to."""
@@ -71,7 +76,9 @@ class ByBlock:
         return gather(lanes, codes.astype(np.int64))
 
 
-def by_block(given: Any, window: Any, found: Blocks | None, draw: Draw) -> ByBlock | None:
+def by_block(
+    given: BlockSizes | None, window: int, found: Blocks | None, draw: Draw
+) -> ByBlock | None:
     """Return the stage for the blocks that were ``given``, or else ``found`` in the dataset."""
     options = draw.options
     obstacles = {
@@ -95,7 +102,7 @@ def by_block(given: Any, window: Any, found: Blocks | None, draw: Draw) -> ByBlo
     return None if stage.are_single and not draw.is_once else stage
 
 
-def _block_sizes(blocks: Any, dataset_size: int) -> IntArray:
+def _block_sizes(blocks: BlockSizes, dataset_size: int) -> IntArray:
     if not hasattr(blocks, "__len__"):
         size = as_int(blocks, "blocks", minimum=1)
         if dataset_size > size * _MAX_BLOCKS:

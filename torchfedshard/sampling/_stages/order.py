@@ -8,7 +8,8 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.sampling._stages.blocks import ByBlock
+from torchfedshard.datasets._reading.readers import reader_of
+from torchfedshard.sampling._stages.blocks import DEFAULT_WINDOW, BlockSizes, by_block
 from torchfedshard.sampling._stages.draws.base import Draw, Draws
 from torchfedshard.sampling._stages.source import Source, Sources
 from torchfedshard.sampling._stages.split import Share, Step, applied, slice_of
@@ -19,8 +20,16 @@ _MINDSPORE_MAX_SIZE = 2**31 - 3
 
 
 class Order:
-    def __init__(self, draw: Draw, blocks: ByBlock | None) -> None:
-        self.draw, self.blocks, self.options = draw, blocks, draw.options
+    """Puts the draws in order. ``blocks`` and ``block_window`` are the sampler's arguments."""
+
+    def __init__(
+        self, draw: Draw, blocks: BlockSizes | None = None, block_window: int = DEFAULT_WINDOW
+    ) -> None:
+        self.draw, self.options = draw, draw.options
+        found = reader_of(draw.data.dataset).blocks()
+        self.blocks = by_block(blocks, block_window, found, draw)
+        self.files = "" if found is None else found.identity
+        """Identifies the files that the dataset reads, if it reads any."""
 
     def check(self, sources: Sources) -> None:
         """Raise, on every rank alike, if some source cannot be put in this order."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from torchfedshard._core.arrays import IntArray, offsets_of
 from torchfedshard._core.draws import shuffled
-from torchfedshard.sampling._plan import Chunk, Plan
-from torchfedshard.sampling._positions.position import Leg
+from torchfedshard.sampling._plan import EpochPlan, IndexChunk
+from torchfedshard.sampling._positions.position import Segment
 from torchfedshard.sampling._stages.source import Sources
 from torchfedshard.sampling._stages.split import even_stretch
 from torchfedshard.sampling._stages.tail import Lengths, lengths_of
@@ -17,14 +17,21 @@ Line = Callable[[int, int], Iterator[IntArray]]
 """Yields a sequence's items, given how many to skip and how many to read."""
 
 
-class Rest:
-    """Replays the earlier ``legs``. ``sources_on`` gives the sources at any world size."""
+class ElasticRest:
+    """Replays the earlier ``segments``. ``sources_on`` gives the sources at any world size."""
 
     def __init__(
-        self, whole: Plan, sources_on: Callable[[int], Sources], epoch: int, legs: tuple[Leg, ...]
+        self,
+        whole: EpochPlan,
+        sources_on: Callable[[int], Sources],
+        epoch: int,
+        segments: tuple[Segment, ...],
     ) -> None:
-        self._whole, self._order, self._epoch, self._legs = whole, whole.order, epoch, legs
-        self._all_sources = [*(sources_on(leg.world_size) for leg in legs), whole.sources]
+        self._whole, self._order, self._epoch, self._segments = whole, whole.order, epoch, segments
+        self._all_sources = [
+            *(sources_on(segment.world_size) for segment in segments),
+            whole.sources,
+        ]
         is_shared = whole.sources.partition is None
         self._own, sizes = self._stretches() if is_shared else self._dealt()
         self._length = even_stretch(sizes[whole.number], whole.source.readers, whole.reader).length
@@ -35,7 +42,7 @@ class Rest:
     def lengths(self, taken: int = 0) -> Lengths:
         return self._lengths.after(taken // self._whole.ranks.world_size)
 
-    def read(self, epoch: int, taken: int, count: int) -> Iterator[Chunk]:
+    def read(self, epoch: int, taken: int, count: int) -> Iterator[IndexChunk]:
         """A short rank repeats from its whole source, since it may have nothing unread."""
         world_size = self._whole.ranks.world_size
         steps = taken // world_size
@@ -54,12 +61,12 @@ class Rest:
         shares = self._order.shares(first, first.source(0), self._epoch)
         lines: list[tuple[Line, int]] = [
             (share.read, share.positions.length)
-            for share in map(shares, range(self._legs[0].world_size))
+            for share in map(shares, range(self._segments[0].world_size))
         ]
-        for leg, sources in zip(self._legs, self._all_sources[1:], strict=True):
-            offsets = offsets_of(np.array([max(0, length - leg.steps) for _, length in lines]))
-            size, readers = leg.check_unread(int(offsets[-1])), int(sources.readers[0])
-            joined = partial(_read_joined, [line for line, _ in lines], offsets, leg.steps)
+        for segment, sources in zip(self._segments, self._all_sources[1:], strict=True):
+            offsets = offsets_of(np.array([max(0, length - segment.steps) for _, length in lines]))
+            size, readers = segment.check_unread(int(offsets[-1])), int(sources.readers[0])
+            joined = partial(_read_joined, [line for line, _ in lines], offsets, segment.steps)
             stretches = (even_stretch(size, readers, reader) for reader in range(readers))
             lines = [(partial(joined, own.first), own.length) for own in stretches]
         return lines[self._whole.reader][0], [size]
@@ -71,9 +78,11 @@ class Rest:
             self._order.items(sources, sources.source(number), self._epoch)
             for number in range(len(sources.sizes))
         ]
-        for change, leg in enumerate(self._legs):
-            left = [self._unread(sources, *numbered, leg.steps) for numbered in enumerate(queues)]
-            leg.check_unread(len(unread := np.concatenate(left)))
+        for change, segment in enumerate(self._segments):
+            left = [
+                self._unread(sources, *numbered, segment.steps) for numbered in enumerate(queues)
+            ]
+            segment.check_unread(len(unread := np.concatenate(left)))
             if options.shuffle:
                 unread = shuffled(unread, options.key("rest", self._epoch, change))
             sources = self._all_sources[change + 1]
