@@ -8,6 +8,7 @@ PYBIND11_MODULE(_native, module) {
   module.doc() = "The native kernels of torchfedshard. Private.";
   python::bind_augment(module);
   python::bind_block_iterator(module);
+  python::bind_files(module);
   python::bind_grouping(module);
   python::bind_memory_map(module);
   python::bind_ordering(module);

@@ -7,6 +7,7 @@ namespace tfs::python {
 
 void bind_augment(pybind11::module_& module);
 void bind_block_iterator(pybind11::module_& module);
+void bind_files(pybind11::module_& module);
 void bind_grouping(pybind11::module_& module);
 void bind_memory_map(pybind11::module_& module);
 void bind_ordering(pybind11::module_& module);

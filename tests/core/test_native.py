@@ -304,6 +304,9 @@ VALID_CALLS = {
     "take_rows": (np.ones((3, 40)), ints(2, -3)),
     "take_batches": (np.ones((3, 40)), ints(2, -3, 1), ints(0, 1, 3), 2),
     "take_from_tables": (np.ones((3, 40)), ints(0, 0), ints(2, -3)),
+    "take_texts": (ints(0, 2, 9), RECORDS, ints(1, -1, 0), ints(0, 0), ints(2, -2), False),
+    "locate_rows": (ints(0, 2, 2, 5), ints(4, -5, 2)),
+    "find_row_groups": (np.frombuffer(b"\x15\x02\x39\x2c\x18\x01a\x00\x19\x11\x01\x00", np.uint8),),
     "take_ints": ([5, 2**70, None, 7], ints(0, -1)),
     "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),
     "augment": (
@@ -368,6 +371,8 @@ def test_damaged_arguments_raise_or_return(name):
         ]
         if name == "take_rows":
             return _native.take_rows((copies[0],), copies[1], np.sum)
+        if name == "take_texts":
+            copies[:3] = [(tuple(copies[:3]),)]
         if name in ("take_batches", "take_from_tables"):
             copies[0] = (copies[0],)
         if name == "augment":
