@@ -14,6 +14,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 import torchfedshard as tfs
@@ -111,6 +112,7 @@ def test_a_batch_is_transformed_whole_and_not_stacked_again():
         return {"x": made[-1], "y": batch[1].numpy() + 1}
 
     dataset = tfs.ArrayDataset((X, Y), batch_transform=transform)
+    made.clear()  # The constructor may have tried the transform.
     batches = list(tfs.make_loader(Subset(dataset, range(10)), 4, train=False))
     assert all(batch["x"] is x for batch, x in zip(batches, made, strict=True))
     assert_same(list(DataLoader(dataset, 4)), batches)
@@ -236,6 +238,8 @@ def test_a_batch_transform_that_would_share_one_draw_is_refused():
         v2.Compose([v2.Normalize([0], [1]), v2.ColorJitter(0.5)]),
         lambda batch: flip(batch),
         lambda batch: v2.RandomCrop(4)(batch),
+        v2.Compose([v2.RandomVerticalFlip(), v2.GaussianNoise()]),
+        v2.RandomApply([v2.Grayscale(3)], p=0.01),
     ):
         with pytest.raises(ValueError, match=r"one draw for the whole batch.*TransformedDataset"):
             tfs.ArrayDataset(images, batch_transform=shared)
@@ -248,6 +252,26 @@ def test_a_batch_transform_that_would_share_one_draw_is_refused():
     datasets = [tfs.ArrayDataset(images, batch_transform=each) for each in allowed]
     assert torch.get_rng_state().equal(before)
     assert {dataset[:2].shape for dataset in datasets} == {(2, 3, 8, 8)}
+
+
+def test_a_random_choice_of_cutmix_and_mixup_is_made_for_batches():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    mix = v2.RandomChoice([v2.CutMix(num_classes=4), v2.MixUp(num_classes=4)])
+    data = torch.rand(4, 3, 8, 8), torch.arange(4)
+    for transform in (mix, lambda batch: mix(*batch), v2.Compose([v2.Identity(), mix])):
+        _, labels = next(
+            iter(tfs.ShardLoader(tfs.ArrayDataset(data, batch_transform=transform), 4))
+        )
+        assert labels.shape == (4, 4)
+
+
+def test_a_flip_of_each_sample_is_accepted_whatever_its_channels():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    flip = v2.RandomHorizontalFlip()
+    dataset = tfs.ArrayDataset(
+        torch.rand(2, 5, 6, 7), batch_transform=lambda batch: torch.stack(list(map(flip, batch)))
+    )
+    assert dataset[:2].shape == (2, 5, 6, 7)
 
 
 @pytest.mark.parametrize("code", np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?")
@@ -271,7 +295,15 @@ def saved(tmp_path):
 
 @pytest.mark.parametrize(
     "view",
-    [lambda x: x, np.asarray, lambda x: x[5:, 3], lambda x: x[::-2].T, lambda x: x.view("i4")],
+    [
+        lambda x: x,
+        np.asarray,
+        lambda x: x[5:, 3],
+        lambda x: x[::-2].T,
+        lambda x: x.view("i4"),
+        lambda x: sliding_window_view(x.reshape(-1), 1025)[::1024],
+        lambda x: sliding_window_view(x[:9].reshape(-1), 25),
+    ],
 )
 def test_a_memory_map_is_pickled_as_its_place(saved, view):
     dataset = tfs.ArrayDataset(view(np.load(saved, mmap_mode="r")))

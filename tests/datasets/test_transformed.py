@@ -67,3 +67,53 @@ def test_labels_are_read_without_the_transform_unless_it_gets_them():
     assert tfs.labels_of(tfs.TransformedDataset(arrays, negated, "label")).tolist() == [-4, -5, -6]
     whole = tfs.TransformedDataset(arrays, lambda sample: {"label": sample["label"] + 1})
     assert tfs.labels_of(whole).tolist() == [5, 6, 7]
+
+
+def pairs_of_image_and_mask(as_mask):
+    images = torch.rand(100, 1, 4, 4)
+    return [(image, as_mask(image[0] > 0.5), 7) for image in images]
+
+
+@pytest.mark.parametrize("make", [DataLoader, tfs.ShardLoader])
+def test_an_image_and_its_mask_go_through_one_call(make):
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    from torchvision.tv_tensors import Mask
+
+    plain = pairs_of_image_and_mask(lambda mask: mask)
+    named = [dict(zip(("image", "mask", "label"), sample, strict=True)) for sample in plain]
+    for samples, (image, mask, label) in ((plain, (0, 1, 2)), (named, ("image", "mask", "label"))):
+        marked = tfs.TransformedDataset(samples, Mask, column=mask)
+        dataset = tfs.TransformedDataset(marked, v2.RandomHorizontalFlip(), column=(image, mask))
+        (batch,) = make(dataset, 100, shuffle=False)
+        assert (batch[image][:, 0] > 0.5).equal(batch[mask])
+        num_flipped = sum(
+            not each.equal(it[0]) for each, it in zip(batch[image], plain, strict=True)
+        )
+        assert 20 < num_flipped < 80
+        assert tfs.labels_of(dataset, label).tolist() == [7] * 100
+
+
+def test_a_mask_that_would_stay_behind_is_refused():
+    v2 = pytest.importorskip("torchvision.transforms.v2")
+    from torchvision.tv_tensors import Mask
+
+    flip, marked = v2.RandomHorizontalFlip(), pairs_of_image_and_mask(Mask)
+    with pytest.raises(ValueError, match=r"is a Mask.*column=\(0, 1\).*or column=0"):
+        tfs.TransformedDataset(marked, flip)[0]
+    assert tfs.TransformedDataset(marked, torch.neg, column=0)[0][0].equal(-marked[0][0])
+    with pytest.raises(ValueError, match=r"column 1 is a plain tensor.*tv_tensors.Mask"):
+        tfs.TransformedDataset(pairs_of_image_and_mask(torch.clone), flip, column=(0, 1))[0]
+
+
+@pytest.mark.parametrize(
+    ("column", "transform", "message"),
+    [
+        ((0, 1), max, "must return a tuple of 2 items, not 2"),
+        ((0, -2), max, "names an item twice"),
+        ((0, 5), max, "a sample's columns are"),
+        ((), max, "column is empty"),
+    ],
+)
+def test_wrong_columns(column, transform, message):
+    with pytest.raises(ValueError, match=message):
+        tfs.TransformedDataset([(1, 2)], transform, column=column)[0]

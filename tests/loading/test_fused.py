@@ -392,12 +392,14 @@ def test_labels_keep_their_types(labels, check):
         (lambda label: torch.eye(12)[label], True),
         (lambda label: label + random.random(), True),
         (lambda label: label + torch.rand(()), False),
-        (str, False),
+        (str, True),
+        (lambda label: {"label": label, "name": str(label)}, True),
     ],
 )
 def test_target_transform(change, is_fused, check):
     dataset = stored(usual())
     dataset.target_transform = change
+    assert ("fused path" in repr(tfs.ShardLoader(dataset, 5))) == is_fused
     if is_fused:
         check(dataset)
     for each in (audited := tfs.AuditedDataset(dataset), dataset + dataset):
@@ -405,6 +407,14 @@ def test_target_transform(change, is_fused, check):
     audited.reset()
     list(tfs.ShardLoader(audited, 5))
     assert audited.report().once == 12
+
+
+def test_an_error_of_the_kernel_is_not_hidden(monkeypatch):
+    loader = tfs.ShardLoader(stored(usual()), 4)
+    assert "fused path" in repr(loader)
+    monkeypatch.setattr(_native, "augment", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        next(iter(loader))
 
 
 def test_parts_of_a_concatenation_take_turns_to_draw(check):

@@ -15,7 +15,10 @@ for module in ("torchvision", "datasets"):
 JOBS = Path(__file__).parent / "jobs"
 MODULES = {
     ("gloo", 1): "alone",
-    ("gloo", 2): "results reading privacy markers arrivals pool reshuffling reshuffling_faults",
+    (
+        "gloo",
+        2,
+    ): "results reading privacy leaks blocks markers arrivals pool reshuffling reshuffling_faults",
     ("gloo", 3): "results privacy identity pool sizes reshuffling groups faults",
     ("gloo", 4): "results wrappers reshuffling",
     ("nccl", 1): "alone",

@@ -1,6 +1,9 @@
-"""The type of a dataset, which many packages pass to one another."""
+"""The types of the arguments that many packages pass to one another."""
 
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Protocol, TypeAlias, TypeVar
+
+from torchfedshard._core.arrays import Array
 
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 
@@ -10,3 +13,13 @@ class MapDataset(Protocol[_Sample_co]):
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> _Sample_co: ...
+
+
+class SupportsArray(Protocol):
+    """Anything that NumPy can convert, such as an array, a tensor or a pandas column."""
+
+    def __array__(self) -> Array: ...
+
+
+Mask: TypeAlias = SupportsArray | Sequence[bool]
+"""One truth value for each sample."""

@@ -1,4 +1,4 @@
-"""Samples by index, and the wrappers."""
+"""The public datasets, and the code that describes and reads any dataset."""
 
-# These register the readers of torch's own datasets.
-from torchfedshard.datasets import _concat, _subset, _tensors  # noqa: F401
+# Importing these registers how torch's own dataset classes are described and read.
+from torchfedshard.datasets._reading import tensor_reader, torch_wrappers  # noqa: F401

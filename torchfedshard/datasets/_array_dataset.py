@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Callable
+from itertools import count
 from operator import itemgetter
 from typing import Any
 
@@ -16,11 +17,19 @@ from torchfedshard.datasets._arrays.conversion import as_columns
 from torchfedshard.datasets._arrays.gather import as_tensor, gatherer
 from torchfedshard.datasets._arrays.indices import Rows, as_rows, outside_error
 from torchfedshard.datasets._arrays.memory_maps import MappedView
-from torchfedshard.datasets._arrays.tree import map_columns, named_columns, samples_of
+from torchfedshard.datasets._arrays.tree import (
+    Batch,
+    Column,
+    map_columns,
+    named_columns,
+    samples_of,
+)
 from torchfedshard.datasets._reading.randomness import refuse_one_draw_for_all
 from torchfedshard.datasets._reading.readers import Reader, reads
 
-_first = itemgetter(0)
+_first: Callable[[Any], object] = itemgetter(0)
+_TRIAL_SIZE = 5
+"""A trial batch has more samples than an image has channels, so the two are not confused."""
 
 
 class ArrayDataset(Dataset[Any]):
@@ -34,7 +43,8 @@ class ArrayDataset(Dataset[Any]):
             maps. They are not copied, and a memory map is pickled as its place in the file, unless
             it is copy-on-write or its file has been replaced. Do not replace it as workers start.
         batch_transform: Takes a whole batch and returns one of the same length. A single sample
-            goes through it as a batch of one. To augment samples, use ``TransformedDataset``.
+            goes through it as a batch of one. To augment samples, use ``TransformedDataset``. If
+            torchvision is imported, it is tried once here, on a few copies of sample 0.
 
     Raises:
         TypeError: If an array is sparse, is one of h5py or Zarr, or holds neither numbers that
@@ -56,7 +66,9 @@ class ArrayDataset(Dataset[Any]):
         self._batch_transform = batch_transform
         self._set_data(as_columns(data))
         if batch_transform is not None and self._size:
-            refuse_one_draw_for_all(batch_transform, self._batch)
+            lengths = {n for _, each in named_columns(self._data, "") for n in each.shape[1:]}
+            size = next(n for n in count(_TRIAL_SIZE) if n not in lengths)
+            refuse_one_draw_for_all(lambda: self._batch([0] * size), size)
 
     @property
     def data(self) -> Any:
@@ -122,34 +134,33 @@ class ArrayDataset(Dataset[Any]):
         self._views = {id(column): MappedView.of(column) for _, column in columns}
         self._gather = gatherer(data)
 
-    def _batch(self, rows: Rows) -> Any:
+    def _batch(self, rows: Rows) -> Batch:
         try:
-            batch = self._gather(rows)
+            batch: Batch = self._gather(rows)
         except IndexError:
             raise outside_error(as_rows(rows), self._size) from None
         return batch if self._batch_transform is None else self._transform(batch, len(rows))
 
-    def _transform(self, batch: Any, size: int) -> Any:
+    def _transform(self, batch: Batch, size: int) -> Batch:
         assert self._batch_transform is not None
-        return map_columns(
-            lambda column: _as_batch_column(column, size), self._batch_transform(batch)
-        )
+        return _as_batch(self._batch_transform(batch), size)
 
 
-def as_batch_of(dataset: ArrayDataset, columns: Any, size: int) -> Any:
+def as_batch_of(dataset: ArrayDataset, columns: Batch, size: int) -> Batch:
     """Give rows that were gathered elsewhere the types and the transform of ``dataset``'s own."""
-    batch = map_columns(lambda column: _as_batch_column(column, size), columns)
+    batch = _as_batch(columns, size)
     return batch if dataset.batch_transform is None else dataset._transform(batch, size)
 
 
 @reads(ArrayDataset)
 class ArrayReader(Reader):
     in_arrays = True
+    dataset: ArrayDataset
 
-    def samples(self, rows: Rows) -> list[Any]:
+    def samples(self, rows: Rows) -> list[object]:
         return samples_of(self.batch(rows)) if len(rows) else []
 
-    def batch(self, rows: Rows) -> Any:
+    def batch(self, rows: Rows) -> Batch:
         return self.dataset._batch(rows)
 
     def arrays(self) -> Arrays | None:
@@ -158,8 +169,16 @@ class ArrayReader(Reader):
     def draws(self) -> bool:
         return self.dataset.batch_transform is not None
 
+    def reads_together(self) -> bool:
+        return True  # A ``batch_transform`` must get all of the batch's rows at once.
 
-def _as_batch_column(column: Any, size: int) -> Any:
+
+def _as_batch(columns: object, size: int) -> Batch:
+    batch: Batch = map_columns(lambda column: _as_batch_column(column, size), columns)
+    return batch
+
+
+def _as_batch_column(column: object, size: int) -> Column:
     if isinstance(column, np.ndarray) and column.ndim:
         numeric = column.dtype.kind in "biufc"
         column = as_tensor(column) if numeric else column.tolist()

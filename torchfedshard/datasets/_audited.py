@@ -9,12 +9,14 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_flag, check_map_style
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
+from torchfedshard._core.types import MapDataset
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group
-from torchfedshard.datasets._arrays.indices import Rows, as_rows
+from torchfedshard.datasets._arrays.indices import Indices, as_rows
 from torchfedshard.datasets._read_counts import ReadCounts
 from torchfedshard.datasets._reading.rank_local import local_data_within
-from torchfedshard.datasets._reading.readers import WrapperReader, reads
+from torchfedshard.datasets._reading.silo_watch import may_hide_silo_dataset
+from torchfedshard.datasets._reading.wrappers import Wrapper, describes
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class AuditedDataset(Dataset[Any]):
         foreign reads       2
     """
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: MapDataset[Any]) -> None:
         check_map_style(dataset)
         self.dataset = dataset
         self._counts = ReadCounts(len(dataset))
@@ -81,7 +83,11 @@ class AuditedDataset(Dataset[Any]):
         return sample
 
     def report(
-        self, expected: Any = None, *, group: Group = None, shared: bool | None = None
+        self,
+        expected: Indices | Set[int] | None = None,
+        *,
+        group: Group = None,
+        shared: bool | None = None,
     ) -> AuditReport:
         """Return what was read since the dataset was built or reset, the same on every rank.
 
@@ -114,7 +120,7 @@ class AuditedDataset(Dataset[Any]):
                     f"{len(self)}; build a new AuditedDataset"
                 )
             if shared is None:
-                shared = all(len(silo.sizes) == 1 for _, silo in local_data_within(self.dataset))
+                shared = ranks.size == 1 or _is_shared(self.dataset)
             shared, counts = as_flag(shared, "shared"), self._counts.totals()
             foreign = 0 if expected is None else _reads_outside(expected, counts)
         settings = {"shared": shared, "the dataset's length": len(self) if shared else None}
@@ -148,22 +154,26 @@ class AuditedDataset(Dataset[Any]):
             self._counts.add(indices[indices < size])
 
 
-@reads(AuditedDataset)
-class AuditedReader(WrapperReader):
-    """It offers no arrays, since a sample that is gathered ahead may never be read."""
+@describes(AuditedDataset)
+class _AuditedWrapper(Wrapper):
+    counts_reads = True
 
-    def samples(self, rows: Rows) -> list[Any]:
-        samples = self.inner.samples(rows)
-        self.dataset._count(rows)
-        return samples
-
-    def batch(self, rows: Rows) -> Any:
-        if (batch := self.inner.batch(rows)) is not None:
-            self.dataset._count(rows)
-        return batch
+    def count(self, indices: IntArray) -> None:
+        self.dataset._count(indices)
 
 
-def _reads_outside(expected: Any, counts: IntArray) -> int:
+def _is_shared(dataset: MapDataset[object]) -> bool:
+    if silos := local_data_within(dataset):
+        return all(len(silo.sizes) == 1 for _, silo in silos)
+    if may_hide_silo_dataset(dataset):
+        raise ValueError(
+            "the audited dataset has the length of a silo's dataset, and may read it; pass "
+            "shared=False if each rank has samples of its own, or shared=True if all have the same"
+        )
+    return True
+
+
+def _reads_outside(expected: Indices | Set[int], counts: IntArray) -> int:
     try:
         indices = as_rows(list(expected) if isinstance(expected, Set) else expected)
     except (TypeError, ValueError) as error:
@@ -176,10 +186,11 @@ def _reads_outside(expected: Any, counts: IntArray) -> int:
     return int(np.delete(counts, indices).sum())
 
 
-def _sum_of_own_part(times: Array, ranks: Communicator) -> Any:
+def _sum_of_own_part(times: Array, ranks: Communicator) -> Array:
     """Give each rank a part of the samples, and return all ranks' reads of this rank's part."""
     sizes = [len(part) for part in np.array_split(times, ranks.size)]
     received = np.empty(ranks.size * sizes[ranks.rank], times.dtype)
     with ranks.all_to_all(received, times, [sizes[ranks.rank]] * ranks.size, sizes):
         pass
-    return received.reshape(ranks.size, -1).sum(axis=0)
+    totals: Array = received.reshape(ranks.size, -1).sum(axis=0)
+    return totals

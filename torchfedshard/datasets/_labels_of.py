@@ -1,27 +1,32 @@
 """The labels of a dataset, through its wrappers."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset
 from tqdm import tqdm
 
 from torchfedshard._core.arguments import as_int, check_map_style
-from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, offsets_of
+from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray
 from torchfedshard._core.labels import as_labels
-from torchfedshard.datasets._arrays.indices import as_rows
-from torchfedshard.datasets._padded import PaddedDataset
-from torchfedshard.datasets._reading.readers import reader_of, reading_class
+from torchfedshard._core.types import MapDataset
+from torchfedshard.datasets._reading.description import (
+    Description,
+    Leaf,
+    Part,
+    batch_order,
+    describe,
+    locate_all,
+)
+from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.datasets._stored_labels import label_key, stored_labels
-from torchfedshard.datasets._transformed import TransformedDataset, transformed_key
 
 _SAMPLES_AT_ONCE = 64
 _QUIET_SECONDS = 2
 
 
-def labels_of(dataset: Any, column: str | int | None = None) -> Array:
+def labels_of(dataset: MapDataset[object], column: str | int | None = None) -> Array:
     """Return the label of each sample, as ``dataset[i]`` gives it.
 
     Stored labels are used only where they are what the dataset returns. Otherwise the samples are
@@ -43,6 +48,7 @@ def labels_of(dataset: Any, column: str | int | None = None) -> Array:
             types or of different lengths.
 
     Examples:
+        >>> from torch.utils.data import ConcatDataset, Subset
         >>> pairs = [("a.png", 7), ("b.png", 8), ("c.png", 9)]
         >>> labels_of(ConcatDataset([Subset(pairs, [2, 0]), pairs]))
         array([9, 7, 7, 8, 9])
@@ -52,10 +58,20 @@ def labels_of(dataset: Any, column: str | int | None = None) -> Array:
     check_map_style(dataset)
     if column is not None and not isinstance(column, str):
         column = as_int(column, "column", minimum=-MAX_INDEX)
-    return _as_array(_labels_at(dataset, column, np.arange(len(dataset), dtype=np.int64)))
+    description = describe(dataset)
+    parts = locate_all(description, len(dataset))
+    labels = [_as_array(_labels_of_part(dataset, description, part, column)) for part in parts]
+    if len(labels) <= 1:
+        return labels[0] if labels else _as_array([])
+    if len({(each.dtype, each.shape[1:]) for each in labels}) == 1 and labels[0].dtype != object:
+        together = np.concatenate(labels)
+    else:  # NumPy would turn numbers beside strings into strings.
+        together = _as_array([label for each in labels for label in each.tolist()])
+    in_order: Array = together[batch_order(parts)]
+    return in_order
 
 
-def samples_at(dataset: Any, rows: IntArray) -> Iterator[Any]:
+def samples_at(dataset: MapDataset[object], rows: IntArray) -> Iterator[Any]:
     """Yield these samples, and show progress once that has taken a while."""
     reader = reader_of(dataset)
     with tqdm(total=len(rows), desc="Reading", unit=" samples", delay=_QUIET_SECONDS) as bar:
@@ -65,59 +81,41 @@ def samples_at(dataset: Any, rows: IntArray) -> Iterator[Any]:
             bar.update(len(samples))
 
 
-def subset_rows(subset: Subset[Any], rows: IntArray) -> IntArray:
-    """Return where these samples of ``subset`` are in the dataset that it wraps."""
-    inner, size = as_rows(subset.indices)[rows], len(subset.dataset)  # type: ignore[arg-type]
-    if len(outside := inner[(inner < -size) | (inner >= size)]):
-        raise ValueError(f"a Subset has the index {outside[0]}, but its dataset has {size} samples")
-    return np.where(inner < 0, inner + size, inner)
-
-
-def _labels_at(dataset: Any, column: str | int | None, rows: IntArray) -> Any:
-    reader = reading_class(dataset)
-    if len(rows) == 0:
-        return []
-    if reader is Subset:
-        return _labels_at(dataset.dataset, column, subset_rows(dataset, rows))
-    if reader is PaddedDataset or (reader is TransformedDataset and _keeps_label(dataset, column)):
-        return _labels_at(dataset.dataset, column, rows)
-    if reader is ConcatDataset:
-        return _concatenated_labels(dataset, column, rows)
-    if (labels := stored_labels(dataset, column, rows)) is not None:
-        return labels
+def _labels_of_part(
+    dataset: MapDataset[object], description: Description, part: Part, column: str | int | None
+) -> Array | Sequence[object]:
+    leaf = description.leaves[part.leaf]
+    if _may_change_label(leaf, int(part.rows[0]), column):
+        samples = samples_at(dataset, part.places)
+        for wrapper in leaf.wrappers:
+            if wrapper.pads:
+                samples = (sample for sample, _ in samples)
+    elif (stored := stored_labels(leaf.dataset, column, part.rows)) is not None:
+        return stored
+    else:
+        samples = samples_at(leaf.dataset, part.rows)
     labels, key = [], None
-    for sample in samples_at(dataset, rows):
+    for sample in samples:
         key = label_key(sample, column) if key is None else key
         labels.append(_plain(sample[key]))  # A view would keep its whole sample in memory.
     return labels
 
 
-def _keeps_label(dataset: TransformedDataset, column: str | int | None) -> bool:
-    sample = dataset.dataset[0]
-    key = transformed_key(dataset, sample)
-    return key is not None and key != label_key(sample, column)
+def _may_change_label(leaf: Leaf, row: int, column: str | int | None) -> bool:
+    """Whether a transform on the way from ``leaf`` gets the label of the sample at ``row``."""
+    if not any(wrapper.runs_users_code for wrapper in leaf.wrappers):
+        return False
+    sample, is_padded = leaf.dataset[row], False
+    for wrapper in leaf.wrappers:
+        is_padded |= wrapper.pads
+        if wrapper.runs_users_code:
+            changed = None if is_padded else wrapper.changed_keys(sample)
+            if changed is None or label_key(sample, column) in changed:
+                return True
+    return False
 
 
-def _concatenated_labels(dataset: Any, column: str | int | None, rows: IntArray) -> Array:
-    starts = np.array([0, *dataset.cumulative_sizes])
-    owners = starts.searchsorted(rows, "right") - 1
-    order = np.argsort(owners, kind="stable")
-    groups = np.split(rows[order], offsets_of(np.bincount(owners))[1:-1])
-    parts = [
-        _as_array(_labels_at(dataset.datasets[number], column, group - starts[number]))
-        for number, group in enumerate(groups)
-        if len(group)
-    ]
-    if len({(part.dtype, part.shape[1:]) for part in parts}) == 1 and parts[0].dtype != object:
-        joined = np.concatenate(parts)
-    else:  # NumPy would turn numbers beside strings into strings.
-        joined = _as_array([label for part in parts for label in part.tolist()])
-    labels = np.empty_like(joined)
-    labels[order] = joined
-    return labels
-
-
-def _as_array(labels: Any) -> Array:
+def _as_array(labels: Array | Sequence[object]) -> Array:
     if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "biuf":
         labels = _from_objects([_plain(label) for label in labels])
     array: Array = labels[:, 0] if labels.shape[1:] == (1,) else labels
@@ -142,5 +140,5 @@ def _from_objects(labels: list[Any]) -> Array:
     return as_labels(labels, "the dataset's labels")
 
 
-def _plain(label: Any) -> Any:
+def _plain(label: object) -> object:
     return label.tolist() if hasattr(label, "tolist") else label

@@ -13,7 +13,7 @@ from torchfedshard._core.arrays import Array
 from torchfedshard._formats.mindrecord.decode import Values
 from torchfedshard._formats.mindrecord.reader import MindRecordReader
 from torchfedshard.datasets._arrays.indices import Rows, rows_within
-from torchfedshard.datasets._arrays.tree import is_text
+from torchfedshard.datasets._arrays.tree import Batch, is_text
 from torchfedshard.datasets._reading.readers import Reader, reads
 
 
@@ -96,11 +96,13 @@ def narrowed(dataset: MindRecordDataset, names: Iterable[str]) -> MindRecordData
 
 @reads(MindRecordDataset)
 class _RecordReader(Reader):
-    def samples(self, rows: Rows) -> list[Any]:
+    dataset: MindRecordDataset
+
+    def samples(self, rows: Rows) -> list[object]:
         batch = self.dataset._read(rows)
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
 
-    def batch(self, rows: Rows) -> Any:
+    def batch(self, rows: Rows) -> Batch | None:
         batch = self.dataset._read(rows)
         is_stacked = all(isinstance(each, np.ndarray) or is_text(each) for each in batch.values())
         return batch if is_stacked else None

@@ -8,12 +8,12 @@ import torch
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
-from torchfedshard._core.arrays import Array, IntArray, to_numpy
+from torchfedshard._core.arrays import IntArray, to_numpy
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.gather import as_tensor
-from torchfedshard.datasets._arrays.indices import Rows, as_rows
-from torchfedshard.datasets._arrays.tree import rebuilt
-from torchfedshard.datasets._reading.blocks import FindBlocks
-from torchfedshard.datasets._reading.readers import WrapperReader, reads
+from torchfedshard.datasets._arrays.indices import rows_within
+from torchfedshard.datasets._arrays.tree import Batch, rebuilt
+from torchfedshard.datasets._reading.wrappers import Route, Wrapper, describes
 
 
 class PaddedDataset(Dataset[tuple[Any, bool]]):
@@ -37,7 +37,7 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
         (2, ('b', True), ('a', False))
     """
 
-    def __init__(self, dataset: Any, padded_sample: Any = None) -> None:
+    def __init__(self, dataset: MapDataset[Any], padded_sample: object = None) -> None:
         check_map_style(dataset, also_iterable=True)
         if padded_sample is None and len(dataset) == 0:
             raise ValueError(
@@ -51,45 +51,44 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
 
     def __getitem__(self, index: int) -> tuple[Any, bool]:
         index = as_int(index, "index", minimum=-len(self))
-        if index < len(self):
-            return self.dataset[index % len(self)], True
-        if self.padded_sample is None:
-            return self.dataset[0], False
         if len(self) == 0:
             return self.padded_sample, False
-        return _typed_like(self.padded_sample, self.dataset[0], "padded_sample"), False
+        is_real = index < len(self)
+        return self._with_flag(self.dataset[index % len(self) if is_real else 0], is_real)
 
     def __iter__(self) -> Iterator[tuple[Any, bool]]:
         # Python's default would index on for ever, since no index is out of range.
         return (self[index] for index in range(len(self)))
 
-
-@reads(PaddedDataset)
-class PaddedReader(WrapperReader):
-    def samples(self, rows: Rows) -> list[Any]:
-        if (plain := self._plain(rows)) is None:
-            return super().samples(rows)
-        return list(zip(self.inner.samples(plain[0]), plain[1].tolist(), strict=True))
-
-    def batch(self, rows: Rows) -> Any:
-        if (plain := self._plain(rows)) is None or (batch := self.inner.batch(plain[0])) is None:
-            return None
-        return batch, plain[1]
-
-    def block_finder(self) -> FindBlocks | None:
-        find = self.inner.block_finder()
-        return find and (lambda rows: find(rows[rows < len(self.dataset)]))
-
-    def _plain(self, indices: Rows) -> tuple[IntArray, Array] | None:
-        """Return the wrapped dataset's rows and which are real, if it has a row for each index."""
-        rows = as_rows(indices)
-        is_real = rows < len(self.dataset)
-        if (rows < 0).any() or (self.dataset.padded_sample is not None and not is_real.all()):
-            return None
-        return np.where(is_real, rows, 0), is_real
+    def _with_flag(self, sample: object, is_real: bool) -> tuple[object, bool]:
+        """Take the sample that was read, which for a placeholder is sample 0."""
+        if is_real or self.padded_sample is None:
+            return sample, is_real
+        return _typed_like(self.padded_sample, sample, "padded_sample"), False
 
 
-def _typed_like(value: Any, model: Any, name: str) -> Any:
+@describes(PaddedDataset)
+class _PaddedWrapper(Wrapper):
+    changes_samples = pads = True
+
+    def is_transparent(self) -> bool:
+        return len(self.dataset) > 0  # An empty dataset has no row for a placeholder to lead to.
+
+    def route(self, indices: IntArray) -> list[Route]:
+        size = len(self.dataset)
+        return [Route(0, rows_within(np.where(indices < size, indices, 0), size))]
+
+    def apply(self, sample: object, index: int) -> object:
+        return self.dataset._with_flag(sample, index < len(self.dataset))
+
+    def takes_columns(self, indices: IntArray) -> bool:
+        return self.dataset.padded_sample is None or bool((indices < len(self.dataset)).all())
+
+    def apply_to_columns(self, batch: Batch, indices: IntArray) -> Batch:
+        return batch, indices < len(self.dataset)
+
+
+def _typed_like(value: object, model: object, name: str) -> object:
     """Give the numbers in ``value`` the types of those in ``model``, so that batches agree."""
     if isinstance(value, Mapping) and isinstance(model, Mapping):
         return {

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import TensorDataset
 
-from torchfedshard._core.arrays import IntArray, to_numpy
+from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._formats.labels.columns import listed, positions_of
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._file_dataset import FileDataset, column_values
@@ -37,7 +37,9 @@ _TORCHVISION_TARGETS: dict[str, Callable[[Any], Sequence[Any]]] = {
 }
 
 
-def stored_labels(dataset: Any, column: str | int | None, rows: IntArray) -> Any:
+def stored_labels(
+    dataset: Any, column: str | int | None, rows: IntArray
+) -> Array | Sequence[object] | None:
     """Return the labels of these samples, or ``None`` if only reading the samples can tell."""
     reader = reading_class(dataset)
     if reader is None:
@@ -57,7 +59,7 @@ def stored_labels(dataset: Any, column: str | int | None, rows: IntArray) -> Any
     if (package, reader.__name__) == ("datasets", "Dataset") and dataset.format["type"] != "custom":
         names = dataset.format["columns"] if column is None else dataset.column_names
         key = label_key(dict.fromkeys(names), column)
-        return dataset.with_format("arrow", columns=[key])[key].take(rows).to_pylist()
+        return list(dataset.with_format("arrow", columns=[key])[key].take(rows).to_pylist())
     if package == "torchvision" and reader.__name__ in _TORCHVISION_TARGETS and column in (None, 1):
         targets = _TORCHVISION_TARGETS[reader.__name__](dataset)
         chosen = [targets[row] for row in rows.tolist()]
@@ -74,7 +76,7 @@ def stored_columns(dataset: Any) -> Any:
     return dataset.data if reader is ArrayDataset and dataset.batch_transform is None else None
 
 
-def label_key(sample: Any, column: str | int | None) -> Any:
+def label_key(sample: object, column: str | int | None) -> Any:
     """Return the key or position of the label in a sample, or in a container of columns."""
     if not isinstance(sample, Mapping | tuple | list):
         raise TypeError(

@@ -1,16 +1,20 @@
 """A dataset that transforms another's samples as they are read."""
 
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import MAX_INDEX
-from torchfedshard.datasets._arrays.indices import Rows
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.tree import refilled
-from torchfedshard.datasets._reading.readers import WrapperReader, reads
+from torchfedshard.datasets._reading.annotations import refuse_ignored, refuse_left_behind
+from torchfedshard.datasets._reading.wrappers import Wrapper, describes
+
+Key = str | int
+"""The name of an item in a dict sample, or its position in a tuple."""
 
 
 class TransformedDataset(Dataset[Any]):
@@ -23,28 +27,34 @@ class TransformedDataset(Dataset[Any]):
         dataset: A map-style dataset.
         transform: Gets the first item of a tuple, as in torchvision's datasets, and any other
             sample whole.
-        column: The position or the key of the item that ``transform`` gets instead.
+        column: The position or the key of the item that ``transform`` gets instead. With several,
+            such as ``(0, 1)`` for an image and its mask, ``transform`` gets them as the arguments
+            of one call, and returns as many items.
 
     Raises:
         TypeError: ``dataset`` is not map-style, or ``transform`` is not callable.
-        ValueError: A sample is read that has no such ``column``.
+        ValueError: A sample is read that has no such ``column``, or whose mask or boxes would not
+            be transformed with its image.
 
     Examples:
         >>> TransformedDataset([("ant", 0), ("bee", 1)], str.upper)[1]
         ('BEE', 1)
         >>> TransformedDataset([{"text": "ant", "label": 0}], len, column="text")[0]
         {'text': 3, 'label': 0}
+        >>> TransformedDataset([("ant", "bee", 0)], lambda a, b: (b, a), column=(0, 1))[0]
+        ('bee', 'ant', 0)
     """
 
     def __init__(
-        self, dataset: Any, transform: Callable[[Any], Any], column: str | int | None = None
+        self,
+        dataset: MapDataset[Any],
+        transform: Callable[..., object],
+        column: Key | Sequence[Key] | None = None,
     ) -> None:
         check_map_style(dataset)
         if not callable(transform):
             raise TypeError(f"transform must be a function, not {reprlib.repr(transform)}")
-        if column is not None and not isinstance(column, str):
-            column = as_int(column, "column", minimum=-MAX_INDEX)
-        self.dataset, self.transform, self.column = dataset, transform, column
+        self.dataset, self.transform, self.column = dataset, transform, _as_column(column)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -61,26 +71,49 @@ class TransformedDataset(Dataset[Any]):
         column = "" if self.column is None else f", column={self.column!r}"
         return f"TransformedDataset({reprlib.repr(self.dataset)}, {self.transform!r}{column})"
 
-    def _transformed(self, sample: Any) -> Any:
-        if (key := transformed_key(self, sample)) is None:
+    def _transformed(self, sample: Any) -> object:
+        if (keys := transformed_keys(self, sample)) is None:
             return self.transform(sample)
+        if self.column is None:
+            refuse_left_behind(sample)
+        inputs = [sample[key] for key in keys]
+        outputs = self.transform(*inputs)
+        if len(keys) == 1:
+            changed = {keys[0]: outputs}
+        elif isinstance(outputs, tuple | list) and len(outputs) == len(keys):
+            refuse_ignored(self.transform, keys, inputs, outputs)
+            changed = dict(zip(keys, outputs, strict=True))
+        else:
+            raise ValueError(
+                f"column is {self.column!r}, so transform must return a tuple of {len(keys)} "
+                f"items, not {reprlib.repr(outputs)}"
+            )
         items = sample.items() if isinstance(sample, Mapping) else enumerate(sample)
-        return refilled(sample, [self.transform(it) if at == key else it for at, it in items])
+        return refilled(sample, [changed.get(key, item) for key, item in items])
 
 
-def transformed_key(dataset: TransformedDataset, sample: Any) -> Any:
-    """Return the key or position of what the transform gets, or ``None`` for the whole sample."""
+def transformed_keys(dataset: TransformedDataset, sample: object) -> list[Key] | None:
+    """Return the keys or positions of what the transform gets, or ``None`` for the whole sample."""
     column = dataset.column
     if column is None:
-        return 0 if isinstance(sample, tuple) and sample else None
+        return [0] if isinstance(sample, tuple) and sample else None
+    if not isinstance(column, tuple):
+        return [_key_of(column, sample)]
+    keys = [_key_of(each, sample) for each in column]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"column is {column!r}, which names an item twice; name each one once")
+    return keys
+
+
+def _key_of(column: Key, sample: object) -> Key:
     if isinstance(sample, Mapping):
-        present = list(sample)
         if column in sample:
             return column
+        present = list(sample)
     elif isinstance(sample, tuple | list):
-        present = list(getattr(sample, "_fields", range(len(sample))))
         if isinstance(column, int) and -len(sample) <= column < len(sample):
             return column % len(sample)
+        present = list(getattr(sample, "_fields", range(len(sample))))
         if column in present:
             return present.index(column)
     else:
@@ -91,12 +124,24 @@ def transformed_key(dataset: TransformedDataset, sample: Any) -> Any:
     raise ValueError(f"column is {column!r}, but a sample's columns are {reprlib.repr(present)}")
 
 
-@reads(TransformedDataset)
-class TransformedReader(WrapperReader):
-    def samples(self, rows: Rows) -> list[Any]:
-        if self.inner.draws():  # Its draws and the transform's take turns, as in a stock loader.
-            return super().samples(rows)
-        return [self.dataset._transformed(sample) for sample in self.inner.samples(rows)]
+def _as_column(column: object) -> Key | tuple[Key, ...] | None:
+    def as_key(key: object) -> Key:
+        return key if isinstance(key, str) else as_int(key, "column", minimum=-MAX_INDEX)
 
-    def draws(self) -> bool:
-        return True
+    if not isinstance(column, tuple | list):
+        return None if column is None else as_key(column)
+    if not column:
+        raise ValueError("column is empty; name at least one, or leave it out")
+    return tuple(map(as_key, column))
+
+
+@describes(TransformedDataset)
+class TransformedWrapper(Wrapper):
+    changes_samples = runs_users_code = True
+    dataset: TransformedDataset
+
+    def apply(self, sample: object, index: int) -> object:
+        return self.dataset._transformed(sample)
+
+    def changed_keys(self, sample: object) -> Collection[object] | None:
+        return transformed_keys(self.dataset, sample)

@@ -11,11 +11,11 @@ import torch
 from numpy.typing import DTypeLike
 from torch.utils.data import TensorDataset, default_collate
 
-from torchfedshard._core.wrappers import datasets_within
 from torchfedshard.datasets import _file_dataset, _mindrecord_dataset
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.tree import named_columns
-from torchfedshard.datasets._padded import PaddedDataset
+from torchfedshard.datasets._reading.description import describe
+from torchfedshard.datasets._reading.search import datasets_within
 from torchfedshard.loading._collate import Collate, as_collate, check_names
 from torchfedshard.sampling._sampler import DistributedShardSampler
 
@@ -58,7 +58,7 @@ def reading_arguments(
 
 def _device_of(dataset: Any) -> torch.device | None:
     """Return the device of the dataset's arrays, if any is off the host."""
-    for part in datasets_within(dataset, lambda each: isinstance(each, ArrayDataset)):
+    for part in datasets_within(dataset):
         if isinstance(part, ArrayDataset | TensorDataset):
             data = part.data if isinstance(part, ArrayDataset) else part.tensors
             for _, column in named_columns(data, "data"):
@@ -100,7 +100,7 @@ def _collate_for(dataset: Any, columns: Any, dtype: Any, collate_fn: Any) -> Col
             f"dtype={{'label': {dtype}}}"
         )
 
-    padded = isinstance(dataset, PaddedDataset)
+    padded = describe(dataset).is_padded
     names_dtypes = isinstance(dtype, dict) and collate_fn is None
     if (columns is not None or names_dtypes) and len(dataset):
         if type(dataset) is _file_dataset.FileDataset:  # Sample 0 would cost a whole block.

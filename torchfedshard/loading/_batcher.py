@@ -1,23 +1,27 @@
 """Turns batches of indices into batches: one by one, or several in one gather."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain, repeat, starmap
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice, repeat, starmap
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.chunks import Arrays, split_column
 from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.datasets._arrays.tree import map_columns, zip_columns
 from torchfedshard.datasets._fused.batches import Fused
 from torchfedshard.datasets._fused.form import NotFusedError
-from torchfedshard.datasets._reading.readers import reader_of
+from torchfedshard.datasets._reading.description import describe
+from torchfedshard.datasets._reading.silo_watch import num_reads, split_error
+from torchfedshard.datasets._reading.wrapped_reader import reader_from
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice
 from torchfedshard.loading._seeds import with_seed
 
+_T = TypeVar("_T")
 _CHUNK_BYTES = 8 << 20
 """Enough to pay for starting threads, and little enough to stay in the processor's cache."""
 _FIRST_CHUNK_BATCHES, _MAX_CHUNK_BATCHES = 32, 1024
@@ -32,16 +36,25 @@ class Chunk(NamedTuple):
 
 
 class Batcher:
-    """Reads a dataset for one pass."""
+    """Reads a dataset for one pass.
 
-    def __init__(self, dataset: Any, collate: Collate) -> None:
-        self.reader, self._collate = reader_of(dataset), collate
+    Args:
+        dataset: Any map-style dataset.
+        collate: Turns samples into a batch.
+        split_among: How many ranks share out the dataset without the user having asked for it. If
+            there are several, reading a silo's dataset is an error, since that is one rank's own.
+    """
+
+    def __init__(self, dataset: MapDataset[object], collate: Collate, split_among: int = 1) -> None:
+        self._split_among = split_among
+        description = describe(dataset)
+        self.reader, self._collate = reader_from(dataset, description), collate
         self._draws = collate.collate_fn is not None or self.reader.draws()
         self._fused: Fused | None = None
         self.why_not_fused = "it has a collate_fn"
         if collate.collate_fn is None:
             try:
-                self._fused = Fused(self.reader)
+                self._fused = Fused(description)
             except NotFusedError as error:
                 self.why_not_fused = str(error)
 
@@ -58,19 +71,19 @@ class Batcher:
         if self._fused is not None:
             arguments = rows, [0, len(rows)], [seed]
             if self._fused.transforms_labels:
-                batch = with_seed(seed, self.read_fused, *arguments)
+                batch = self._run_users_code(seed, self.read_fused, *arguments)
             else:
                 batch = self.read_fused(*arguments)
             if batch is not None:
                 return batch
-        return with_seed(seed, self._read, rows) if self._draws else self._read(rows)
+        return self._run_users_code(seed, self._read, rows) if self._draws else self._read(rows)
 
     def read_fused(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Any:
         """Return consecutive batches as one, or ``None`` if they are left to the ordinary path."""
         assert self._fused is not None
         try:
             batch = self._fused.read(rows, offsets, seeds) if len(rows) else None
-        except Exception:  # The ordinary path raises it again, if it is the dataset's own.
+        except NotFusedError:  # The user has changed the dataset or its transform in mid-pass.
             self._fused = batch = None
         return None if batch is None else self._collate.finish(batch)
 
@@ -100,7 +113,14 @@ class Batcher:
             except Exception:
                 return one_by_one(rows, sizes)
             if arrays.transform is not None:
-                batches = map(_transformed, repeat(arrays.transform), batches, sizes, seeds)
+                # A map stops at its first exhausted input, so a seed past the chunk would be lost.
+                batches = map(
+                    self._run_users_code,
+                    islice(seeds, len(sizes)),
+                    repeat(arrays.transform),
+                    batches,
+                    sizes,
+                )
             return map(finish, batches)  # Each is transformed and cast only when it is asked for.
 
         if device is None or device.type == "cpu" or arrays.transform is not None:
@@ -126,14 +146,20 @@ class Batcher:
         wholes = OnDevice(map(whole, chunks), device, ahead=arrays.on_host)
         return chain.from_iterable(map(split, wholes))
 
+    def _run_users_code(self, seed: int, work: Callable[..., _T], *arguments: object) -> _T:
+        """Call ``work`` with the generators seeded, and watch whether it reads a silo's dataset."""
+        if self._split_among == 1:
+            return with_seed(seed, work, *arguments)
+        reads_before = num_reads()
+        result = with_seed(seed, work, *arguments)
+        if num_reads() != reads_before:
+            raise split_error("reads a silo's dataset", self._split_among)
+        return result
+
     def _read(self, rows: Rows) -> Any:
         if self._collate.collate_fn is None and (batch := self.reader.batch(rows)) is not None:
             return self._collate.finish(batch)
         return self._collate(self.reader.samples(rows))
-
-
-def _transformed(transform: Any, batch: Any, size: int, seed: int) -> Any:
-    return with_seed(seed, transform, batch, size)
 
 
 def _chunks(indices: Iterable[IntArray], row_bytes: int) -> Iterator[Chunk]:

@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any
 
 from torchfedshard._core.arrays import MAX_INDEX
-from torchfedshard._core.wrappers import datasets_within
 from torchfedshard.datasets._reading.rank_local import local_data
+from torchfedshard.datasets._reading.search import datasets_within
 from torchfedshard.sampling._positions.position import Batches, Position, Steps
 
 
@@ -14,7 +14,7 @@ def set_dataset_epoch(dataset: Any, epoch: int, *, collectives: bool) -> None:
     """Call ``set_epoch`` of the outermost datasets that have it. A silo's is a collective."""
     for each in datasets_within(dataset, stop=_has_set_epoch):
         if _has_set_epoch(each) and (collectives or local_data(each) is None):
-            each.set_epoch(epoch)
+            each.set_epoch(epoch)  # type: ignore[attr-defined]
 
 
 def _has_set_epoch(dataset: Any) -> bool:

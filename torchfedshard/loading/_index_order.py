@@ -1,15 +1,16 @@
 """Checks the arguments that say which indices a loader reads, and builds its default sampler."""
 
 import reprlib
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from torchfedshard._core.arguments import as_flag, as_int
 from torchfedshard._core.seeds import as_seed
+from torchfedshard._core.types import MapDataset
 from torchfedshard._distributed.ranks import Group, discover_ranks, ranks_of_reader
-from torchfedshard.datasets._padded import PaddedDataset
+from torchfedshard.datasets._reading.description import describe
 from torchfedshard.loading._loader_seed import LoaderSeed
 from torchfedshard.sampling._sampler import (
     DistributedShardSampler,
@@ -25,7 +26,7 @@ from torchfedshard.sampling._token_sampler import batches_without_repeats, sampl
 class IndexOrder:
     """A loader's arguments about its indices, as the user gave them."""
 
-    dataset: Sized
+    dataset: MapDataset[object]
     batch_size: int | None
     shuffle: bool | None
     sampler: Iterable[int] | None
@@ -141,7 +142,7 @@ class IndexOrder:
                 f"sampler was built for {size} samples, but dataset has {length}; "
                 "build the sampler from this dataset"
             )
-        if pads and not isinstance(self.dataset, PaddedDataset):
+        if pads and not describe(self.dataset).is_padded:
             raise ValueError(
                 "sampler yields placeholders (tail='pad' or num_padded), which dataset cannot "
                 "load; pass PaddedDataset(dataset)"

@@ -1,6 +1,6 @@
 """The loader: picks each pass's epoch, and starts to read its batches."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import count
 from multiprocessing.context import BaseContext
@@ -25,6 +25,7 @@ from torchfedshard.loading._epochs import ForeignBatches, set_dataset_epoch
 from torchfedshard.loading._index_order import IndexOrder
 from torchfedshard.loading._iterator import BatchIterator, Numbered, SizedBatchIterator
 from torchfedshard.loading._prefetch import prefetched
+from torchfedshard.loading._read_path import ReadPath, choose_path
 from torchfedshard.loading._seeds import batch_seeds, pass_key
 from torchfedshard.loading._workers import Task, Workers
 from torchfedshard.sampling._batches import ShardBatches
@@ -41,6 +42,8 @@ _L = TypeVar("_L", bound="Loader")
 
 class Loader(DataLoader[Any]):
     """All of ``ShardLoader`` but saving and loading."""
+
+    dataset: MapDataset[Any]  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Loader(DataLoader[Any]):
         if pin_memory is None:  # With workers, torch pins on a thread of its own.
             pin_memory = bool(num_workers and self._device and self._device.type == "cuda")
         order = IndexOrder(
-            dataset=cast(Sized, dataset),
+            dataset=cast(MapDataset[object], dataset),
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
@@ -155,17 +158,8 @@ class Loader(DataLoader[Any]):
         return self._batches.steps(Position(self._cursor.epoch)).own
 
     def __repr__(self) -> str:
-        batcher = Batcher(self.dataset, as_collate(self.collate_fn))
-        has_workers = self._has_workers(batcher)
-        if batcher.is_fused:
-            path = "fused path in workers" if has_workers else "fused path"
-        elif batcher.arrays() is None:
-            path = f"ordinary path, as {batcher.why_not_fused}"
-        elif has_workers or self._pins() or isinstance(self._batches, ForeignBatches):
-            path = "ordinary path, as it has workers, pin_memory or a sampler that is not ours"
-        else:
-            path = "fast path"
-        return f"<{type(self).__name__} over {type(self.dataset).__name__}: {path}>"
+        path = self._path(Batcher(self.dataset, as_collate(self.collate_fn)))
+        return f"<{type(self).__name__} over {type(self.dataset).__name__}: {path.name}>"
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_persistent": None}  # A copy starts workers of its own.
@@ -222,22 +216,27 @@ class Loader(DataLoader[Any]):
         indices = batches.read(batches.after(this.start, skipped) if skipped else this.start)
         if isinstance(batches, ShardBatches) and batches.sharding.data.is_reshuffled:
             indices = batches.sharding.data.while_unchanged(indices)
-        batcher = Batcher(self.dataset, collate)
+        split_among = 1
+        if isinstance(batches, ShardBatches) and batches.sharding.data.is_split_unasked:
+            split_among = batches.sharding.ranks.world_size
+        batcher = Batcher(self.dataset, collate, split_among)
         # A foreign sampler may choose by what the loop has seen, so it is not asked ahead.
         if isinstance(batches, ShardBatches) and (find := batcher.reader.block_finder()):
             indices = prefetched(indices, find, self.num_workers * (self.prefetch_factor or 0))
         key = self._pass_key(this)
         numbers, seeds = count(skipped + 1), batch_seeds(key, batches.step_at(this.start) + skipped)
 
-        has_workers = self._has_workers(batcher)
+        _, has_workers, arrays = self._path(batcher)
         if has_workers or self._pins():
             workers = self._persistent
             if workers is None or not has_workers or not workers.are_alive():
-                workers = Workers(self, collate, self._dataset_epoch, only_pins=not has_workers)
+                workers = Workers(
+                    self, collate, split_among, self._dataset_epoch, only_pins=not has_workers
+                )
             self._persistent = workers if has_workers and self.persistent_workers else None
             tasks = map(partial(Task, key, self._dataset_epoch), numbers, indices, seeds)
             numbered = workers.read(tasks, key)
-        elif isinstance(batches, ShardBatches) and (arrays := batcher.arrays()) is not None:
+        elif arrays is not None:
             return zip(
                 numbers, batcher.read_ahead(arrays, indices, seeds, self._device), strict=False
             )
@@ -247,9 +246,14 @@ class Loader(DataLoader[Any]):
             return numbered
         return OnDevice(numbered, self._device, ahead=has_workers)
 
-    def _has_workers(self, batcher: Batcher) -> bool:
-        """A fused batch is made sooner than it is handed over, unless the user's code must run."""
-        return self.num_workers > 0 and not (batcher.is_native and self.worker_init_fn is None)
+    def _path(self, batcher: Batcher) -> ReadPath:
+        return choose_path(
+            batcher,
+            has_workers=self.num_workers > 0,
+            has_init_fn=self.worker_init_fn is not None,
+            pins=self._pins(),
+            is_our_sampler=isinstance(self._batches, ShardBatches),
+        )
 
     def _pins(self) -> bool:
         return self.pin_memory and self._device is None

@@ -2,6 +2,7 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple, cast
 
@@ -44,7 +45,13 @@ class Workers:
     """Reads as ``loader``'s options say. Persistent workers last as long as this object does."""
 
     def __init__(
-        self, loader: DataLoader[Any], collate: Collate, epoch: int | None, *, only_pins: bool
+        self,
+        loader: DataLoader[Any],
+        collate: Collate,
+        split_among: int,
+        epoch: int | None,
+        *,
+        only_pins: bool,
     ) -> None:
         self._tasks, self._generator = _Tasks(), torch.Generator()
         self._processes: set[BaseProcess] = set()
@@ -52,7 +59,7 @@ class Workers:
         options = {name: getattr(loader, name) for name in names}
         options["worker_init_fn"] = _WorkerStart(options.get("worker_init_fn"))
         self._loader = DataLoader(
-            _TaskRunner(cast(MapDataset[object], loader.dataset), collate, epoch),
+            _TaskRunner(cast(MapDataset[object], loader.dataset), collate, split_among, epoch),
             batch_size=None,
             sampler=self._tasks,
             collate_fn=_same,
@@ -85,8 +92,11 @@ class _Tasks:
 class _TaskRunner(Dataset[tuple[int, Any]]):
     """The dataset of the stock loader: its keys are tasks, and its samples are whole batches."""
 
-    def __init__(self, dataset: MapDataset[object], collate: Collate, epoch: int | None) -> None:
-        self.dataset, self._collate, self._epoch = dataset, collate, epoch
+    def __init__(
+        self, dataset: MapDataset[object], collate: Collate, split_among: int, epoch: int | None
+    ) -> None:
+        self.dataset, self._epoch = dataset, epoch
+        self._new_batcher = partial(Batcher, dataset, collate, split_among)
         self._latest: tuple[int, Batcher] | None = None
 
     def __getitem__(self, task: Task) -> tuple[int, Any]:
@@ -95,7 +105,7 @@ class _TaskRunner(Dataset[tuple[int, Any]]):
             if task.epoch is not None and task.epoch != self._epoch and get_worker_info():
                 set_dataset_epoch(self.dataset, task.epoch, collectives=False)
                 self._epoch = task.epoch
-            self._latest = task.pass_key, Batcher(self.dataset, self._collate)
+            self._latest = task.pass_key, self._new_batcher()
         return task.number, self._latest[1].read(task.rows, task.seed)
 
 

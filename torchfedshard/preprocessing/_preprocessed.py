@@ -9,7 +9,7 @@ from torchfedshard._core.arguments import as_client
 from torchfedshard._core.arrays import Array
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.memory_maps import map_saved_array
-from torchfedshard.datasets._clients import as_client_dataset
+from torchfedshard.datasets._client_mark import as_client_dataset
 from torchfedshard.partition import Partition
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
 
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._core.labels import as_labels
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.conversion import exact_array
-from torchfedshard.datasets._labels_of import samples_at, subset_rows
+from torchfedshard.datasets._labels_of import samples_at
+from torchfedshard.datasets._reading.description import describe, locate_all
 from torchfedshard.datasets._reading.randomness import generator_states
-from torchfedshard.datasets._reading.readers import reading_class
 from torchfedshard.datasets._stored_labels import (
     label_key,
     stored_columns,
@@ -47,9 +47,7 @@ def read_split(source: Any, name: str) -> Split:
     is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
     if not is_indexed or isinstance(source, str | dict) or hasattr(source, "ndim"):
         raise _not_pairs_error(name, source)
-    rows = np.arange(len(source), dtype=np.int64)
-    while reading_class(source) is Subset:
-        source, rows = source.dataset, subset_rows(source, rows)
+    source, rows = _selection_of(source)
     if (columns := stored_columns(source)) is not None:
         return _split_of(name, *_pair_of(columns, name)).select(rows)
     if (stored := _stored_split(source, rows, name)) is not None:
@@ -57,6 +55,16 @@ def read_split(source: Any, name: str) -> Split:
     if len(source) == 0:
         raise _not_pairs_error(name, source)
     return _read_samples(source, rows, name)
+
+
+def _selection_of(dataset: MapDataset[object]) -> tuple[MapDataset[object], IntArray]:
+    """Return a leaf and its rows if the wrappers only pick those, and else the whole dataset."""
+    description = describe(dataset)
+    is_plain = not any(each.changes_samples or each.counts_reads for each in description.wrappers)
+    if not is_plain or len(description.leaves) > 1:
+        return dataset, np.arange(len(dataset), dtype=np.int64)
+    parts = locate_all(description, len(dataset))
+    return description.leaves[0].dataset, parts[0].rows if parts else np.empty(0, np.int64)
 
 
 def _stored_split(dataset: Any, rows: IntArray, name: str) -> Split | None:

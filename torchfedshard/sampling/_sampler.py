@@ -13,7 +13,6 @@ from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.labels import Labels
 from torchfedshard._distributed.ranks import Group, ranks_of_reader
-from torchfedshard.datasets._clients import holds_one_client
 from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._agreement import check_agreement
 from torchfedshard.sampling._batches import ShardBatches
@@ -131,14 +130,8 @@ class DistributedShardSampler(DistributedSampler[int]):
             world_size=ranks.world_size,
         )
         data = Data(dataset, ranks, options, partition, local_sizes)
-        is_split_unasked = num_replicas is None and partition is None and not data.is_local
-        if is_split_unasked and ranks.world_size > 1 and holds_one_client(dataset):
-            raise ValueError(
-                f"dataset is one client's, and would be split among {ranks.world_size} ranks. If "
-                "each rank has its own client, pass num_replicas=1, or give the sampler "
-                "local_sizes= for equal steps; if the ranks share this client, pass "
-                f"num_replicas={ranks.world_size}"
-            )
+        if num_replicas is None:
+            data.split_by_default()
         draw = draw_for(data, options, balance, max_repeats, weights, proportions)
         self._sharding = Sharding(Order(draw, blocks, block_window))
         self._tracker, self._group = Tracker(options.shuffle), group

@@ -8,8 +8,8 @@ import numpy as np
 from torch.utils.data import Subset
 
 from torchfedshard._core.arrays import Array
-from torchfedshard._core.wrappers import datasets_within
 from torchfedshard.datasets._labels_of import labels_of
+from torchfedshard.datasets._reading.search import datasets_within
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
 from torchfedshard.silo._digests import digest_of
 

@@ -10,7 +10,9 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import check_map_style
 from torchfedshard._core.arrays import Array, IntArray, read_only
 from torchfedshard._core.lazy import lazy_property
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._reading.rank_local import LocalData, local_data
+from torchfedshard.datasets._reading.silo_watch import note_opened, note_read
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._encoding.keys import keys_from_json
 from torchfedshard.silo._gather_pool import gather_pool
@@ -32,7 +34,7 @@ class ExchangedDataset(SampleDataset):
         ([6, 6], [[0, 0], [0, 1]], [2])
     """
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError("use exchange_samples or open_store")
 
     @property
@@ -61,11 +63,7 @@ class ExchangedDataset(SampleDataset):
 
         It is ``None`` for a store of version 1, which did not keep it.
         """
-        if "private" not in self._files:
-            return None
-        mask = np.zeros(self._size, np.bool_)
-        mask[self._table("private")] = True
-        return read_only(mask)
+        return self._private
 
     @property
     def sent(self) -> IntArray | None:
@@ -123,7 +121,7 @@ class ExchangedDataset(SampleDataset):
 
     @classmethod
     def _of(
-        cls, source: Any, files: Mapping[str, Array], description: dict[str, Any]
+        cls, source: MapDataset[object], files: Mapping[str, Array], description: dict[str, Any]
     ) -> "ExchangedDataset":
         dataset = object.__new__(cls)
         dataset.__setstate__((source, files, description))
@@ -141,6 +139,17 @@ class ExchangedDataset(SampleDataset):
             if self._description["layout"] is None
             else RowSamples(source, kept, self._files, sum(parts))
         )
+        self._private: Array | None = None
+        if "private" in self._files:
+            mask = np.zeros(self._size, np.bool_)
+            mask[self._table("private")] = True
+            self._private = read_only(mask)
+        self._has_private = self._private is not None and bool(self._private.any())
+        # A store of version 1 has no mask, so any of its samples may be private.
+        note_opened(self, has_private_rows=self._has_private or self._private is None)
+
+    def _note_read(self, positions: int | IntArray) -> None:
+        note_read(self._private if self._has_private else None, positions)
 
     @lazy_property
     def _clusters(self) -> Array:
@@ -162,7 +171,7 @@ def may_mask_others(result: ExchangedDataset) -> bool:
     return not is_checked and result.private is not None and bool(result.private.any())
 
 
-def source_of(dataset: Any) -> Any:
+def source_of(dataset: MapDataset[object]) -> MapDataset[object]:
     """Return the map-style dataset that ``dataset`` is, or that it came from by exchanges."""
     if isinstance(dataset, ExchangedDataset):
         return dataset._samples.source

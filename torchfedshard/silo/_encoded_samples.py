@@ -1,20 +1,17 @@
 """Samples of any kind, each of which is encoded on its own to be sent and stored."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
-from torchfedshard.datasets._reading.readers import read_samples, reader_of
+from torchfedshard._core.types import MapDataset
+from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, concatenated_blocks
+from torchfedshard.datasets._reading.wrapped_reader import read_samples, reader_of
 from torchfedshard.silo._encoding.codec import decode
-from torchfedshard.silo._encoding.raw import Piece
-from torchfedshard.silo._repeatable import encoded_sample, watched
-from torchfedshard.silo._storage.sinks import LENGTH_BYTES, EncodedSink
+from torchfedshard.silo._storage.sinks import EncodedSink
 from torchfedshard.silo._storage.writing import StoreWriter
-
-_SMALL_BYTES = 2**16
 
 
 class EncodedSamples:
@@ -27,7 +24,7 @@ class EncodedSamples:
 
     def __init__(
         self,
-        source: Any,
+        source: MapDataset[object],
         kept: IntArray,
         files: Mapping[str, Array],
         part_sizes: list[int],
@@ -44,7 +41,20 @@ class EncodedSamples:
     def draws(self) -> bool:
         return len(self.kept) > 0 and reader_of(self.source).draws()
 
-    def read(self, position: int) -> Any:
+    def blocks(self) -> Blocks | None:
+        """Return the source's blocks for the kept samples, followed by some for the arrivals."""
+        if (of_source := reader_of(self.source).blocks()) is None:
+            return None
+        # The identity is left out, because it names files that differ from silo to silo.
+        kept = of_source.at(self.kept)._replace(identity="")
+        return concatenated_blocks([kept, None], [len(self.kept), self._firsts[-1]])
+
+    def block_finder(self) -> FindBlocks | None:
+        if (find := reader_of(self.source).block_finder()) is None:
+            return None
+        return lambda positions: find(self.kept[positions[positions < len(self.kept)]])
+
+    def read(self, position: int) -> object:
         if position < len(self.kept):
             return self.source[int(self.kept[position])]
         arrival = position - len(self.kept)
@@ -52,36 +62,11 @@ class EncodedSamples:
         start, stop = self._offsets[arrival : arrival + 2] - self._offsets[self._firsts[part]]
         return decode(self._parts[part][start:stop])
 
-    def read_many(self, positions: IntArray) -> list[Any]:
+    def read_many(self, positions: IntArray) -> list[object]:
         is_own = positions < len(self.kept)
         indices = self.kept[positions[is_own]].tolist()
         own = iter(read_samples(self.source, indices) if indices else ())
         return [next(own) if at < len(self.kept) else self.read(at) for at in positions.tolist()]
-
-
-class EncodedSender:
-    """Encodes some samples as one stream, and reads each only when it is needed."""
-
-    def __init__(self, read: Callable[[int], Any], positions: IntArray, may_draw: bool) -> None:
-        """If reading ``may_draw``, a random transform is looked for, now and on the way."""
-        self._read = read
-        self._positions = watched(read, positions) if may_draw else map(int, positions)
-        self.num_sent = 0
-
-    def __iter__(self) -> Iterator[Piece]:
-        joined = bytearray()  # The channel takes longer over a small piece than a copy does.
-        for position in self._positions:
-            size, pieces = encoded_sample(self._read, position)
-            joined += size.to_bytes(LENGTH_BYTES, "little")
-            if size < _SMALL_BYTES:
-                for piece in pieces:
-                    joined.extend(piece)
-            if max(size, len(joined)) >= _SMALL_BYTES:
-                yield joined
-                yield from pieces  # None are left of a small sample.
-                joined = bytearray()
-            self.num_sent += 1
-        yield joined
 
 
 def encoded_sinks(writer: StoreWriter, num_parts: int) -> list[EncodedSink]:

@@ -11,14 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import TensorDataset
 
-from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.ids import digest_of_ids
+from torchfedshard._core.labels import Labels
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.indices import as_rows
 from torchfedshard.datasets._arrays.tree import named_columns
-from torchfedshard.datasets._reading.readers import reader_of, reading_class
+from torchfedshard.datasets._reading.description import describe
+from torchfedshard.datasets._reading.readers import reading_class
+from torchfedshard.datasets._reading.torch_wrappers import ConcatWrapper, SubsetWrapper
+from torchfedshard.datasets._reading.wrapped_reader import reader_of
+from torchfedshard.datasets._reading.wrappers import Wrapper
 from torchfedshard.silo._digests import checksum_of
 from torchfedshard.silo._encoding.codec import encode
 from torchfedshard.silo._encoding.raw import Piece
@@ -27,11 +33,11 @@ from torchfedshard.silo._repeatable import encoded_sample, refuse_random, spread
 _NUM_READS = 32
 
 
-def digest_of_own_ids(ids: Any, num_samples: int) -> str | None:
+def digest_of_own_ids(ids: Labels | None, num_samples: int) -> str | None:
     return None if ids is None else digest_of_ids(ids, num_samples)
 
 
-def fingerprint_of(dataset: Any, private: IntArray) -> dict[str, Any]:
+def fingerprint_of(dataset: MapDataset[object], private: IntArray) -> dict[str, Any]:
     """Cover all rows or file names. Else read some samples, and as many of the ``private`` ones."""
     if (listing := _listing(dataset)) is not None:
         return {"reads": None, "crc32": checksum_of(listing)}
@@ -44,24 +50,36 @@ def fingerprint_of(dataset: Any, private: IntArray) -> dict[str, Any]:
         raise TypeError(f"{error}; or pass ids=, by which the store knows its dataset") from None
 
 
-def has_fingerprint(dataset: Any, fingerprint: dict[str, Any]) -> bool:
+def has_fingerprint(dataset: MapDataset[object], fingerprint: dict[str, Any]) -> bool:
     reads = fingerprint["reads"]
     pieces = _listing(dataset) if reads is None else _samples(dataset, reads)
     return pieces is not None and checksum_of(pieces) == fingerprint["crc32"]
 
 
-def _samples(dataset: Any, positions: list[int]) -> Iterator[Piece]:
+def _samples(dataset: MapDataset[object], positions: list[int]) -> Iterator[Piece]:
     for position in positions:
         yield from encoded_sample(dataset.__getitem__, position)[1]
 
 
-def _listing(dataset: Any) -> Iterable[Piece] | None:
+def _listing(dataset: MapDataset[object]) -> Iterable[Piece] | None:
     """Return bytes that tell all samples apart, if there are some that need no reading."""
+    listings: list[Iterable[Piece] | None] = []
+    seen: set[Wrapper] = set()
+    for leaf in describe(dataset).leaves:
+        listings += [_of_wrapper(each) for each in reversed(leaf.wrappers) if each not in seen]
+        listings.append(_of_leaf(leaf.dataset))
+        seen.update(leaf.wrappers)
+    return _joined(listings)
+
+
+def _of_wrapper(wrapper: Wrapper) -> Iterable[Piece] | None:
+    if isinstance(wrapper, SubsetWrapper):
+        return encode(as_rows(wrapper.dataset.indices))[1]
+    return () if isinstance(wrapper, ConcatWrapper) else None
+
+
+def _of_leaf(dataset: Any) -> Iterable[Piece] | None:
     kind = reading_class(dataset)
-    if kind is Subset:
-        return _joined([encode(as_rows(dataset.indices))[1], _listing(dataset.dataset)])
-    if kind is ConcatDataset:
-        return _joined([_listing(part) for part in dataset.datasets])
     if kind in (ArrayDataset, TensorDataset):
         data = dataset.data if kind is ArrayDataset else dataset.tensors
         return _joined([_rows(column) for _, column in named_columns(data, "data")])
@@ -72,7 +90,7 @@ def _listing(dataset: Any) -> Iterable[Piece] | None:
     return None
 
 
-def _rows(column: Any) -> Iterable[Piece]:
+def _rows(column: torch.Tensor | Array) -> Iterable[Piece]:
     if isinstance(column, torch.Tensor):
         return encode(column.as_subclass(torch.Tensor))[1]
     return encode(np.asarray(column) if column.dtype.kind in "biufc" else column.tolist())[1]

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.tree import map_columns
 from torchfedshard.silo._digests import digest_of
-from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, encoded_sinks
+from torchfedshard.silo._encoded_samples import EncodedSamples, encoded_sinks
+from torchfedshard.silo._encoded_senders import Outgoing, encoded_senders
 from torchfedshard.silo._row_samples import RowSamples, RowSender, row_sinks
 from torchfedshard.silo._sample_dataset import SampleDataset
 from torchfedshard.silo._storage.sinks import check_complete
@@ -107,20 +108,24 @@ def _gather_encoded(
     ranks = range(communicator.size)
     with communicator.together():
         encoded = bytearray()  # Each sample is read once, for all receivers.
-        for piece in EncodedSender(samples.read, pool, samples.draws()):
+        # The exchange has settled the mask, so only the read of a private sample is an error.
+        outgoing = Outgoing(
+            samples.read, samples.draws(), is_declared=True, blocks=samples.blocks()
+        )
+        for piece in encoded_senders(outgoing, {0: pool})[0]:
             encoded.extend(piece)
         sinks = encoded_sinks(writer, communicator.size)
     channel.send(dict.fromkeys(ranks, (np.frombuffer(encoded, np.uint8),)), dict(enumerate(sinks)))
     with communicator.together():
         check_complete(zip(ranks, sinks, counts, strict=True))
         lengths = np.concatenate([sink.extents()[:, 1] for sink in sinks])
-        return EncodedSamples(None, _NONE_KEPT, writer.commit(), counts, lengths)
+        return EncodedSamples((), _NONE_KEPT, writer.commit(), counts, lengths)
 
 
 def _without_rows(source: ArrayDataset) -> ArrayDataset:
     """Keep the columns' form. A view would pickle a silo's data with the pool."""
 
-    def emptied(column: Any) -> Any:
+    def emptied(column: torch.Tensor | Array) -> torch.Tensor | Array:
         return column[:0].clone() if isinstance(column, torch.Tensor) else np.array(column[:0])
 
     return ArrayDataset(map_columns(emptied, source.data))

@@ -9,7 +9,8 @@ import torch
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.datasets._array_dataset import ArrayDataset, as_batch_of
-from torchfedshard.datasets._arrays.tree import map_columns, named_columns, samples_of
+from torchfedshard.datasets._arrays.tree import Batch, map_columns, named_columns, samples_of
+from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
 from torchfedshard.datasets._reading.readers import reading_class
 from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, bytes_of, pieces_of
 from torchfedshard.silo._storage.sinks import RowSink
@@ -56,15 +57,21 @@ class RowSamples:
     def draws(self) -> bool:
         return self.source.batch_transform is not None
 
-    def read(self, position: int) -> Any:
+    def blocks(self) -> Blocks | None:
+        return None
+
+    def block_finder(self) -> FindBlocks | None:
+        return None
+
+    def read(self, position: int) -> object:
         if position < len(self.kept):
             return self.source[int(self.kept[position])]
         return self.read_many(np.array([position]))[0]
 
-    def read_many(self, positions: IntArray) -> list[Any]:
+    def read_many(self, positions: IntArray) -> list[object]:
         return samples_of(self.read_batch(positions))
 
-    def read_batch(self, positions: IntArray) -> Any:
+    def read_batch(self, positions: IntArray) -> Batch:
         columns = iter(self.columns)
         data = map_columns(lambda _: next(columns).values(positions), self.source.data)
         return as_batch_of(self.source, data, len(positions))

@@ -7,8 +7,10 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int
-from torchfedshard._core.arrays import MAX_INDEX
+from torchfedshard._core.arrays import MAX_INDEX, IntArray
 from torchfedshard.datasets._arrays.indices import Rows, outside_error, rows_within
+from torchfedshard.datasets._arrays.tree import Batch
+from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
 from torchfedshard.datasets._reading.readers import Reader, reads
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._row_samples import RowSamples
@@ -25,29 +27,49 @@ class SampleDataset(Dataset[Any]):
         index = as_int(index, "index", minimum=-MAX_INDEX)
         if not -self._size <= index < self._size:
             raise outside_error(np.array([index]), self._size)
+        self._note_read(index)
         return self._samples.read(index % self._size)
 
     def __iter__(self) -> Iterator[Any]:
         # Python's default would take an IndexError inside the source for the end.
-        return map(self._samples.read, range(self._size))
+        return (self[index] for index in range(self._size))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._size:,} samples)"
+
+    def _note_read(self, positions: int | IntArray) -> None:
+        """A rank's own dataset records its reads. The pool, which all ranks have, does not."""
 
 
 @reads(SampleDataset)
 class _SampleReader(Reader):
     in_arrays = True
+    dataset: SampleDataset
 
-    def samples(self, rows: Rows) -> list[Any]:
-        positions = rows_within(rows, len(self.dataset))
-        return self.dataset._samples.read_many(positions) if len(rows) else []
+    def samples(self, rows: Rows) -> list[object]:
+        return self.dataset._samples.read_many(self._noted(rows)) if len(rows) else []
 
-    def batch(self, rows: Rows) -> Any:
+    def batch(self, rows: Rows) -> Batch | None:
         samples = self.dataset._samples
         if not isinstance(samples, RowSamples) or len(rows) == 0:
             return None
-        return samples.read_batch(rows_within(rows, len(self.dataset)))
+        return samples.read_batch(self._noted(rows))
 
     def draws(self) -> bool:
-        return bool(self.dataset._samples.draws())
+        return self.dataset._samples.draws()
+
+    def reads_together(self) -> bool:
+        return isinstance(self.dataset._samples, RowSamples) or not self.draws()
+
+    def blocks(self) -> Blocks | None:
+        return self.dataset._samples.blocks()
+
+    def block_finder(self) -> FindBlocks | None:
+        if (find := self.dataset._samples.block_finder()) is None:
+            return None
+        return lambda rows: find(rows_within(rows, len(self.dataset)))
+
+    def _noted(self, rows: Rows) -> IntArray:
+        positions = rows_within(rows, len(self.dataset))
+        self.dataset._note_read(positions)
+        return positions

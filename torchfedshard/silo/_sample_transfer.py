@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard._core.types import MapDataset
 from torchfedshard._distributed.communicator import Communicator
+from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.silo._dataset import ExchangedDataset
 from torchfedshard.silo._digests import digest_of
-from torchfedshard.silo._encoded_samples import EncodedSamples, EncodedSender, encoded_sinks
+from torchfedshard.silo._encoded_samples import EncodedSamples, encoded_sinks
+from torchfedshard.silo._encoded_senders import EncodedSender, Outgoing, encoded_senders
 from torchfedshard.silo._encoding.keys import keys_to_json
 from torchfedshard.silo._encoding.raw import bytes_of
 from torchfedshard.silo._fingerprint import fingerprint_of
@@ -66,8 +69,7 @@ class SampleTransfer:
         with communicator.together():
             outgoing = self._outgoing.items()
             if rows is None:
-                draws = samples.draws()
-                streams = {to: EncodedSender(samples.read, each, draws) for to, each in outgoing}
+                streams = dict(self._encoded_senders())
                 sinks = encoded_sinks(writer, len(parts))
             else:
                 streams = {to: RowSender(rows, each) for to, each in outgoing}
@@ -112,6 +114,17 @@ class SampleTransfer:
                 "outcome": self._plan.outcome,
             }
 
+    def _encoded_senders(self) -> dict[int, EncodedSender]:
+        samples, request = self._samples, self._request
+        is_declared = request.lineage.is_declared
+        outgoing = Outgoing(samples.read, samples.draws(), is_declared, samples.blocks())
+        leaving = dict(self._outgoing)
+        staying = leaving.pop(self._communicator.rank, None)
+        senders = encoded_senders(outgoing, leaving, request.store)
+        if staying is not None:  # These are earlier arrivals, which lie in no block of the source.
+            senders[self._communicator.rank] = EncodedSender(outgoing.encoded(staying))
+        return senders
+
     def _identity(self) -> str | None:
         """Return, on the first rank, an id that a repeated exchange has too. A collective.
 
@@ -153,10 +166,10 @@ class SampleTransfer:
         return tables, self._plan.keys[is_held]
 
 
-def _samples_of(dataset: Any) -> EncodedSamples | RowSamples:
+def _samples_of(dataset: MapDataset[object]) -> EncodedSamples | RowSamples:
     if isinstance(dataset, ExchangedDataset):
         return dataset._samples
     everything = np.arange(len(dataset))
-    if layout_of(dataset) is None:
-        return EncodedSamples(dataset, everything, {}, [], everything[:0])
-    return RowSamples(dataset, everything, {}, 0)
+    if isinstance(dataset, ArrayDataset) and layout_of(dataset) is not None:
+        return RowSamples(dataset, everything, {}, 0)
+    return EncodedSamples(dataset, everything, {}, [], everything[:0])

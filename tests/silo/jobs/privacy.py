@@ -11,7 +11,7 @@ import torch.distributed as dist
 from markers import MARKER
 from silo_job import Wrapper, from_all_ranks, pass_on, raises_on
 from silo_stored import STORED, source_of
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, StackDataset, Subset
 
 import torchfedshard as tfs
 
@@ -128,7 +128,7 @@ def check_other_wrappers(rank, world_size, folder):
         Wrapper(result),
         Backwards(result, range(4)),
         Subset(Wrapper(Subset(result, [0, 1])), [0, 1]),
-        ConcatDataset([result, tfs.PaddedDataset(result)]),
+        ConcatDataset([result, StackDataset(result)]),
     ):
         with raises_on(1, ValueError, r".* behind a wrapper .* pass private="):
             send_half(wrapped if rank == 1 else result)
@@ -136,6 +136,7 @@ def check_other_wrappers(rank, world_size, folder):
     assert [both[at] for at in np.flatnonzero(both.private)] == [0, 0]
     many = send_half(ConcatDataset([[7]] * 100 + [result]))
     assert [many[at] for at in np.flatnonzero(many.private)] == [0]
+    del result, wrapped, both, many
     assert len(send_half(Wrapper(send_half(range(4)))).sent) == 2
 
 

@@ -15,7 +15,6 @@ from silo_job import Wrapper, pass_on
 from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import torchfedshard as tfs
-from torchfedshard.datasets._reading.readers import reader_of
 
 MEGABYTE = 2**20
 
@@ -74,14 +73,20 @@ def check_rows_are_read_as_one_batch(rank, world_size, folder):
         assert ids_read(tfs.make_loader(result, 4, train=False)) == ids_of(result)
 
 
-def check_a_reader_knows_whether_it_draws(rank, world_size, folder):
-    rows, samples = numbered(rank, "rows"), numbered(rank, "encoded")
-    copying = tfs.ArrayDataset(rows.data, batch_transform=tuple)
-    for dataset, draws in ((rows, False), (samples, False), (copying, True), (Wrapper(rows), True)):
-        assert reader_of(half_exchanged(dataset)).draws() == draws
-        assert not reader_of(pass_on(dataset)).draws()
-        with contextlib.closing(tfs.ReshuffledDataset(dataset, 0.5)) as data:
-            assert reader_of(data).draws() == draws
+def check_a_source_that_runs_the_users_code_is_seeded(rank, world_size, folder):
+    def noisy(index):
+        draws.append(torch.rand(()).item() if is_noisy else None)
+
+    draws, is_noisy = [], False
+    source = Wrapper(numbered(rank, "rows"), noisy)
+    with contextlib.closing(tfs.ReshuffledDataset(source, 0)) as reshuffled:
+        for dataset in (half_exchanged(source), reshuffled):
+            is_noisy, runs = True, []
+            for _ in range(2):
+                draws.clear()
+                list(tfs.ShardLoader(dataset, 4, seed=1))
+                runs.append(list(draws))
+            assert runs[0] == runs[1] != []
 
 
 def check_persistent_workers(rank, world_size, folder):

@@ -1,14 +1,15 @@
-"""However a wrapper reaches a result, it is read whole, and its private samples stay."""
+"""However a wrapper reaches a result, it is never split, and its private samples stay."""
 
 import functools
 import sys
 from contextlib import closing
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from privacy import send_half
-from silo_job import from_all_ranks
+from silo_job import Wrapper, from_all_ranks
 from torch.utils.data import Dataset, Subset
 from torchvision.transforms import Compose, Lambda
 
@@ -66,13 +67,15 @@ def result_of(rank):
     return send_half(own, private=[at == 0 for at in range(SIZE)])
 
 
-def assert_read_whole(wrapped, result):
-    sampler = tfs.DistributedShardSampler(wrapped)
+def assert_read_whole(wrapped, result, **options):
+    sampler = tfs.DistributedShardSampler(wrapped, **options)
     assert sorted(wrapped[index] for index in sampler) == sorted(result)
 
 
 def assert_whole_and_refused(wrapped, result):
-    assert_read_whole(wrapped, result)
+    with pytest.raises(ValueError, match=r"length of a silo's .*local_sizes=.*num_replicas=4"):
+        tfs.DistributedShardSampler(wrapped)
+    assert_read_whole(wrapped, result, local_sizes=result.sizes)
     with pytest.raises(ValueError, match=r"behind a wrapper .* pass private="):
         send_half(wrapped)
     assert 0 not in send_half(wrapped, private=result.private).sent[:, 0]
@@ -109,19 +112,58 @@ def check_a_plain_object(rank, world_size, folder):
 
 def check_a_global_variable(rank, world_size, folder):
     this = sys.modules[__name__]
-    this.GLOBAL = result_of(rank)
-    for wrapped in (ThroughAGlobal(), Reads(lambda index: this.GLOBAL[index])):
-        assert_whole_and_refused(wrapped, GLOBAL)
+    with mock.patch.object(this, "GLOBAL", result_of(rank)):
+        for wrapped in (ThroughAGlobal(), Reads(lambda index: this.GLOBAL[index])):
+            assert_whole_and_refused(wrapped, GLOBAL)
 
 
-def check_a_result_that_is_only_nearby_changes_nothing(rank, world_size, folder):
+def assert_split(sampler):
+    read = from_all_ranks(list(sampler))
+    assert sorted(index for each in read for index in each) == list(range(len(sampler.dataset)))
+
+
+def check_a_result_that_is_only_nearby(rank, world_size, folder):
     trainer = Trainer(result_of(rank))
     for shared in (
         tfs.TransformedDataset(range(SIZE), trainer.normalise),
         Reads(int, owner=trainer),
     ):
-        read = from_all_ranks(list(tfs.DistributedShardSampler(shared)))
-        assert sorted(index for each in read for index in each) == list(range(SIZE))
+        assert_split(tfs.DistributedShardSampler(shared, world_size))
+    scaled = tfs.TransformedDataset(range(2 * SIZE), lambda value: value / len(trainer.dataset))
+    assert_split(tfs.DistributedShardSampler(scaled))
+    assert sum(map(len, tfs.ShardLoader(scaled, 4))) == 2 * SIZE // world_size
+    assert_split(tfs.DistributedShardSampler(Subset(range(2 * SIZE), range(SIZE))))
+
+
+def check_a_loader_sees_a_result_that_is_read_under_a_split(rank, world_size, folder):
+    result = result_of(rank)
+    longer = tfs.TransformedDataset(range(2 * SIZE), lambda index: result[index % SIZE])
+    arrays = tfs.ArrayDataset(torch.arange(2 * SIZE), batch_transform=lambda rows: rows + result[1])
+    for dataset, options in (
+        (longer, {}),
+        (longer, {"num_workers": 1, "multiprocessing_context": "fork"}),
+        (arrays, {}),
+    ):
+        with pytest.raises(ValueError, match=r"reads a silo's .*local_sizes=.*num_replicas=4"):
+            next(iter(tfs.ShardLoader(dataset, 3, **options)))
+        assert len(list(tfs.ShardLoader(dataset, 3, num_replicas=world_size, **options))) == 2
+
+
+def check_an_audit_asks_whose_samples_a_closure_reads(rank, world_size, folder):
+    result = result_of(rank)
+    audited = tfs.AuditedDataset(Reads(lambda index: result[index]))
+    list(map(audited.__getitem__, range(SIZE)))
+    with pytest.raises(ValueError, match=r"pass shared=False .* or shared=True"):
+        audited.report()
+    assert audited.report(shared=False).once == SIZE * world_size
+
+
+def check_the_sampler_and_the_mask_see_through_an_attribute(rank, world_size, folder):
+    result = result_of(rank)
+    for wrapped in (Wrapper(result), Reads(result.__getitem__, parts=[{"train": result}])):
+        assert_read_whole(wrapped, result)
+        with pytest.raises(ValueError, match=r"behind a wrapper .* pass private="):
+            send_half(wrapped)
 
 
 def check_the_sampler_and_the_mask_see_through_a_transform(rank, world_size, folder):

@@ -2,13 +2,15 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any, cast
 
 import numpy as np
+import torch
 
-from torchfedshard._core.arrays import IntArray, to_numpy
+from torchfedshard._core.arrays import Array, IntArray, to_numpy
 
 Rows = Sequence[int] | IntArray
+Indices = Sequence[int] | Array | torch.Tensor
+"""Indices as a user may pass them."""
 
 
 def as_list(rows: Rows) -> Sequence[int]:
@@ -16,18 +18,19 @@ def as_list(rows: Rows) -> Sequence[int]:
     return rows.tolist() if isinstance(rows, np.ndarray) else rows
 
 
-def as_rows(indices: Any) -> IntArray:
+def as_rows(indices: object) -> IntArray:
     """Return a batch's indices as an array."""
-    is_flat = type(indices) is np.ndarray and indices.ndim == 1
-    if is_flat and indices.dtype == np.int64 and indices.flags.carray:
-        return cast(IntArray, indices)  # The usual case, where the checks below would show.
+    # The usual case comes first, because the checks below would add to each batch's time.
+    if type(indices) is np.ndarray and indices.ndim == 1:  # noqa: SIM102
+        if indices.dtype == np.int64 and indices.flags.carray:
+            return indices
     rows = np.asarray(to_numpy(indices))
     if rows.ndim != 1 or (rows.dtype.kind not in "iu" and len(rows)):
         raise TypeError(f"indices must be a flat list of integers, not {reprlib.repr(indices)}")
     return np.require(rows, np.int64, ["C", "A"])
 
 
-def rows_within(indices: Any, size: int) -> IntArray:
+def rows_within(indices: object, size: int) -> IntArray:
     """Return indices as places among ``size`` samples. Negative ones count from the end."""
     rows = as_rows(indices)
     if len(rows) == 0 or 0 <= rows.min() <= rows.max() < size:

@@ -25,11 +25,15 @@ class MappedView:
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, array: Any) -> "MappedView | None":
+    def of(cls, array: object) -> "MappedView | None":
         """Return ``None`` unless a named file holds what ``array`` shows."""
+        if not isinstance(array, np.ndarray):
+            return None
+        # A sliding window's base is not an array, but it too has the array behind it as its base.
         root = array
-        while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
-            root = root.base
+        base: object = array
+        while (base := getattr(base, "base", None)) is not None:
+            root = base if isinstance(base, np.ndarray) else root
         # Changes to a copy-on-write map never reach its file.
         if not (isinstance(root, np.memmap) and root.filename and root.mode != "c" and array.size):
             return None
@@ -44,7 +48,7 @@ class MappedView:
         """Whether the path still names the file that was mapped."""
         return _file_id(self.path) == self.file_id
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         layout = self.offset, self.dtype, self.shape, self.strides
         return _map, (self.path, self.mode, *layout, self.file_id)
 

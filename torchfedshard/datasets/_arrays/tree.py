@@ -11,7 +11,7 @@ from torchfedshard._core.arrays import Array
 
 Column: TypeAlias = torch.Tensor | Array | Sequence[object]
 """One part of several samples, with an item for each sample."""
-Batch: TypeAlias = "Column | Sequence[Batch] | Mapping[Any, Batch]"
+Batch: TypeAlias = Column | Sequence["Batch"] | Mapping[Any, "Batch"]
 """A column, or columns nested in tuples, lists and dicts."""
 
 

@@ -1,7 +1,6 @@
 """Follows a batch's rows through the wrappers to the stored images, and fuses their transforms."""
 
 from collections.abc import Callable, Mapping
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,19 +8,22 @@ import torch
 from torch.utils.data import default_collate
 
 from torchfedshard import _native
-from torchfedshard._core.arrays import Array, IntArray, to_numpy
+from torchfedshard._core.arrays import Array, IntArray, group_numbers, to_numpy
 from torchfedshard._core.threads import thread_count
 from torchfedshard.datasets._arrays.gather import gatherer
-from torchfedshard.datasets._arrays.indices import Rows, as_rows
-from torchfedshard.datasets._arrays.tree import rebuilt
-from torchfedshard.datasets._audited import AuditedReader
-from torchfedshard.datasets._concat import ConcatReader, _joined
+from torchfedshard.datasets._arrays.indices import Rows, as_rows, rows_within
+from torchfedshard.datasets._arrays.joining import joined
+from torchfedshard.datasets._arrays.tree import Batch, rebuilt
 from torchfedshard.datasets._fused.form import Form, NotFusedError
 from torchfedshard.datasets._fused.pipeline import ONE_SOURCE, Pipeline, Source, augmented
-from torchfedshard.datasets._padded import PaddedReader
-from torchfedshard.datasets._reading.readers import Reader, reading_class
-from torchfedshard.datasets._subset import SubsetReader
-from torchfedshard.datasets._transformed import TransformedReader, transformed_key
+from torchfedshard.datasets._reading.description import Description, Leaf, Part, batch_order
+from torchfedshard.datasets._reading.randomness import generators_restored
+from torchfedshard.datasets._reading.readers import Reader, leaf_reader, reading_class
+from torchfedshard.datasets._transformed import (
+    TransformedDataset,
+    TransformedWrapper,
+    transformed_keys,
+)
 
 _TORCHVISION = {
     "CIFAR10": ("HWC", "targets"),
@@ -35,17 +37,15 @@ _TORCHVISION = {
 
 
 class _Picked(NamedTuple):
-    """A batch that lacks only its images."""
+    """One leaf's part of a batch, which lacks only its images."""
 
     columns: Any
-    sources: list[Source]
-    owners: IntArray
+    source: Source
     rows: IntArray
-    audits: tuple[tuple[Any, IntArray], ...] = ()
-    """The reads to count once the batch is certain, as the ordinary path would count them again."""
+    """The rows of the images in ``source``."""
 
 
-class _Plan(NamedTuple):
+class _LeafPlan(NamedTuple):
     pick: Callable[[IntArray], _Picked]
     path: tuple[Any, ...]
     """The keys that lead from a batch to its images."""
@@ -57,88 +57,67 @@ class _Plan(NamedTuple):
 class Fused:
     """Reads a dataset for one pass. Building it and reading may raise ``NotFusedError``."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._plan, self._threads = _plan(reader, []), thread_count()
-        self.transforms_labels = self._plan.transforms_labels
+    def __init__(self, description: Description) -> None:
+        self._description, self._threads = description, thread_count()
+        self._plans = [_plan(leaf) for leaf in description.leaves]
+        self.transforms_labels = any(plan.transforms_labels for plan in self._plans)
+        if len({(plan.path, plan.result) for plan in self._plans}) > 1:
+            raise NotFusedError("the parts of a ConcatDataset give different shapes or types")
+        if self.transforms_labels and len(self._plans) > 1:  # It would be called in another order.
+            raise NotFusedError("a part of a ConcatDataset has a target_transform")
 
-    def read(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Any:
+    def read(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Batch:
         """Return the columns of consecutive batches, each drawn from its seed, as one batch."""
-        columns, sources, owners, rows, audits = self._plan.pick(as_rows(rows))
+        parts, path = self._description.locate(as_rows(rows)), self._plans[0].path
+        picks = list(map(self._pick, parts))
+        if len(picks) == 1:
+            columns, owners, rows = picks[0].columns, ONE_SOURCE, picks[0].rows
+        else:
+            if (whole := joined([_replaced(it.columns, path, it.rows) for it in picks])) is None:
+                raise NotFusedError("the parts of a ConcatDataset have different columns")
+            order = batch_order(parts)
+            columns = gatherer(whole)(order)
+            owners = group_numbers(np.array([len(it.rows) for it in picks]))[order]
+            rows = np.concatenate([it.rows for it in picks])[order]
+        sources = [it.source for it in picks]
         images = augmented(sources, owners, rows, offsets, seeds, self._threads)
-        for dataset, own in audits:
-            dataset._count(own)
-        return _replaced(columns, self._plan.path, images)
+        self._description.count_reads(parts)
+        batch: Batch = _replaced(columns, path, images)
+        return batch
+
+    def _pick(self, part: Part) -> _Picked:
+        picked = self._plans[part.leaf].pick(part.rows)
+        wrappers = self._description.leaves[part.leaf].wrappers
+        for wrapper, indices in zip(wrappers, part.indices, strict=True):
+            if wrapper.pads:
+                if not wrapper.takes_columns(indices):
+                    raise NotFusedError("the batch has a padded_sample")
+                picked = picked._replace(columns=wrapper.apply_to_columns(picked.columns, indices))
+        return picked
 
 
-def _plan(reader: Reader, outer: list[Any]) -> _Plan:
-    """``outer`` has each ``TransformedDataset`` around the reader's dataset, innermost first."""
-    if isinstance(reader, TransformedReader):
-        return _plan(reader.inner, [reader.dataset, *outer])
-    if isinstance(reader, SubsetReader):
-        inner = _plan(reader.inner, outer)
-        return inner._replace(pick=lambda rows: inner.pick(reader.inner_rows(rows)))
-    if isinstance(reader, AuditedReader):
-        return _audited(reader, _plan(reader.inner, outer))
-    if isinstance(reader, PaddedReader) and not outer:
-        return _padded(reader, _plan(reader.inner, outer))
-    if isinstance(reader, ConcatReader):
-        return _concatenated(reader, [_plan(part, outer) for part in reader.parts])
+def _plan(leaf: Leaf) -> _LeafPlan:
+    outer: list[TransformedDataset] = []
+    padding: tuple[int, ...] = ()
+    for wrapper in leaf.wrappers:
+        if wrapper.pads:
+            padding += (0,)
+        elif isinstance(wrapper, TransformedWrapper) and not padding:
+            outer.append(wrapper.dataset)
+        elif wrapper.changes_samples:
+            raise NotFusedError(f"a {type(wrapper.dataset).__name__} gets more than an image")
+    reader, kind = leaf_reader(leaf.dataset), reading_class(leaf.dataset)
     if reader.in_arrays and outer and not reader.draws():
-        return _of_arrays(reader, outer)
-    kind = reading_class(reader.dataset)
-    if kind and kind.__module__.startswith("torchvision.") and kind.__name__ in _TORCHVISION:
-        return _of_torchvision(reader.dataset, kind, outer)
-    name = type(reader.dataset).__name__
-    raise NotFusedError(f"the samples of {name} are not known to be stored images and a transform")
+        plan = _of_arrays(reader, outer)
+    elif kind and kind.__module__.startswith("torchvision.") and kind.__name__ in _TORCHVISION:
+        plan = _of_torchvision(leaf.dataset, kind, outer)
+    else:
+        name = type(leaf.dataset).__name__
+        raise NotFusedError(f"the samples of {name} are not known to be images and a transform")
+    return plan._replace(path=padding + plan.path)
 
 
-def _audited(reader: AuditedReader, inner: _Plan) -> _Plan:
-    def pick(rows: IntArray) -> _Picked:
-        picked = inner.pick(rows)
-        return picked._replace(audits=(*picked.audits, (reader.dataset, rows)))
-
-    return inner._replace(pick=pick)
-
-
-def _padded(reader: PaddedReader, inner: _Plan) -> _Plan:
-    def pick(rows: IntArray) -> _Picked:
-        if (plain := reader._plain(rows)) is None:
-            raise NotFusedError("the batch has a padded_sample")
-        picked = inner.pick(plain[0])
-        return picked._replace(columns=(picked.columns, plain[1]))
-
-    return inner._replace(pick=pick, path=(0, *inner.path))
-
-
-def _concatenated(reader: ConcatReader, parts: list[_Plan]) -> _Plan:
-    if len({(part.path, part.result) for part in parts}) > 1:
-        raise NotFusedError("the parts of a ConcatDataset give different shapes or types")
-    if any(part.transforms_labels for part in parts):  # It would be called in another order.
-        raise NotFusedError("a part of a ConcatDataset has a target_transform")
-    plans, path = dict(zip(reader.parts, parts, strict=True)), parts[0].path
-
-    def pick(rows: IntArray) -> _Picked:
-        by_part, places = reader.split(rows)
-        picks = [plans[part].pick(own) for part, own in by_part]
-        if (columns := _joined([_replaced(it.columns, path, it.rows) for it in picks])) is None:
-            raise NotFusedError("the parts of a ConcatDataset have different columns")
-        firsts = accumulate((len(it.sources) for it in picks), initial=0)
-        owners = [
-            first + (it.owners if len(it.owners) else np.zeros_like(it.rows))
-            for it, first in zip(picks, firsts, strict=False)
-        ]
-        return _Picked(
-            gatherer(columns)(places),
-            [source for it in picks for source in it.sources],
-            np.concatenate(owners)[places],
-            np.concatenate([it.rows for it in picks])[places],
-            tuple(audit for it in picks for audit in it.audits),
-        )
-
-    return parts[0]._replace(pick=pick)
-
-
-def _of_arrays(reader: Reader, outer: list[Any]) -> _Plan:
+def _of_arrays(reader: Reader, outer: list[TransformedDataset]) -> _LeafPlan:
     model: Any = reader.batch([0]) if len(reader.dataset) else None
     key = _transformed_key(outer, model)
     images = model if key is None else model[key]
@@ -146,31 +125,34 @@ def _of_arrays(reader: Reader, outer: list[Any]) -> _Plan:
     pipeline = Pipeline(outer, Form.of(images, None, axes))
 
     def pick(rows: IntArray) -> _Picked:
-        batch = reader.batch(rows)
+        batch: Any = reader.batch(rows)
         source = pipeline.source(batch if key is None else batch[key])
-        return _Picked(batch, [source], ONE_SOURCE, np.arange(len(rows)))
+        return _Picked(batch, source, np.arange(len(rows)))
 
-    return _Plan(pick, () if key is None else (key,), pipeline.program[-2:])
+    return _LeafPlan(pick, () if key is None else (key,), pipeline.program[-2:])
 
 
-def _of_torchvision(dataset: Any, kind: type, outer: list[Any]) -> _Plan:
+def _of_torchvision(dataset: Any, kind: type, outer: list[TransformedDataset]) -> _LeafPlan:
     if outer and _transformed_key(outer, ("image", "label")) != 0:
         raise NotFusedError("a TransformedDataset transforms the labels")
     axes, labels_name = _TORCHVISION[kind.__name__]
     pipeline = Pipeline([dataset, *outer], Form.of(dataset.data, kind, axes))
     target_transform = dataset.target_transform
+    if target_transform is not None and len(dataset):
+        with generators_restored():  # This trial raises if the target_transform draws from torch.
+            _labels(dataset, kind.__name__, getattr(dataset, labels_name), np.zeros(1, np.int64))
 
     def pick(rows: IntArray) -> _Picked:
         if dataset.target_transform is not target_transform:
             raise NotFusedError("the target_transform has changed")
-        source = pipeline.source(dataset.data)
+        source, rows = pipeline.source(dataset.data), rows_within(rows, len(dataset.data))
         labels = _labels(dataset, kind.__name__, getattr(dataset, labels_name), rows)
-        return _Picked((None, labels), [source], ONE_SOURCE, rows)
+        return _Picked((None, labels), source, rows)
 
-    return _Plan(pick, (0,), pipeline.program[-2:], target_transform is not None)
+    return _LeafPlan(pick, (0,), pipeline.program[-2:], target_transform is not None)
 
 
-def _labels(dataset: Any, kind: str, stored: Any, rows: IntArray) -> torch.Tensor:
+def _labels(dataset: Any, kind: str, stored: Any, rows: IntArray) -> Batch:
     """Return the labels as the dataset gives them, collated."""
     if kind == "QMNIST" and dataset.compat:
         stored = stored[:, 0]
@@ -184,8 +166,7 @@ def _labels(dataset: Any, kind: str, stored: Any, rows: IntArray) -> torch.Tenso
         labels = list(map(dataset.target_transform, labels))
         if not torch.equal(state, torch.get_rng_state()):
             raise NotFusedError("the target_transform draws between the images' draws")
-    if not isinstance(collated := default_collate(labels), torch.Tensor):
-        raise NotFusedError("the labels are not numbers")
+    collated: Batch = default_collate(labels)
     return collated
 
 
@@ -197,9 +178,10 @@ def _integers(stored: Any, rows: IntArray) -> Array | None:
     return labels if labels.dtype.kind in "iu" and labels.ndim == 1 else None
 
 
-def _transformed_key(outer: list[Any], sample: Any) -> Any:
+def _transformed_key(outer: list[TransformedDataset], sample: Any) -> Any:
     try:
-        (key,) = {transformed_key(dataset, sample) for dataset in outer}
+        found = [transformed_keys(dataset, sample) for dataset in outer]
+        (key,) = {key for keys in found for key in ((None,) if keys is None else keys)}
     except ValueError:
         raise NotFusedError("the transforms do not all get one column") from None
     return key

@@ -52,8 +52,12 @@ class Pipeline:
 
     def source(self, data: Any) -> Source:
         """Pair this with the stored images, unless the transform is no longer what it was."""
+        try:
+            has_changed = self._attributes != self._copies
+        except (RuntimeError, ValueError):  # An array has been replaced by another.
+            has_changed = True
         if (
-            self._attributes != self._copies
+            has_changed
             or list(map(_transform_of, self._holders)) != self._transforms
             or [array.tolist() for array in self._arrays] != self._values
             or torch.get_default_dtype() != self._default_dtype

@@ -2,18 +2,17 @@
 
 import pickle
 import random
-import re
 import sys
-from collections.abc import Callable
-from types import FunctionType
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from torchfedshard._core.used_objects import used_by
+from torchfedshard.datasets._arrays.tree import named_columns
 
-_RANDOM_STEP = re.compile(r"Random[A-Z]\w+|\w+Jitter|\w*Aug(ment|Mix)\w*|GaussianBlur|Elastic\w+")
+_TORCHVISION = "torchvision.transforms"
 
 
 def generator_states() -> tuple[object, ...]:
@@ -22,32 +21,66 @@ def generator_states() -> tuple[object, ...]:
     return torch.get_rng_state().numpy().tobytes(), of_numpy, random.getstate()
 
 
-def refuse_one_draw_for_all(transform: Any, read: Callable[[list[int]], Any]) -> None:
-    """Raise if torchvision draws once for a batch that ``read`` puts through ``transform``."""
-    if "torchvision" not in sys.modules or (step := _random_step(transform)) is None:
-        return
-
-    def state_after(rows: list[int]) -> bytes:
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """Let a block draw from the global generators without using up any of their numbers."""
+    of_numpy, of_python = np.random.get_state(legacy=False), random.getstate()  # noqa: NPY002
+    try:
         with torch.random.fork_rng(devices=[]):
-            if rows:
-                read(rows)
-            return torch.get_rng_state().numpy().tobytes()
+            yield
+    finally:
+        np.random.set_state(of_numpy)  # noqa: NPY002
+        random.setstate(of_python)
 
-    # A function that applies the step to each sample in turn draws more for more samples.
-    if state_after([]) != state_after([0, 0]) == state_after([0, 0, 0]):
+
+def refuse_one_draw_for_all(read_batch: Callable[[], object], batch_size: int) -> None:
+    """Read one trial batch, and raise if a step of torchvision makes one draw for all of it.
+
+    Forward hooks show which steps run. A step has got the whole batch if the first axis of its
+    input has the length ``batch_size``, so no axis of a single sample may have that length.
+    """
+    if _TORCHVISION not in sys.modules:
+        return
+    states_before: dict[torch.nn.Module, torch.Tensor] = {}
+    culprits: list[torch.nn.Module] = []
+
+    def before_step(step: torch.nn.Module, inputs: tuple[object, ...]) -> None:
+        shapes = [getattr(column, "shape", ()) for _, column in named_columns(inputs, "")]
+        if _is_for_one_sample(step) and any(shape[:1] == (batch_size,) for shape in shapes):
+            states_before[step] = torch.get_rng_state()
+
+    def after_step(step: torch.nn.Module, inputs: object, output: object) -> None:
+        state = states_before.pop(step, None)
+        if state is not None and not state.equal(torch.get_rng_state()):
+            culprits.append(step)
+
+    # If the transform fails here, it fails again when a real batch is read.
+    with generators_restored(), ExitStack() as hooks, suppress(Exception):
+        hooks.enter_context(register_module_forward_pre_hook(before_step))
+        hooks.enter_context(register_module_forward_hook(after_step))
+        read_batch()
+    if culprits:
         raise ValueError(
-            f"batch_transform uses torchvision's {step}, which makes one draw for the whole batch; "
-            "leave it out, and pass it to TransformedDataset(dataset, transform)"
+            f"batch_transform uses torchvision's {type(culprits[0]).__name__}, which makes one "
+            "draw for the whole batch; leave it out, and pass it to "
+            "TransformedDataset(dataset, transform)"
         )
 
 
-def _random_step(transform: Any) -> str | None:
-    for each in used_by([transform], stop=lambda _: False):
-        if isinstance(each, FunctionType):  # It may build the step as it runs.
-            names = each.__code__.co_names
-        else:
-            kinds = type(each).__mro__
-            names = tuple(it.__name__ for it in kinds if it.__module__.startswith("torchvision."))
-        if step := next(filter(_RANDOM_STEP.fullmatch, names), None):
-            return step
-    return None
+def _is_for_one_sample(step: object) -> bool:
+    """Whether ``step`` is one of torchvision's, and its own draws are meant for a single sample."""
+    if not type(step).__module__.startswith(_TORCHVISION):
+        return False
+    from torchvision.transforms import v2
+
+    if isinstance(step, v2.Compose | v2.Lambda | v2.GaussianNoise):
+        return False
+    return not _mixes_samples(step)
+
+
+def _mixes_samples(step: object) -> bool:
+    """CutMix and MixUp are made for batches, and so is a random choice between them."""
+    from torchvision.transforms import v2
+
+    inner = getattr(step, "transforms", ())
+    return isinstance(step, v2.CutMix | v2.MixUp) or any(map(_mixes_samples, inner))

@@ -1,38 +1,48 @@
-"""How a dataset is read: as samples, as one batch of columns, or several batches ahead."""
+"""How a leaf is read: as samples, as one batch of columns, or several batches ahead.
+
+A leaf is a dataset that holds samples itself, and is not a known wrapper around other datasets.
+"""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.chunks import Arrays
 from torchfedshard.datasets._arrays.indices import Rows, as_list
+from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
+
+_CONTAINERS = frozenset([list, tuple, range, np.ndarray, np.memmap, torch.Tensor])
+_LIBRARIES = frozenset(["builtins", "datasets", "numpy", "torch", "torchfedshard", "torchvision"])
+"""The packages whose dataset classes hold only the data that they were given."""
 
 
 class Reader:
-    """Reads any dataset, sample by sample. A subclass knows a quicker way for one class of them.
+    """Reads any dataset, sample by sample. A subclass knows a quicker way for one class.
 
-    Our datasets have readers and no ``__getitems__``: torch would find that through a wrapper's
-    ``__getattr__``, and skip the wrapper's ``__getitem__``.
+    Our datasets have readers instead of ``__getitems__``. torch would find that method through the
+    ``__getattr__`` of a user's wrapper, and skip the wrapper's ``__getitem__``.
     """
 
     in_arrays = False
     """Whether ``batch`` only copies rows of arrays, which is too little work for workers."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: MapDataset[object]) -> None:
         self.dataset = dataset
 
-    def samples(self, rows: Rows) -> list[Any]:
+    def samples(self, rows: Rows) -> list[object]:
+        """Return the samples at ``rows``."""
         dataset, indices = self.dataset, as_list(rows)
-        if getattr(type(dataset), "__getitems__", None) is None:
+        if (read_all := getattr(type(dataset), "__getitems__", None)) is None:
             return [dataset[index] for index in indices]
-        samples: list[Any] = dataset.__getitems__(indices)
+        samples: list[object] = read_all(dataset, indices)
         return samples
 
-    def batch(self, rows: Rows) -> Any:
-        """Return the samples as columns, or ``None`` if they must be read one by one."""
+    def batch(self, rows: Rows) -> Batch | None:
+        """Return the samples as columns, or ``None`` if they must be read with ``samples``."""
         return None
 
     def arrays(self) -> Arrays | None:
@@ -40,8 +50,16 @@ class Reader:
         return None
 
     def draws(self) -> bool:
-        """Whether reading may run code that draws random numbers."""
-        return reading_class(self.dataset) not in _PLAIN
+        """Whether reading may run the user's code, which may draw random numbers."""
+        return reading_class(self.dataset) not in _CONTAINERS
+
+    def reads_together(self) -> bool:
+        """Whether to read all of a batch's rows in one call, also inside wrappers.
+
+        Otherwise each sample is read and transformed before the next one, so that the random
+        draws come in the same order as under a stock loader.
+        """
+        return not self.draws()
 
     def blocks(self) -> Blocks | None:
         """Return the blocks that a shuffle should keep together, if there are any."""
@@ -52,50 +70,41 @@ class Reader:
         return None
 
 
-class WrapperReader(Reader):
-    """Reads a dataset that holds another as its ``dataset``."""
-
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset)
-        self.inner = reader_of(dataset.dataset)
-
-    def draws(self) -> bool:
-        return self.inner.draws()
-
-    def blocks(self) -> Blocks | None:
-        return self.inner.blocks()
-
-    def block_finder(self) -> FindBlocks | None:
-        return self.inner.block_finder()
-
-
-_PLAIN = frozenset([list, tuple, range, np.ndarray, np.memmap, torch.Tensor])
 _READERS: dict[type | None, type[Reader]] = {}
-_R = TypeVar("_R", bound=type[Reader])
+_ReaderClass = TypeVar("_ReaderClass", bound=type[Reader])
 
 
-def reads(kind: type) -> Callable[[_R], _R]:
+def reads(kind: type) -> Callable[[_ReaderClass], _ReaderClass]:
     """Make the decorated class the reader of datasets whose ``reading_class`` is ``kind``."""
 
-    def register(reader: _R) -> _R:
+    def register(reader: _ReaderClass) -> _ReaderClass:
         _READERS[kind] = reader
         return reader
 
     return register
 
 
-def reader_of(dataset: Any) -> Reader:
-    """Return a reader for one pass. The dataset may have changed by the next."""
+def leaf_reader(dataset: MapDataset[object]) -> Reader:
+    """Return a leaf's reader for one pass. The dataset may have changed by the next pass."""
     return _READERS.get(reading_class(dataset), Reader)(dataset)
 
 
-def reading_class(dataset: Any) -> type | None:
-    """Return the nearest class that defines how samples are read: a subclass may have its way."""
+def has_reader(kind: type) -> bool:
+    return kind in _READERS
+
+
+def reading_class(dataset: object) -> type | None:
+    """Return the nearest class that defines how samples are read.
+
+    A subclass with a ``__getitem__`` of its own is its own reading class, so no shortcut that was
+    written for its base class applies to it.
+    """
     for kind in type(dataset).__mro__:
         if "__getitem__" in vars(kind) or "__getitems__" in vars(kind):
             return kind
     return None
 
 
-def read_samples(dataset: Any, rows: Rows) -> list[Any]:
-    return list(reader_of(dataset).samples(rows))
+def is_users_class(dataset: object) -> bool:
+    """Whether the dataset's class is not from a library that we know, so it may do anything."""
+    return type(dataset).__module__.partition(".")[0] not in _LIBRARIES

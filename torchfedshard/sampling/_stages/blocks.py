@@ -51,11 +51,18 @@ class ByBlock:
         if items is None:
             draws = BlockedDraws(self._offsets, None, np.zeros_like(self._offsets[1:]))
         else:
-            _, offsets, order = group(self._blocks.of(sources.indices_of(items)))
+            _, offsets, order = group(self._current_blocks().of(sources.indices_of(items)))
             items = gather(items, order)
             draws = BlockedDraws(offsets, items, self._lanes(sources, items, offsets))
         key = partial(self._key, epoch, source) if self._draw.options.shuffle else None
         return Windows(draws, source, self._window, key)
+
+    def _current_blocks(self) -> Blocks:
+        """A reshuffled dataset is asked again, since its indices change blocks with the epoch."""
+        data = self._draw.data
+        if data.is_reshuffled and self._blocks.block_of is not None:
+            return data.blocks() or self._blocks
+        return self._blocks
 
     def _key(self, epoch: int, source: Source, purpose: str, *more: int) -> int:
         return self._draw.options.key(purpose, epoch, source.stream, *more)

@@ -7,13 +7,14 @@ import numpy as np
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
 from torchfedshard._core.arguments import as_int
-from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.arrays import MAX_INDEX, IntArray
+from torchfedshard._core.labels import as_labels
 from torchfedshard._distributed.ranks import Ranks, confirm_ranks
-from torchfedshard.datasets._reading.rank_local import (
-    as_local_sizes,
-    implied_local_sizes,
-    local_data_within,
-)
+from torchfedshard.datasets._client_mark import holds_one_client
+from torchfedshard.datasets._reading.blocks import Blocks
+from torchfedshard.datasets._reading.rank_local import LocalData, local_data_within
+from torchfedshard.datasets._reading.silo_watch import may_hide_silo_dataset, split_error
+from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._positions.state import Settings, digest
 from torchfedshard.sampling._stages.options import Options, refuse_beside
@@ -31,7 +32,7 @@ class Data:
         self.partition, self._num_padded = partition, options.num_padded
         found = local_data_within(dataset)
         if found and partition is None and local_sizes is None and ranks.world_size > 1:
-            local_sizes = implied_local_sizes(found, self.size)
+            local_sizes = _implied_local_sizes(found, self.size)
         self._changing = [silo for _, silo in found if silo.set_epoch is not None]
         # Those of a smaller or larger group number their ranks in another way.
         self._silos = [silo for _, silo in found if len(silo.sizes) == ranks.world_size]
@@ -52,6 +53,28 @@ class Data:
                 },
             )
         self._local_sizes = self._checked_sizes(local_sizes) if self.is_local else None
+        self.is_split_unasked = False
+        """Whether the ranks share out the samples only because that is the default."""
+
+    def split_by_default(self) -> None:
+        """Note that the user gave no ``num_replicas``. Raise if a split may then be a mistake."""
+        world_size = self.ranks.world_size
+        if self.partition is not None or self.is_local or world_size == 1:
+            return
+        self.is_split_unasked = True
+        if holds_one_client(self.dataset):
+            raise ValueError(
+                f"dataset is one client's, and would be split among {world_size} ranks. If "
+                "each rank has its own client, pass num_replicas=1, or give the sampler "
+                "local_sizes= for equal steps; if the ranks share this client, pass "
+                f"num_replicas={world_size}"
+            )
+        if may_hide_silo_dataset(self.dataset):
+            raise split_error("has the length of a silo's dataset and may read it", world_size)
+
+    def blocks(self) -> Blocks | None:
+        """Return the dataset's own blocks. Those of a reshuffled dataset change with the epoch."""
+        return reader_of(self.dataset).blocks()
 
     @property
     def is_reshuffled(self) -> bool:
@@ -120,7 +143,7 @@ class Data:
         return next((rank for rank in owners if rank not in (None, self.ranks.rank)), None)
 
     def _checked_sizes(self, local_sizes: Any) -> IntArray:
-        sizes, rank = as_local_sizes(local_sizes, self.ranks), self.ranks.rank
+        sizes, rank = _as_local_sizes(local_sizes, self.ranks), self.ranks.rank
         # Another rank's dataset is left to `check`, through which all ranks can hear of it.
         if sizes[rank] != self.size and self._other_owner() is None:
             raise ValueError(
@@ -128,6 +151,30 @@ class Data:
                 "samples; pass the length of each rank's own dataset"
             )
         return sizes
+
+
+def _implied_local_sizes(found: list[tuple[int, LocalData]], num_samples: int) -> IntArray:
+    """Return each rank's length of a dataset that holds those in ``found``."""
+    sizes = found[0][1].sizes
+    for length, data in found:
+        if length != num_samples or not np.array_equal(data.sizes, sizes):
+            raise ValueError(
+                f"dataset has {num_samples} samples and holds a silo's dataset of {length}, which "
+                "is this rank's own, so the other ranks' lengths are unknown; pass "
+                "DistributedShardSampler(dataset, local_sizes=) with the length on each rank"
+            )
+    return sizes
+
+
+def _as_local_sizes(local_sizes: Any, ranks: Ranks) -> IntArray:
+    sizes = as_labels(local_sizes, "local_sizes")
+    if len(sizes) != ranks.world_size:
+        raise ValueError(
+            f"local_sizes has {len(sizes)} entries for {ranks.world_size} ranks; pass one for each"
+        )
+    if sizes.dtype.kind not in "iu" or not 0 <= int(sizes.min()) <= int(sizes.max()) <= MAX_INDEX:
+        raise ValueError(f"local_sizes must be integers of at least 0, not {sizes}")
+    return sizes.astype(np.int64)
 
 
 def _length_of(dataset: Any) -> int:

@@ -8,7 +8,6 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.datasets._reading.readers import reader_of
 from torchfedshard.sampling._stages.blocks import DEFAULT_WINDOW, BlockSizes, by_block
 from torchfedshard.sampling._stages.draws.base import Draw, Draws
 from torchfedshard.sampling._stages.source import Source, Sources
@@ -26,7 +25,7 @@ class Order:
         self, draw: Draw, blocks: BlockSizes | None = None, block_window: int = DEFAULT_WINDOW
     ) -> None:
         self.draw, self.options = draw, draw.options
-        found = reader_of(draw.data.dataset).blocks()
+        found = draw.data.blocks()
         self.blocks = by_block(blocks, block_window, found, draw)
         self.files = "" if found is None else found.identity
         """Identifies the files that the dataset reads, if it reads any."""

@@ -8,13 +8,15 @@ import numpy as np
 from torchfedshard._core.arguments import as_int, as_number, check_map_style
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.seeds import as_seed
+from torchfedshard._core.types import MapDataset, Mask
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard.datasets._reading.rank_local import local_data_within
-from torchfedshard.datasets._reading.readers import reader_of
+from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.exchange._reshuffle import Reshuffle
 from torchfedshard.silo._classes import Classes
 from torchfedshard.silo._digests import digest_of
 from torchfedshard.silo._lineage import check_owner, lineage_of
+from torchfedshard.silo._privacy_guard import guarded
 from torchfedshard.silo._repeatable import refuse_random
 from torchfedshard.silo._reshuffling.homes import Homes
 from torchfedshard.silo._row_samples import layout_of
@@ -37,7 +39,12 @@ class Setup(NamedTuple):
 
 
 def agree_on_setup(
-    communicator: Communicator, dataset: Any, fraction: Any, silo: Any, private: Any, seed: Any
+    communicator: Communicator,
+    dataset: MapDataset[object],
+    fraction: float,
+    silo: int | None,
+    private: Mask | None,
+    seed: int,
 ) -> Setup:
     """A collective."""
     with communicator.together():
@@ -71,7 +78,7 @@ def agree_on_setup(
         classes.check([each["classes"] for each in ranks])
         if fraction and len({each["silo"] for each in ranks}) > 1 and reader_of(dataset).draws():
             # A sample that fails or cannot travel stops only the epoch that needs it.
-            with suppress(RuntimeError, TypeError):
+            with guarded(lineage.is_declared), suppress(RuntimeError, TypeError):
                 refuse_random(dataset.__getitem__, np.flatnonzero(~lineage.private))
         homes = Homes([each["silo"] for each in ranks], [each["length"] for each in ranks])
         blocks = zip(ranks, homes.firsts.tolist(), homes.sizes.tolist(), strict=True)

@@ -4,22 +4,26 @@ A rank's *table* has a row for each of its places: the sample's number, and the 
 of its data among the arrivals. A length of 0 means that the start is a position in its own dataset.
 """
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from torchfedshard._core.arrays import IntArray
-from torchfedshard.datasets._reading.readers import read_samples, reader_of
-from torchfedshard.silo._encoded_samples import EncodedSender
+from torchfedshard._core.types import MapDataset
+from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._arrays.tree import Batch
+from torchfedshard.datasets._reading.wrapped_reader import read_samples, reader_of
+from torchfedshard.silo._encoded_senders import Outgoing, encoded_senders
 from torchfedshard.silo._encoding.codec import decode
 from torchfedshard.silo._reshuffling.free_space import FreeSpace
 from torchfedshard.silo._row_samples import RowSamples, RowSender, column_file
 from torchfedshard.silo._storage.files import DiskFile
 from torchfedshard.silo._storage.sinks import EncodedSink, RowSink
+from torchfedshard.silo._transport.channel import Stream
 
 NUMBER, START, LENGTH = range(3)
+_Length = TypeVar("_Length", int, IntArray)
 _ALIGNMENT = 32
 """So that samples fit each other's gaps when they differ only in the digits of a label."""
 
@@ -27,20 +31,21 @@ _ALIGNMENT = 32
 class RowArrivals:
     """One file for each column. A start is a row of those files, and a length is 1."""
 
-    def __init__(self, source: Any, folder: Path) -> None:
+    def __init__(self, source: ArrayDataset, folder: Path) -> None:
         self._source, self._samples = source, _own_rows(source)
         self._widths = [column.width for column in self._samples.columns]
         self._files = [DiskFile(folder / column_file(n)).create() for n in range(len(self._widths))]
         self._num_mapped = 0
 
-    def read_batch(self, rows: IntArray) -> Any:
+    def read_batch(self, rows: IntArray) -> Batch:
         return self._covering(rows).read_batch(self._positions(rows))
 
-    def read_many(self, rows: IntArray) -> list[Any]:
+    def read_many(self, rows: IntArray) -> list[object]:
         return self._covering(rows).read_many(self._positions(rows))
 
-    def stream(self, positions: IntArray) -> Iterable[Any]:
-        return RowSender(self._samples, positions)
+    def streams(self, positions: dict[int, IntArray]) -> dict[int, Stream]:
+        """Return a stream for each receiver, of the samples at its positions in the source."""
+        return {to: RowSender(self._samples, each) for to, each in positions.items()}
 
     def sinks(self, in_use: IntArray, counts: list[int]) -> list[RowSink]:
         """Return a sink for each sender. None overwrites an arrival of the table ``in_use``."""
@@ -51,7 +56,7 @@ class RowArrivals:
         columns = list(zip(self._files, self._widths, strict=True))
         return [RowSink(columns, rows, np.ones_like(rows)) for rows in free[:-1]]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_samples": None, "_num_mapped": 0}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -76,10 +81,12 @@ class RowArrivals:
 class EncodedArrivals:
     """One file for all. A start and a length are in bytes."""
 
-    def __init__(self, source: Any, folder: Path) -> None:
-        self._source, self._file = source, DiskFile(folder / "samples").create()
+    def __init__(self, source: MapDataset[object], folder: Path, is_declared: bool) -> None:
+        """``is_declared`` says whether the user passed ``private``."""
+        self._source, self._folder, self._is_declared = source, folder, is_declared
+        self._file = DiskFile(folder / "samples").create()
 
-    def read_many(self, rows: IntArray) -> list[Any]:
+    def read_many(self, rows: IntArray) -> list[object]:
         positions = rows[rows[:, LENGTH] == 0, START].tolist()
         own = iter(read_samples(self._source, positions) if positions else ())
         ends = rows[:, START] + rows[:, LENGTH]
@@ -89,10 +96,14 @@ class EncodedArrivals:
             for _, start, length in rows.tolist()
         ]
 
-    def stream(self, positions: IntArray) -> Iterable[Any]:
-        draws = reader_of(self._source).draws()
-        # Copies, since the pieces wait to be sent while the dataset may reuse its buffers.
-        return map(bytes, EncodedSender(self._source.__getitem__, positions, draws))
+    def streams(self, positions: dict[int, IntArray]) -> dict[int, Stream]:
+        """Like ``RowArrivals.streams``."""
+        reader = reader_of(self._source)
+        read = self._source.__getitem__
+        outgoing = Outgoing(read, reader.draws(), self._is_declared, reader.blocks())
+        senders = encoded_senders(outgoing, positions, self._folder)
+        # The pieces are copied, since they wait to be sent while the dataset may reuse its buffers.
+        return {to: map(bytes, sender) for to, sender in senders.items()}
 
     def sinks(self, in_use: IntArray, counts: list[int]) -> list[EncodedSink]:
         """Like ``RowArrivals.sinks``."""
@@ -114,9 +125,9 @@ class EncodedArrivals:
             self._file.write(sample, lengths[at : at + 1], targets[at : at + 1])
 
 
-def _own_rows(source: Any) -> RowSamples:
+def _own_rows(source: ArrayDataset) -> RowSamples:
     return RowSamples(source, np.arange(len(source)), {}, 0)
 
 
-def _aligned(length: Any) -> Any:
+def _aligned(length: _Length) -> _Length:
     return length + -length % _ALIGNMENT

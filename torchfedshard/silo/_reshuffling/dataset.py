@@ -17,14 +17,25 @@ from torchfedshard._core.arguments import as_int, as_positive
 from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, read_only
 from torchfedshard._core.files import PathLike, as_path, make_private_folder
 from torchfedshard._core.temporary import Temporary
+from torchfedshard._core.types import MapDataset, Mask
 from torchfedshard._distributed.communicator import Communicator, SideCommunicator
 from torchfedshard._distributed.ranks import Group
+from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.indices import Rows, rows_within
-from torchfedshard.datasets._arrays.tree import named_columns
+from torchfedshard.datasets._arrays.tree import Batch, named_columns
+from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, Need
 from torchfedshard.datasets._reading.rank_local import LocalData, local_data
-from torchfedshard.datasets._reading.readers import Reader, reader_of, reads
+from torchfedshard.datasets._reading.readers import Reader, reads
+from torchfedshard.datasets._reading.silo_watch import note_opened, note_read
+from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.silo._reshuffling.agreement import agree_on_setup
-from torchfedshard.silo._reshuffling.arrivals import NUMBER, EncodedArrivals, RowArrivals
+from torchfedshard.silo._reshuffling.arrivals import (
+    LENGTH,
+    NUMBER,
+    START,
+    EncodedArrivals,
+    RowArrivals,
+)
 from torchfedshard.silo._reshuffling.epochs import Epochs
 
 
@@ -68,11 +79,11 @@ class ReshuffledDataset(Dataset[Any]):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset[Any],
         fraction: float,
         *,
         silo: int | None = None,
-        private: Any = None,
+        private: Mask | None = None,
         store: PathLike | None = None,
         seed: int = 0,
         group: Group = None,
@@ -86,14 +97,18 @@ class ReshuffledDataset(Dataset[Any]):
         self._homes, self._private, self._digest = setup.homes, setup.private, setup.digest
         self._source, self._rank, self._process = dataset, caller.rank, os.getpid()
         self._global_ranks = np.array(caller.gather(caller.global_rank))
-        columns = [each for _, each in named_columns(dataset.data, "")] if setup.has_rows else []
+        arrays = dataset if setup.has_rows and isinstance(dataset, ArrayDataset) else None
+        columns = [] if arrays is None else [each for _, each in named_columns(arrays.data, "")]
         self._tensors = [column for column in columns if isinstance(column, torch.Tensor)]
 
         with ExitStack() as resources:
             with caller.together():
                 folder = _new_folder(path, resources)
-                kind = RowArrivals if setup.has_rows else EncodedArrivals
-                self._arrivals = kind(dataset, folder)
+                self._arrivals = (
+                    EncodedArrivals(dataset, folder, is_declared=private is not None)
+                    if arrays is None
+                    else RowArrivals(arrays, folder)
+                )
                 # Its last row holds the epoch, or -1 once the dataset is closed.
                 self._shared = torch.zeros(len(self) + 1, 3, dtype=torch.int64, device="cpu")
                 self._table: IntArray = self._shared.share_memory_().numpy()
@@ -105,6 +120,8 @@ class ReshuffledDataset(Dataset[Any]):
             resources.callback(self._epochs.stop)
             self._publish(self._epochs)
             self._close = weakref.finalize(self, _close_in, self._process, resources.pop_all())
+        self._has_private = bool(self.private.any())
+        note_opened(self, self._has_private)
 
     @property
     def epoch(self) -> int:
@@ -176,7 +193,7 @@ class ReshuffledDataset(Dataset[Any]):
         state = "closed" if self._table[-1, 0] < 0 else f"epoch {self.epoch}"
         return f"ReshuffledDataset({len(self):,} samples, {state})"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # Spawning a worker moves tensors to shared memory, from under the background thread.
         if self._epochs is not None and not all(tensor.is_shared() for tensor in self._tensors):
             self._epochs.wait()
@@ -197,20 +214,23 @@ class ReshuffledDataset(Dataset[Any]):
     def _publish(self, epochs: Epochs) -> None:
         self._table[:-1], self._table[-1] = epochs.current.table, epochs.current.number
 
-    def _rows(self, indices: Any) -> IntArray:
-        """Return these places' rows of the table."""
+    def _rows(self, indices: Rows) -> IntArray:
+        """Return these places' rows of the table, and record that they are read."""
         self._check_open()
-        return self._table[:-1].take(rows_within(indices, len(self)), axis=0)
+        rows = self._table[:-1].take(rows_within(indices, len(self)), axis=0)
+        note_read(self._private if self._has_private else None, rows[:, NUMBER])
+        return rows
 
 
 @reads(ReshuffledDataset)
 class _ReshuffledReader(Reader):
     in_arrays = True
+    dataset: ReshuffledDataset
 
-    def samples(self, rows: Rows) -> list[Any]:
+    def samples(self, rows: Rows) -> list[object]:
         return self.dataset._arrivals.read_many(self.dataset._rows(rows)) if len(rows) else []
 
-    def batch(self, rows: Rows) -> Any:
+    def batch(self, rows: Rows) -> Batch | None:
         arrivals = self.dataset._arrivals
         if not isinstance(arrivals, RowArrivals) or len(rows) == 0:
             return None
@@ -218,6 +238,28 @@ class _ReshuffledReader(Reader):
 
     def draws(self) -> bool:
         return reader_of(self.dataset._source).draws()
+
+    def blocks(self) -> Blocks | None:
+        """Return those of the epoch that the dataset holds now."""
+        if (of_source := reader_of(self.dataset._source).blocks()) is None:
+            return None
+        table = self.dataset._table[:-1]
+        is_own = table[:, LENGTH] == 0
+        # An arrival is quick to read from anywhere. It joins the block that its place had at
+        # first, so the blocks keep about their sizes.
+        first = self.dataset._homes.firsts[self.dataset._rank]
+        rows = np.where(is_own, table[:, START], first + np.arange(len(table)))
+        return of_source.at(rows)._replace(identity="")
+
+    def block_finder(self) -> FindBlocks | None:
+        if (find := reader_of(self.dataset._source).block_finder()) is None:
+            return None
+
+        def find_own(rows: IntArray) -> list[Need]:
+            table = self.dataset._table[rows_within(rows, len(self.dataset))]
+            return find(table[table[:, LENGTH] == 0, START])
+
+        return find_own
 
 
 @local_data.register(ReshuffledDataset)

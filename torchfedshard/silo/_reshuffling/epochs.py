@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from torchfedshard.silo._reshuffling.agreement import Setup
 from torchfedshard.silo._reshuffling.arrivals import START, EncodedArrivals, RowArrivals
 from torchfedshard.silo._reshuffling.homes import Moves
 from torchfedshard.silo._storage.sinks import EncodedSink, RowSink, check_complete
-from torchfedshard.silo._transport.channel import Channel
+from torchfedshard.silo._transport.channel import Channel, Stream
 
 _CHUNK_BYTES = 2**22
 _T = TypeVar("_T")
@@ -32,7 +32,7 @@ class _Plan(NamedTuple):
     epoch: Epoch
     """Its table lacks the arrivals."""
     moves: Moves
-    streams: dict[int, Iterable[Any]]
+    streams: dict[int, Stream]
 
 
 class Epochs:
@@ -121,9 +121,8 @@ class Epochs:
         np.copyto(new.table, old.table, where=is_same[:, None])
         new.table[moves.staying] = old.table[moves.stayed_at]
         receivers = np.flatnonzero(homes.silos != homes.silos[rank]).tolist()
-        return _Plan(
-            new, moves, {to: self._arrivals.stream(moves.outgoing[to]) for to in receivers}
-        )
+        streams = self._arrivals.streams({to: moves.outgoing[to] for to in receivers})
+        return _Plan(new, moves, streams)
 
     def _plan_and_read(self, number: int) -> _Plan:
         plan = self._plan(number)

@@ -30,6 +30,10 @@ class RowSelection(NamedTuple):
         return len(self.rows) * int(self.table.shape[1])
 
 
+Stream = Iterable[Piece | RowSelection]
+"""The bytes for one receiver."""
+
+
 class Sink(Protocol):
     """Takes one sender's stream."""
 
@@ -49,7 +53,7 @@ class Channel:
 
     def send(
         self,
-        streams: Mapping[int, Iterable[Piece | RowSelection]],
+        streams: Mapping[int, Stream],
         sinks: Mapping[int, Sink],
         after_round: Callable[[], object] = int,
     ) -> None:
@@ -133,7 +137,7 @@ class _Collector:
 class _StreamReader:
     """Cuts a stream where asked, whatever pieces it comes in."""
 
-    def __init__(self, stream: Iterable[Piece | RowSelection]) -> None:
+    def __init__(self, stream: Stream) -> None:
         self._pieces = iter(stream)
         self._unread: list[Piece | RowSelection] = []
 

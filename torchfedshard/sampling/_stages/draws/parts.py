@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from torchfedshard._core.arguments import as_number, as_weights, plain_scalar
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
-from torchfedshard._core.wrappers import datasets_within
+from torchfedshard.datasets._reading.search import datasets_within
 
 
 def weights_by_label(proportions: Any) -> dict[Any, float]:

@@ -1,9 +1,7 @@
 """Marks the datasets that hold one client's samples, which a sampler must not split unasked."""
 
-from typing import Any
-
-from torchfedshard._core.wrappers import datasets_within
 from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._reading.search import datasets_within
 
 _MARK = "_client_number"
 
@@ -13,7 +11,7 @@ def as_client_dataset(dataset: ArrayDataset, client: int) -> ArrayDataset:
     return dataset
 
 
-def holds_one_client(dataset: Any) -> bool:
-    within = datasets_within(dataset, stop=lambda each: isinstance(each, ArrayDataset))
-    clients = {getattr(each, _MARK, None) for each in within if isinstance(each, ArrayDataset)}
+def holds_one_client(dataset: object) -> bool:
+    arrays = (each for each in datasets_within(dataset) if isinstance(each, ArrayDataset))
+    clients = {getattr(each, _MARK, None) for each in arrays}
     return len(clients) == 1 and None not in clients

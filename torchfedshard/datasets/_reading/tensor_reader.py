@@ -1,11 +1,10 @@
 """The reader of torch's ``TensorDataset``."""
 
-from typing import Any
-
 import torch
 from torch.utils.data import TensorDataset
 
 from torchfedshard.datasets._arrays.indices import Rows, rows_within
+from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._reading.readers import Reader, reads
 
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -14,11 +13,12 @@ _DTYPES = frozenset([*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, t
 
 @reads(TensorDataset)
 class TensorReader(Reader):
-    """Gathers no batch before it is due: a stock loop may write to the tensors in mid-epoch."""
+    """Gathers no batch before it is due, since a loop may write to the tensors in mid-epoch."""
 
     in_arrays = True
+    dataset: TensorDataset
 
-    def batch(self, rows: Rows) -> Any:
+    def batch(self, rows: Rows) -> Batch | None:
         tensors = tuple(self.dataset.tensors)
         if len(rows) == 0 or not all(map(_is_plain, tensors)):
             return None
@@ -29,7 +29,7 @@ class TensorReader(Reader):
         return False
 
 
-def _is_plain(column: Any) -> bool:
+def _is_plain(column: object) -> bool:
     """``index_select`` lacks some types, and a subclass may index in its own way."""
     return (
         type(column) is torch.Tensor

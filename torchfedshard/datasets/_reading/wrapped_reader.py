@@ -1,0 +1,163 @@
+"""Reads a dataset through its description: each leaf in its own way, and then the wrappers."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.types import MapDataset
+from torchfedshard.datasets._arrays.chunks import Arrays, as_arrays
+from torchfedshard.datasets._arrays.collation import as_collated
+from torchfedshard.datasets._arrays.gather import gatherer
+from torchfedshard.datasets._arrays.indices import Rows, as_rows
+from torchfedshard.datasets._arrays.joining import joined
+from torchfedshard.datasets._arrays.tree import Batch
+from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, Need
+from torchfedshard.datasets._reading.description import Description, Part, batch_order, describe
+from torchfedshard.datasets._reading.readers import Reader, leaf_reader
+from torchfedshard.datasets._reading.wrappers import Wrapper
+
+
+def reader_of(dataset: MapDataset[object]) -> Reader:
+    """Return a reader of any dataset for one pass. The dataset may have changed by the next."""
+    return reader_from(dataset, describe(dataset))
+
+
+def reader_from(dataset: MapDataset[object], description: Description) -> Reader:
+    return WrappedReader(dataset, description) if description.wrappers else leaf_reader(dataset)
+
+
+def read_samples(dataset: MapDataset[object], rows: Rows) -> list[object]:
+    return list(reader_of(dataset).samples(rows))
+
+
+class WrappedReader(Reader):
+    """Gives what ``dataset[index]`` gives, but reads the rows of one leaf together where it can."""
+
+    def __init__(self, dataset: MapDataset[object], description: Description) -> None:
+        super().__init__(dataset)
+        self._description, wrappers = description, description.wrappers
+        self._readers = [leaf_reader(leaf.dataset) for leaf in description.leaves]
+        self._transforms = any(wrapper.runs_users_code for wrapper in wrappers)
+        self._counts_reads = any(wrapper.counts_reads for wrapper in wrappers)
+        self._changes_samples = any(wrapper.changes_samples for wrapper in wrappers)
+        self._has_columns = [type(reader).batch is not Reader.batch for reader in self._readers]
+
+    def samples(self, rows: Rows) -> list[object]:
+        try:
+            indices = as_rows(rows)
+        except (TypeError, ValueError):  # A user's sampler may yield keys of any kind.
+            return [self.dataset[index] for index in rows]
+        parts = self._description.locate(indices) if len(indices) else []
+        if len(parts) == 1:
+            samples = list(self._samples_of(parts[0]))
+        else:
+            sources: list[Iterator[object]] = [iter(())] * len(indices)
+            for part in parts:
+                source = self._samples_of(part)
+                for place in part.places.tolist():
+                    sources[place] = source
+            samples = [next(source) for source in sources]
+        if self._counts_reads:
+            self._description.count_reads(parts)
+        return samples
+
+    def batch(self, rows: Rows) -> Batch | None:
+        if len(rows) == 0 or not any(self._has_columns):
+            return None
+        parts = self._description.locate(as_rows(rows))
+        if not all(map(self._can_read_columns, parts)):
+            return None
+        if len(parts) == 1:
+            batch = self._columns_of(parts[0])
+        else:
+            columns = joined([self._columns_of(part) for part in parts])
+            batch = None if columns is None else gatherer(columns)(batch_order(parts))
+        if batch is not None and self._counts_reads:
+            self._description.count_reads(parts)
+        return batch
+
+    def arrays(self) -> Arrays | None:
+        # An audit must not count a sample that was gathered ahead and may never be used.
+        if self._changes_samples or self._counts_reads:
+            return None
+        if len(self._readers) == 1:
+            return self._arrays_of_only_leaf()
+        row_bytes = 0
+        for reader in self._readers:
+            arrays = reader.arrays()
+            if arrays is None or arrays.transform is not None or not arrays.on_host:
+                return None
+            row_bytes = max(row_bytes, arrays.row_bytes)
+        # Joining copies a chunk twice more, and the copies too should stay in the cache.
+        return Arrays(self._take_from_leaves, None, as_collated, 3 * row_bytes, on_host=True)
+
+    def draws(self) -> bool:
+        return self._transforms or any(reader.draws() for reader in self._readers)
+
+    def blocks(self) -> Blocks | None:
+        return self._description.blocks([reader.blocks() for reader in self._readers])
+
+    def block_finder(self) -> FindBlocks | None:
+        finders = [reader.block_finder() for reader in self._readers]
+        if not any(finders):
+            return None
+
+        def find_in_leaves(rows: IntArray) -> list[Need]:
+            parts = self._description.locate(as_rows(rows))
+            found = (find(part.rows) for part in parts if (find := finders[part.leaf]))
+            return list(dict.fromkeys(chain.from_iterable(found)))  # Two leaves may be one file.
+
+        return find_in_leaves
+
+    def _samples_of(self, part: Part) -> Iterator[object]:
+        """Return an iterator that finishes each of the part's samples when it is asked for it."""
+        reader, leaf = self._readers[part.leaf], self._description.leaves[part.leaf]
+        is_alone = len(self._readers) == 1 and not self._transforms
+        samples: Iterator[object]
+        if is_alone or reader.reads_together():
+            samples = iter(reader.samples(part.rows))
+        else:
+            samples = (leaf.dataset[row] for row in part.rows.tolist())
+        for wrapper, indices in zip(leaf.wrappers, part.indices, strict=True):
+            if wrapper.changes_samples:
+                samples = _applied(wrapper, samples, indices)
+        return samples
+
+    def _can_read_columns(self, part: Part) -> bool:
+        if not self._has_columns[part.leaf]:
+            return False
+        if not self._changes_samples:
+            return True
+        levels = zip(self._description.leaves[part.leaf].wrappers, part.indices, strict=True)
+        return all(wrapper.takes_columns(indices) for wrapper, indices in levels)
+
+    def _columns_of(self, part: Part) -> Batch | None:
+        batch = self._readers[part.leaf].batch(part.rows)
+        if batch is not None and self._changes_samples:
+            wrappers = self._description.leaves[part.leaf].wrappers
+            for wrapper, indices in zip(wrappers, part.indices, strict=True):
+                batch = wrapper.apply_to_columns(batch, indices)
+        return batch
+
+    def _arrays_of_only_leaf(self) -> Arrays | None:
+        if (arrays := self._readers[0].arrays()) is None:
+            return None
+
+        def take(rows: IntArray, sizes: list[int]) -> Iterator[Batch]:
+            (part,) = self._description.locate(as_rows(rows))
+            return arrays.take(part.rows, sizes)
+
+        return arrays._replace(take=take)
+
+    def _take_from_leaves(self, rows: IntArray, sizes: list[int]) -> Iterator[Batch]:
+        parts = self._description.locate(as_rows(rows))
+        columns = joined([self._columns_of(part) for part in parts])
+        if columns is None or (arrays := as_arrays(columns, None)) is None:
+            raise ValueError("the parts of a ConcatDataset have different columns")
+        return arrays.take(batch_order(parts), sizes)
+
+
+def _applied(wrapper: Wrapper, samples: Iterator[object], indices: IntArray) -> Iterator[object]:
+    # Unlike map, a generator does not take a StopIteration in the user's code for the end.
+    for sample, index in zip(samples, indices.tolist(), strict=True):
+        yield wrapper.apply(sample, index)
