@@ -96,6 +96,7 @@ def test_a_dataset_that_reads_batches_still_does():
 
     sizes = []
     arrays = tfs.ArrayDataset(np.arange(SIZE), batch_transform=lambda x: sizes.append(len(x)) or x)
+    sizes.clear()  # The constructor may have tried the transform.
     list(tfs.make_loader(AuditedDataset(arrays), 10))
     assert sizes == [10, 10]
 

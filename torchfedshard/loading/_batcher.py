@@ -1,6 +1,7 @@
 """Turns batches of indices into batches: one by one, or several in one gather."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice, repeat, starmap
 from typing import Any, NamedTuple, TypeVar
 
@@ -57,6 +58,10 @@ class Batcher:
                 self._fused = Fused(description)
             except NotFusedError as error:
                 self.why_not_fused = str(error)
+
+    def renewal(self) -> Callable[[], "Batcher"]:
+        """Return a function that builds the batcher of a later pass. It can be pickled."""
+        return partial(Batcher, self.reader.dataset, self._collate, self._split_among)
 
     @property
     def is_fused(self) -> bool:

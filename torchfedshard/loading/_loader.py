@@ -43,8 +43,6 @@ _L = TypeVar("_L", bound="Loader")
 class Loader(DataLoader[Any]):
     """All of ``ShardLoader`` but saving and loading."""
 
-    dataset: MapDataset[Any]  # type: ignore[assignment]
-
     def __init__(
         self,
         dataset: MapDataset[object] | Dataset[object],
@@ -158,7 +156,7 @@ class Loader(DataLoader[Any]):
         return self._batches.steps(Position(self._cursor.epoch)).own
 
     def __repr__(self) -> str:
-        path = self._path(Batcher(self.dataset, as_collate(self.collate_fn)))
+        path = self._path(self._batcher())
         return f"<{type(self).__name__} over {type(self.dataset).__name__}: {path.name}>"
 
     def __getstate__(self) -> dict[str, object]:
@@ -212,14 +210,11 @@ class Loader(DataLoader[Any]):
 
     def _read(self, this: Pass, skipped: int) -> Numbered:
         """Start to load the batches of a pass, after the first ``skipped``."""
-        batches, collate = self._batches, as_collate(self.collate_fn)
+        batches = self._batches
         indices = batches.read(batches.after(this.start, skipped) if skipped else this.start)
         if isinstance(batches, ShardBatches) and batches.sharding.data.is_reshuffled:
             indices = batches.sharding.data.while_unchanged(indices)
-        split_among = 1
-        if isinstance(batches, ShardBatches) and batches.sharding.data.is_split_unasked:
-            split_among = batches.sharding.ranks.world_size
-        batcher = Batcher(self.dataset, collate, split_among)
+        batcher = self._batcher()
         # A foreign sampler may choose by what the loop has seen, so it is not asked ahead.
         if isinstance(batches, ShardBatches) and (find := batcher.reader.block_finder()):
             indices = prefetched(indices, find, self.num_workers * (self.prefetch_factor or 0))
@@ -230,9 +225,7 @@ class Loader(DataLoader[Any]):
         if has_workers or self._pins():
             workers = self._persistent
             if workers is None or not has_workers or not workers.are_alive():
-                workers = Workers(
-                    self, collate, split_among, self._dataset_epoch, only_pins=not has_workers
-                )
+                workers = Workers(self, batcher, self._dataset_epoch, only_pins=not has_workers)
             self._persistent = workers if has_workers and self.persistent_workers else None
             tasks = map(partial(Task, key, self._dataset_epoch), numbers, indices, seeds)
             numbered = workers.read(tasks, key)
@@ -245,6 +238,13 @@ class Loader(DataLoader[Any]):
         if self._device is None:
             return numbered
         return OnDevice(numbered, self._device, ahead=has_workers)
+
+    def _batcher(self) -> Batcher:
+        batches, split_among = self._batches, 1
+        if isinstance(batches, ShardBatches) and batches.sharding.data.is_split_unasked:
+            split_among = batches.sharding.ranks.world_size
+        dataset = cast(MapDataset[object], self.dataset)
+        return Batcher(dataset, as_collate(self.collate_fn), split_among)
 
     def _path(self, batcher: Batcher) -> ReadPath:
         return choose_path(

@@ -2,9 +2,8 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterator
-from functools import partial
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -12,7 +11,6 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.loading._batcher import Batcher
-from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._epochs import set_dataset_epoch
 
 _PIN_OPTIONS = ("pin_memory", "pin_memory_device")
@@ -47,8 +45,7 @@ class Workers:
     def __init__(
         self,
         loader: DataLoader[Any],
-        collate: Collate,
-        split_among: int,
+        batcher: Batcher,
         epoch: int | None,
         *,
         only_pins: bool,
@@ -59,7 +56,7 @@ class Workers:
         options = {name: getattr(loader, name) for name in names}
         options["worker_init_fn"] = _WorkerStart(options.get("worker_init_fn"))
         self._loader = DataLoader(
-            _TaskRunner(cast(MapDataset[object], loader.dataset), collate, split_among, epoch),
+            _TaskRunner(batcher.reader.dataset, batcher.renewal(), epoch),
             batch_size=None,
             sampler=self._tasks,
             collate_fn=_same,
@@ -93,10 +90,10 @@ class _TaskRunner(Dataset[tuple[int, Any]]):
     """The dataset of the stock loader: its keys are tasks, and its samples are whole batches."""
 
     def __init__(
-        self, dataset: MapDataset[object], collate: Collate, split_among: int, epoch: int | None
+        self, dataset: MapDataset[object], new_batcher: Callable[[], Batcher], epoch: int | None
     ) -> None:
         self.dataset, self._epoch = dataset, epoch
-        self._new_batcher = partial(Batcher, dataset, collate, split_among)
+        self._new_batcher = new_batcher
         self._latest: tuple[int, Batcher] | None = None
 
     def __getitem__(self, task: Task) -> tuple[int, Any]:

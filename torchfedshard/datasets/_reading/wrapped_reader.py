@@ -48,7 +48,10 @@ class WrappedReader(Reader):
         except (TypeError, ValueError):  # A user's sampler may yield keys of any kind.
             return [self.dataset[index] for index in rows]
         parts = self._description.locate(indices) if len(indices) else []
-        if len(parts) == 1:
+        if len(parts) == len(self._readers) == 1 and not self._changes_samples:
+            # A user's __getitems__ may return a whole batch, which must reach collate_fn as it is.
+            samples = self._readers[0].samples(parts[0].rows)
+        elif len(parts) == 1:
             samples = list(self._samples_of(parts[0]))
         else:
             sources: list[Iterator[object]] = [iter(())] * len(indices)
