@@ -40,8 +40,9 @@ def exchange():
     )
 
 
-def turns():
-    schedule = tfs.ClientSchedule(partition.iid(1_000, 50), 6, num_replicas=2, rank=1, seed=SEED)
+def turns(**options):
+    shards = partition.iid(1_000, 50)
+    schedule = tfs.ClientSchedule(shards, 6, num_replicas=2, rank=1, seed=SEED, **options)
     return [[turn.client, *turn.sampler] for turn in schedule.round(5)]
 
 
@@ -87,6 +88,7 @@ STREAMS = {
     "tightly packed token batches": lambda: tokens(7, 130, padded=False),
     "token batches of a client": lambda: tokens(partition=shards()),
     "schedule": turns,
+    "turns of equal length": lambda: turns(samples_per_turn=7),
     "iid": scheme("iid", 7),
     "dirichlet_sizes": sized(partition.dirichlet_sizes, alpha=0.5),
     "lognormal_sizes": sized(partition.lognormal_sizes, sigma=0.5),

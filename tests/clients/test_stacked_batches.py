@@ -34,6 +34,7 @@ def random_schedule(rng):
         seed=rng.randrange(99),
         balance=rng.choice([None, np.arange(SIZE) % 7 == 0]),
         **rng.choice([{"clients_per_round": 6}, {"rate": 0.2}]),
+        samples_per_turn=rng.choice([None, None, 6]),
     )
 
 

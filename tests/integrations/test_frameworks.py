@@ -58,6 +58,7 @@ FITS = {
     "tokens": ([1, 6], None),
     "growing": ([2, 5], None),
 }
+DRAWN_FITS = {"epoch end": [4], "estimate and reload": [5]}
 FABRIC = [
     {"sets_epoch": sets, "peeks": peeks, "saves_after_loop": after}
     for sets, peeks, after in product([False, True], repeat=3)
@@ -69,7 +70,7 @@ SETUP = {
     **{"size": SIZE, "batch": BATCH, "epochs": EPOCHS, "short epochs": SHORT_EPOCHS},
     **{"clients": CLIENTS, "growing": GROWING, "tokens": TOKENS, "stops": STOPS},
     **{"recipes": RECIPES, "lightning variants": LIGHTNING_VARIANTS, "resized": RESIZED},
-    **{"fits": FITS, "stored": [1, 2], "fabric": FABRIC},
+    **{"fits": FITS, "stored": [1, 2, 3], "drawn fits": DRAWN_FITS, "fabric": FABRIC},
     "fabric stops": [0, 1, 3, 4, 5, 6, 8],
 }
 ALL_ONCE = [SIZE, 0, 0, 0]
@@ -228,7 +229,45 @@ def test_lightnings_tensor_parallel_peers_get_the_same_batches_or_an_error(two_r
         assert batches == epoch_of(0, 0, num_ranks=1)
 
 
-def test_a_look_that_fabric_counts_costs_nothing_of_a_loaded_epoch(two_ranks):
+@pytest.mark.parametrize("name", DRAWN_FITS)
+def test_the_callback_carries_each_ranks_seed_through_checkpoints_and_reloads(two_ranks, name):
+    runs = [trained(report[f"lightning drawn {name} []"]) for report in two_ranks]
+    assert runs[0] != runs[1]
+    for whole, report in zip(runs, two_ranks, strict=True):
+        assert len({tuple(batch) for *_, batch in whole}) == SHORT_EPOCHS * STEPS
+        assert trained(report[f"lightning drawn {name} {DRAWN_FITS[name]}"]) == whole
+
+
+def test_a_second_fit_with_the_same_callback_draws_anew(two_ranks):
+    first, second = two_ranks[0]["lightning twice"]
+    assert first != second
+
+
+def test_a_checkpoint_without_seeds_goes_on_in_the_order_of_seed_0(two_ranks):
+    for report in two_ranks:
+        read = joined(batch for *_, batch in report["lightning without seeds"]["batches"])
+        assert read == joined(unbroken(0, num_ranks=1, epochs=range(1, SHORT_EPOCHS)))
+
+
+def test_a_drawn_order_is_refused_where_the_processes_must_agree(two_ranks):
+    for report in two_ranks:
+        found = report["accelerate drawn"] | {
+            "lightning": report["lightning tensor parallel drawn"]
+        }
+        names = ["split", "replica", "saved", "lightning"]
+        assert_messages(found, dict.fromkeys(names, "the same seed= on all processes"))
+    seeded = joined(joined(report["accelerate drawn"]["seeded"]) for report in two_ranks)
+    assert set(seeded) == set(range(SIZE))
+
+
+def test_under_accelerate_each_rank_resumes_with_its_own_draws(two_ranks):
+    (first, first_resumed), (second, second_resumed) = (
+        r["accelerate own draws"] for r in two_ranks
+    )
+    assert first == first_resumed != second == second_resumed
+
+
+def test_a_peek_that_fabric_counts_costs_nothing_of_a_loaded_epoch(two_ranks):
     for rank, report in enumerate(two_ranks):
         assert report["fabric look"] == unbroken(rank, epochs=range(2))[2:]
 
@@ -418,12 +457,12 @@ def test_the_trainer_refuses_what_would_be_wrong(two_ranks, three_ranks):
         "strategy": "train_sampling_strategy must be one of",
         "split": "split_batches=True",
         "seed": "seed was 0 and is now 1",
-        "batch": "keep the samples of a step as many",
+        "batch": "keep the global batch size",
     }
     for report in two_ranks:
         assert_messages(report["transformers refusals"], expected)
     for report in three_ranks:
-        assert "keep the samples of a step as many" in report["transformers resized"]
+        assert "keep the global batch size" in report["transformers resized"]
         assert report["transformers anyway"] is None
 
 

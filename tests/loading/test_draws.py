@@ -146,7 +146,7 @@ def test_a_client_in_a_cohort_has_the_draws_of_a_loader_over_its_turn(kind):
         for client, batch, mask in zip(step.clients.tolist(), step.batch, step.mask, strict=True):
             stacked.setdefault(client, []).extend(read(batch[mask]))
     loaders = {
-        t.client: new_loader(kind, sampler=t.sampler, seed=5, batch_size=4)
+        t.client: new_loader(kind, sampler=t.sampler, seed=None, batch_size=4)
         for t in schedule.round(1)
     }
     assert stacked == {client: read(each) + read(each) for client, each in loaders.items()}

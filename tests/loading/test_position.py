@@ -49,6 +49,12 @@ def state_at(epoch, step):
     return loader.state_dict(consumed=step)
 
 
+def sampler_state_at(epoch, step):
+    sampler = tfs.DistributedShardSampler(SIZE)
+    sampler.set_epoch(epoch)
+    return sampler.state_dict(consumed=step * BATCH)
+
+
 def second_loader(loader):
     return tfs.ShardLoader(range(SIZE), 7, sampler=loader.sampler)
 
@@ -114,6 +120,70 @@ def test_a_caller_that_counts_from_0_goes_on_from_the_loaded_epoch(through, step
         through(loader).set_epoch(number)
         seen += lists(loader)
     assert seen == epoch_of(2)[step:] + [batch for epoch in epochs for batch in epoch_of(epoch)]
+
+
+def test_a_job_that_counts_from_0_and_builds_a_loader_for_each_epoch_goes_on_too():
+    sampler, seen = tfs.DistributedShardSampler(SIZE), []
+    sampler.load_state_dict(sampler_state_at(2, 4))
+    for number in range(3):
+        sampler.set_epoch(number)
+        seen += lists(new_loader(sampler=sampler))
+    assert seen == epoch_of(2)[4:] + epoch_of(3) + epoch_of(4)
+
+
+@pytest.mark.parametrize("sets", [lambda loader: loader, lambda loader: loader.sampler])
+def test_between_a_load_and_a_later_epoch_the_last_call_wins(sets):
+    loader = new_loader()
+    sets(loader).set_epoch(5)
+    loader.load_state_dict(state_at(1, 2))
+    assert (loader.sampler.epoch, lists(loader)) == (1, epoch_of(1)[2:])
+    loader.load_state_dict(state_at(1, 2))
+    sets(loader).set_epoch(5)
+    assert (loader.sampler.epoch, lists(loader)) == (5, epoch_of(5))
+
+
+def test_a_finished_epoch_gives_one_empty_pass_however_often_it_is_set():
+    loader = new_loader()
+    loader.load_state_dict(state_at(1, STEPS))
+    passes = [(loader.set_epoch(1), lists(loader))[1] for _ in range(3)]
+    assert passes == [[], epoch_of(1), epoch_of(1)]
+
+
+def test_an_epoch_that_is_set_within_a_loop_outlasts_a_peek():
+    loader = new_loader()
+    for step, _ in enumerate(loader):
+        if step == 2:
+            loader.set_epoch(4)
+            next(iter(loader))
+    assert lists(loader) == epoch_of(4)
+
+
+def test_the_sampler_keeps_the_position_of_a_loader_that_is_gone():
+    sampler = tfs.DistributedShardSampler(SIZE)
+    loader = new_loader(sampler=sampler)
+    list(loader), list(loader), list(islice(loader, 4))
+    del loader
+    gc.collect()
+    assert saved_at(sampler.state_dict()) == (2, 4)
+    list(new_loader(sampler=sampler, train=False))
+    assert saved_at(sampler.state_dict()) == (2, 4)
+
+
+def test_a_new_loader_starts_at_the_last_epoch_that_was_set():
+    loader = new_loader()
+    list(loader), list(loader)
+    assert new_loader(sampler=loader.sampler).sampler.epoch == 0
+    loader.set_epoch(7)
+    list(islice(loader.forever(), 2 * STEPS))
+    assert lists(new_loader(sampler=loader.sampler)) == epoch_of(7)
+
+
+def test_a_forgotten_iterator_does_not_hold_the_position_for_ever():
+    loader = new_loader()
+    forgotten = iter(loader)
+    next(forgotten), next(forgotten)
+    list(loader), list(loader)
+    assert (loader.sampler.epoch, saved_at(loader.state_dict())) == (3, (3, 0))
 
 
 def test_step_counts_on_after_a_resume():

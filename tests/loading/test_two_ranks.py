@@ -23,7 +23,7 @@ def rows_of(batches):
     return [row for batch in batches for row in torch.cat(list(batch.values()), 1).tolist()]
 
 
-def test_the_tabular_job_and_a_shared_cache(torchrun, tmp_path):
+def test_the_tabular_job_own_datasets_and_a_shared_cache(torchrun, tmp_path):
     torchrun(2, HERE / "jobs" / "two_ranks.py", tmp_path)
     reports = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
 
@@ -37,6 +37,11 @@ def test_the_tabular_job_and_a_shared_cache(torchrun, tmp_path):
         for rank, report in enumerate(reports):
             assert rows_of(report["eval"][epoch]) == recorded("eval")[rank::2]
     assert orders[0] != orders[1]
+
+    for rank, report in enumerate(reports):
+        first, second = report["own"]
+        assert first != second
+        assert sorted(first) == sorted(second) == list(range(rank, 50, 2))
 
     assert sorted(report["from_cache"] for report in reports) == [False, True]
     values = torch.cat([report["items"] for report in reports]).flatten().sort().values

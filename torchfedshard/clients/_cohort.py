@@ -1,9 +1,11 @@
 """Which clients take part in a round."""
 
 import reprlib
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
+from torch import Tensor
 
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_choice, as_int, as_number, as_weights
@@ -12,12 +14,20 @@ from torchfedshard._core.draws import apportion, random_order
 from torchfedshard._core.labels import as_labels
 from torchfedshard._core.seeds import derive_key
 
+Chances: TypeAlias = Literal["size"] | Sequence[float] | Array | Tensor
+Available: TypeAlias = Callable[[int], Sequence[bool] | Array | Tensor]
+
 
 class CohortRule:
-    """A schedule's arguments about selection, for clients of the given sizes."""
+    """Checks a schedule's arguments about who takes part, and draws the cohorts."""
 
     def __init__(
-        self, sizes: IntArray, clients_per_round: Any, rate: Any, chances: Any, available: Any
+        self,
+        sizes: IntArray,
+        clients_per_round: int | None,
+        rate: float | None,
+        chances: Chances | None,
+        available: Available | None,
     ) -> None:
         if (clients_per_round is None) == (rate is None):
             raise ValueError("pass either clients_per_round or rate, to say how large a cohort is")
@@ -50,9 +60,9 @@ class CohortRule:
         """Return the clients of round ``r``, ascending."""
         candidates = self._candidates
         if self._available is not None:
-            candidates = candidates[self._mask(r)[candidates]]
+            candidates = candidates[self._mask(self._available, r)[candidates]]
         if self._rate is not None:
-            # Drawn for all, so that no client's draw depends on who else is there.
+            # Every client gets a draw, so that none depends on who else is available.
             draws = _native.uniforms(self._num_clients, derive_key(seed, "cohort rate", r))
             return candidates[draws[candidates] < self._rate]
         if self._size >= len(candidates):
@@ -63,8 +73,8 @@ class CohortRule:
             drawn = _in_proportion(self._chances[candidates], self._size, seed, r)
         return np.sort(candidates[drawn])
 
-    def _mask(self, r: int) -> Array:
-        mask = as_labels(self._available(r), f"available({r})")
+    def _mask(self, available: Available, r: int) -> Array:
+        mask = as_labels(available(r), f"available({r})")
         if mask.dtype.kind != "b" or len(mask) != self._num_clients:
             raise ValueError(
                 f"available({r}) gave {len(mask)} values of {mask.dtype}; it must give one bool "
@@ -73,7 +83,7 @@ class CohortRule:
         return mask
 
 
-def _as_chances(chances: Any, sizes: IntArray) -> FloatArray:
+def _as_chances(chances: Chances, sizes: IntArray) -> FloatArray:
     if isinstance(chances, str):
         as_choice(chances, "chances", ["size"])
         chances = sizes

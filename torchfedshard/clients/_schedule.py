@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice, pairwise
-from typing import Any
+from itertools import islice
+from typing import NamedTuple, cast
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_int, check_map_style
@@ -13,14 +14,18 @@ from torchfedshard._core.arrays import FloatArray, IntArray, concatenated_ranges
 from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.seeds import as_seed, derive_key
+from torchfedshard._core.types import MapDataset
 from torchfedshard._distributed.ranks import Group, confirm_ranks, ranks_of_reader
-from torchfedshard.clients._cohort import CohortRule
+from torchfedshard.clients._cohort import Available, Chances, CohortRule
+from torchfedshard.clients._rotation import Rotation
 from torchfedshard.clients._stacking import CohortStep, stacked_steps, step_rows
 from torchfedshard.loading._device import Device, as_device
 from torchfedshard.loading._seeds import batch_seeds, rank_key
 from torchfedshard.partition._partition import Partition, extent_of, from_flat
 from torchfedshard.sampling._positions.rules import PassCount
-from torchfedshard.sampling._sampler import DistributedShardSampler
+from torchfedshard.sampling._sampler import MAX_REPEATS, DistributedShardSampler, sharding_of
+from torchfedshard.sampling._sharding import TurnLabel
+from torchfedshard.sampling._stages.order import MAX_LISTED
 from torchfedshard.sampling._stages.source import partition_at
 
 
@@ -30,13 +35,23 @@ class ClientTurn:
 
     client: int
     weight: float
-    """The client's share of the samples of the whole cohort, on all ranks."""
+    """The client's number of samples, divided by that of the whole cohort on all ranks."""
     sampler: DistributedShardSampler
     """The client's samples, shuffled for this round. ``set_epoch`` picks the local epoch."""
 
 
+class _OwnTurns(NamedTuple):
+    """This rank's part of a round."""
+
+    partition: Partition
+    clients: IntArray
+    weights: FloatArray
+    lengths: IntArray
+    """How many samples each turn has in a local epoch."""
+
+
 class ClientSchedule:
-    """Draws a cohort of clients for each round, and deals it to the ranks by size.
+    """Draws a cohort of clients for each round, and deals its turns to the ranks by size.
 
     The cohort and each client's order do not depend on the number of ranks. Clients without samples
     are never drawn, so a cohort is smaller only if too few clients can be drawn.
@@ -54,6 +69,9 @@ class ClientSchedule:
         available: A function from the round to a mask of the clients that can be drawn.
         balance: One label per sample. Each label that a client has is drawn equally often.
         group: A process group or a one-dimensional ``DeviceMesh``, whose ranks share the turns.
+        samples_per_turn: Give every turn exactly this many samples, for a fixed number of local
+            steps. Each turn of a client goes on in its samples where its previous turn stopped,
+            and a small client repeats them. With ``balance``, each turn draws anew.
 
     Raises:
         ValueError: Neither or both of ``clients_per_round`` and ``rate`` are given, ``chances`` is
@@ -75,10 +93,11 @@ class ClientSchedule:
         rank: int | None = None,
         seed: int = 0,
         rate: float | None = None,
-        chances: Any = None,
-        available: Callable[[int], Any] | None = None,
+        chances: Chances | None = None,
+        available: Available | None = None,
         balance: Labels | None = None,
         group: Group = None,
+        samples_per_turn: int | None = None,
     ) -> None:
         self._partition = partition
         self._selection = clients_per_round, rate, chances, available
@@ -86,6 +105,14 @@ class ClientSchedule:
         self._latest = 0, *self._prepare(0)
         self._ranks = ranks_of_reader(num_replicas, rank, group)
         self._seed = as_seed(seed)
+        self._rotation: Rotation | None = None
+        if samples_per_turn is not None:
+            samples_per_turn = as_int(
+                samples_per_turn, "samples_per_turn", minimum=1, maximum=MAX_LISTED
+            )
+            if balance is None:
+                self._rotation = Rotation(samples_per_turn, self._seed)
+        self._samples_per_turn = samples_per_turn
 
     def cohort(self, r: int) -> IntArray:
         """Return the clients of round ``r`` on all ranks, ascending.
@@ -113,21 +140,27 @@ class ClientSchedule:
             ValueError: ``available`` does not give one bool per client.
         """
         r = as_int(r, "round")
-        partition, clients, weights = self._own_clients(r)
+        partition, clients, weights, _ = self._own_turns(r)
         return [
             ClientTurn(client, weight, self._sampler(partition, client, r))
             for client, weight in zip(clients.tolist(), weights.tolist(), strict=True)
         ]
 
     def batches(
-        self, r: int, dataset: Any, batch_size: int, *, epochs: int = 1, device: Device = None
+        self,
+        r: int,
+        dataset: MapDataset[object] | Dataset[object],
+        batch_size: int,
+        *,
+        epochs: int = 1,
+        device: Device = None,
     ) -> Iterator[CohortStep]:
         """Yield this rank's turns in round ``r`` side by side, for ``torch.func.vmap``.
 
-        Each client gets the batches and the random draws of a ``ShardLoader`` with this schedule's
-        seed over its ``turn.sampler``, epoch after epoch. Clients come longest first and drop off
-        the end as they finish, so a step's clients are a prefix of the first step's. A rank without
-        turns gets no step.
+        Each client gets the batches and the random draws of a ``ShardLoader`` over its
+        ``turn.sampler``, epoch after epoch. Clients come longest first and drop off the end as they
+        finish, so a step's clients are a prefix of the first step's. A rank without turns gets no
+        step.
 
         Args:
             r: The round.
@@ -149,31 +182,34 @@ class ClientSchedule:
         """
         r = as_int(r, "round")
         check_map_style(dataset)
+        dataset = cast(MapDataset[object], dataset)
         batch_size = as_int(batch_size, "batch_size", minimum=1)
         epochs = as_int(epochs, "epochs", minimum=1)
-        partition, clients, _ = self._own_clients(r)
+        partition, clients, _, lengths = self._own_turns(r)
         if len(dataset) < extent_of(partition):
             raise ValueError(
                 f"dataset has {len(dataset)} samples, but the partition has the index "
                 f"{extent_of(partition) - 1}; pass the dataset that the partition was made for"
             )
-        clients = clients[np.argsort(-partition.sizes[clients], kind="stable")]
-        orders = self._orders(partition, clients, r, epochs)
-        sizes = partition.sizes[clients]
+        longest_first = np.argsort(-lengths, kind="stable")
+        clients, lengths = clients[longest_first], lengths[longest_first]
         seeds = (
-            self._batch_seeds(client, r, epochs, -(-size // batch_size))
-            for client, size in zip(clients.tolist(), sizes.tolist(), strict=True)
+            self._batch_seeds(client, r, epochs, -(-length // batch_size))
+            for client, length in zip(clients.tolist(), lengths.tolist(), strict=True)
         )
-        steps = step_rows(orders, sizes, batch_size)
+        steps = step_rows(self._orders(partition, clients, lengths, r, epochs), lengths, batch_size)
         return stacked_steps(clients, steps, dataset, seeds, as_device(device))
 
-    def _own_clients(self, r: int) -> tuple[Partition, IntArray, FloatArray]:
-        """Return the round's partition, this rank's clients, and their weights."""
+    def _own_turns(self, r: int) -> _OwnTurns:
         confirm_ranks(self._ranks, "schedule")
         cohort, partition = self.cohort(r), self._in_round(r)[0]
-        sizes = partition.sizes[cohort]
-        mine = _native.pack_by_size(sizes, self._ranks.world_size) == self._ranks.rank
-        return partition, cohort[mine], sizes[mine] / sizes.sum()
+        sizes = lengths = partition.sizes[cohort]
+        if self._samples_per_turn is not None:
+            lengths = np.full_like(sizes, self._samples_per_turn)
+        if self._rotation is not None:
+            self._rotation.move_to(r, cohort, self.cohort)
+        mine = _native.pack_by_size(lengths, self._ranks.world_size) == self._ranks.rank
+        return _OwnTurns(partition, cohort[mine], sizes[mine] / sizes.sum(), lengths[mine])
 
     def _in_round(self, r: int) -> tuple[Partition, CohortRule]:
         if callable(self._partition) and r != self._latest[0]:
@@ -189,44 +225,56 @@ class ClientSchedule:
             )
         return partition, CohortRule(partition.sizes, *self._selection)
 
-    def _sampler(self, partition: Partition, client: int, r: int) -> DistributedShardSampler:
+    def _members(self, partition: Partition, client: int) -> IntArray:
+        """Return the samples that the client's turn draws from, in the latest round."""
         members = partition[client]
-        return DistributedShardSampler(
+        return members if self._rotation is None else self._rotation.samples(client, members)
+
+    def _sampler(self, partition: Partition, client: int, r: int) -> DistributedShardSampler:
+        members = self._members(partition, client)
+        epoch_size, max_repeats = None, int(MAX_REPEATS)
+        if self._balance is not None and self._samples_per_turn is not None:
+            epoch_size = self._samples_per_turn
+            max_repeats = max(max_repeats, -(-epoch_size // len(members)))
+        sampler = DistributedShardSampler(
             extent_of(partition) if self._balance is None else len(self._balance.codes),
             num_replicas=1,
             seed=self._seed_of(client, r),
             partition=from_flat(members, np.array([0, len(members)], dtype=np.int64)),
             balance=self._balance,
+            max_repeats=None if self._balance is None else max_repeats,
+            epoch_size=epoch_size,
         )
+        sharding_of(sampler).turn = TurnLabel(client, r, self._seed)
+        return sampler
 
     def _seed_of(self, client: int, r: int) -> int:
         return derive_key(self._seed, "client order", r, client)
 
     def _batch_seeds(self, client: int, r: int, epochs: int, steps: int) -> Iterator[int]:
-        """Yield those of a loader with this schedule's seed over the client's sampler."""
-        seed_and_share = [self._seed_of(client, r), 0, 1]
+        """Yield the seeds that a loader over the client's sampler gives its batches."""
+        sampler_numbers = [self._seed_of(client, r), 0, 1]  # Its seed, rank and number of ranks.
         for epoch in range(epochs):
-            key = rank_key(self._seed, seed_and_share, epoch, PassCount(epoch))
+            key = rank_key(self._seed, sampler_numbers, epoch, PassCount(epoch))
             yield from islice(batch_seeds(key, 0), steps)
 
-    def _orders(self, partition: Partition, clients: IntArray, r: int, epochs: int) -> IntArray:
+    def _orders(
+        self, partition: Partition, clients: IntArray, lengths: IntArray, r: int, epochs: int
+    ) -> IntArray:
         """Return a row for each local epoch: what the clients' samplers yield, end to end."""
-        sizes = partition.sizes[clients]
-        bounds = offsets_of(sizes)
-        spans = list(zip(clients.tolist(), pairwise(bounds.tolist()), strict=True))
-        orders = np.tile(concatenated_ranges(np.zeros_like(sizes), sizes), (epochs, 1))
-        if self._balance is not None:
-            for client, (start, end) in spans:
+        orders = np.tile(concatenated_ranges(np.zeros_like(lengths), lengths), (epochs, 1))
+        bounds = offsets_of(lengths).tolist()
+        for number, client in enumerate(clients.tolist()):
+            own = orders[:, bounds[number] : bounds[number + 1]]
+            if self._balance is not None:
                 sampler = self._sampler(partition, client, r)
                 for epoch in range(epochs):
                     sampler.set_epoch(epoch)
-                    orders[epoch, start:end] = list(sampler)
-            return orders
-        # The native order of source 0. Building a sampler costs more than reading a small client.
-        for client, (start, end) in spans:
-            seed = self._seed_of(client, r)
+                    own[epoch] = list(sampler)
+                continue
+            # Building a sampler costs more than reading a small client, so this repeats its order.
+            members, seed = self._members(partition, client), self._seed_of(client, r)
             for epoch in range(epochs):
-                key = derive_key(seed, "order", epoch, 0)
-                _native.Permutation(end - start, key).apply(orders[epoch, start:end])
-        members: IntArray = partition.indices[orders + np.repeat(partition.offsets[clients], sizes)]
-        return members
+                order = _native.Permutation(len(members), derive_key(seed, "order", epoch, 0))
+                own[epoch] = members[order.apply(own[epoch])]
+        return orders

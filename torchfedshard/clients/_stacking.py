@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchfedshard._core.arrays import Array, IntArray, concatenated_ranges, offsets_of
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.gather import upload
 from torchfedshard.datasets._arrays.tree import map_columns, named_columns, parts_of, rebuilt
 from torchfedshard.loading._batcher import Batcher
@@ -60,11 +61,11 @@ def step_rows(orders: IntArray, sizes: IntArray, batch_size: int) -> list[StepRo
 def stacked_steps(
     clients: IntArray,
     steps: list[StepRows],
-    dataset: Any,
+    dataset: MapDataset[object],
     seeds: Iterator[Iterator[int]],
     device: torch.device | None,
 ) -> Iterator[CohortStep]:
-    """``seeds`` has those of each client's batches."""
+    """Read ``steps``. For each client, ``seeds`` yields the seeds of its batches."""
     batcher = Batcher(dataset, Collate(ragged_remedy=_RAGGED_REMEDY))
     batches: Iterator[Any]
     if not batcher.reader.draws() and (arrays := batcher.arrays()) is not None:

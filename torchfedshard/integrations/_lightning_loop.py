@@ -1,25 +1,50 @@
 """Reads and corrects the counters of Lightning's fit loop, for which it has no public calls."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchfedshard.loading._shard_loader import ShardLoader
 
 
-def training_loaders(trainer: Any) -> list[Any]:
+class BatchesDone(NamedTuple):
+    in_epoch: int
+    in_all: int
+    epoch_has_ended: bool
+
+
+def epoch_of(trainer: Any) -> int:
+    epoch: int = trainer.fit_loop.epoch_progress.current.processed
+    return epoch
+
+
+def batches_done(trainer: Any) -> BatchesDone:
+    steps = trainer.fit_loop.epoch_loop.batch_progress
+    done = steps.current.processed
+    # Lightning marks the last batch before it trains on it.
+    has_ended = steps.is_last_batch and done == steps.current.ready
+    has_ended |= done >= trainer.num_training_batches
+    return BatchesDone(done, steps.total.processed, has_ended)
+
+
+def skip_batches(trainer: Any, count: int) -> None:
+    """Add ``count``, which may be negative, to the batches that the epoch is said to have had."""
+    trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(count)
+
+
+def training_loaders(trainer: Any) -> list[object]:
     return list(trainer.fit_loop._combined_loader.flattened)
 
 
 def rewrite_counters(
     loop: dict[str, Any], epoch: int, batches: int, total: int, ended: bool
 ) -> bool:
-    """Make a checkpoint's ``fit_loop`` say where training stood. Return whether within an epoch.
+    """Make a checkpoint's ``fit_loop`` say where training stood, and return if in mid-epoch.
 
     Lightning counts an epoch that ``max_steps`` cut short as done, and its counters drift apart
     after some restarts, until it takes a checkpoint from mid-epoch for one from an epoch's end.
     """
     epochs, steps = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
     at_batch_end = steps["current"]["completed"] < steps["current"]["processed"]
-    at_batch_end &= total == steps["total"]["processed"]  # Or that batch will be read again.
+    at_batch_end &= total == steps["total"]["processed"]  # If not, that batch is read again.
     # Saved in the epoch's last validation: Lightning has yet to call the hooks of its end.
     hooks_are_due = ended and not at_batch_end and epochs["current"]["processed"] == epoch
     is_within = hooks_are_due or (batches > 0 and not ended)
@@ -59,13 +84,13 @@ def measure_epoch(trainer: Any) -> None:
 
 
 def count_samples_as_floats(trainer: Any) -> None:
-    """Lightning averages the ranks' counts of samples as integers, which skews a logged mean."""
+    """Keep Lightning from rounding the ranks' mean count of samples, which skews a logged mean."""
     for metric in trainer._results.values():
         if hasattr(metric, "cumulated_batch_size"):
             metric.cumulated_batch_size = metric.cumulated_batch_size.to(metric.value.dtype)
 
 
-def _limited(loader: Any, limit: int | float) -> int:
+def _limited(loader: ShardLoader, limit: int | float) -> int:
     return min(len(loader), limit) if isinstance(limit, int) else int(len(loader) * limit)
 
 

@@ -6,14 +6,14 @@ from torch.utils.data import DataLoader
 
 from torchfedshard.loading._workers import WORKER_OPTIONS
 from torchfedshard.sampling._sampler import DistributedShardSampler
+from torchfedshard.sampling._token_sampler import sampler_within
 
 
-def sampler_of(loader: Any) -> DistributedShardSampler | None:
+def sampler_of(loader: object) -> DistributedShardSampler | None:
     """Return the sampler behind a loader's batches, if it is ours."""
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    return sampler if isinstance(sampler, DistributedShardSampler) else None
+    return sampler_within(getattr(loader, "batch_sampler", None))
 
 
-def loading_options(loader: DataLoader[Any]) -> dict[str, Any]:
+def loading_options(loader: DataLoader[object]) -> dict[str, Any]:
     """Return the arguments with which another loader loads and collates as this one does."""
     return {name: getattr(loader, name) for name in ("collate_fn", "generator", *WORKER_OPTIONS)}

@@ -10,15 +10,24 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from torchfedshard._core.arguments import as_flag
 from torchfedshard.integrations._loaders import loading_options, sampler_of
-from torchfedshard.loading._loader import Loader, rebuilt_as
+from torchfedshard.loading._loader import (
+    DrawnSeeds,
+    Loader,
+    adopt_seeds,
+    drawn_seeds_of,
+    has_own_draw,
+    rebuilt_as,
+)
 from torchfedshard.loading._shard_loader import ShardLoader
+from torchfedshard.sampling._misuse_guards import drawn_order_error
+from torchfedshard.sampling._positions.state import State
 from torchfedshard.sampling._sampler import DistributedShardSampler, sharding_of
 
 __all__ = ["PreparedLoader", "prepare"]
 
 
 def prepare(
-    accelerator: Accelerator, loader: DataLoader[Any], *, train: bool | None = None
+    accelerator: Accelerator, loader: DataLoader[object], *, train: bool | None = None
 ) -> "PreparedLoader":
     """Use this in place of ``accelerator.prepare(loader)``, which would shard the loader again.
 
@@ -75,14 +84,14 @@ def prepare(
 class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
     """What ``prepare`` returns. It has the attributes of the loader that it reads.
 
-    It is no ``DataLoader``, so ``accelerator.prepare`` leaves it as it is. Its constructor is
+    It is not a ``DataLoader``, so ``accelerator.prepare`` leaves it as it is. Its constructor is
     private.
     """
 
     def __init__(
         self,
         accelerator: Accelerator,
-        loader: Any,
+        loader: DataLoader[object],
         sampler: DistributedShardSampler,
         num_in_last_step: int = 0,
     ) -> None:
@@ -98,7 +107,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         return self._deliver(self._loader)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "batch_sampler":  # Through which Accelerate would build a loader of its own.
+        if name == "batch_sampler":  # Accelerate would build a loader of its own from it.
             raise AttributeError(
                 "a prepared loader hides its batch_sampler; leave skip_first_batches out, since "
                 "load_state has already skipped the batches that were read"
@@ -109,7 +118,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         """Set the epoch of the next pass."""
         (self._loader if isinstance(self._loader, Loader) else self.sampler).set_epoch(epoch)
 
-    def _deliver(self, batches: Iterable[Any]) -> Iterator[Any]:
+    def _deliver(self, batches: Iterable[object]) -> Iterator[Any]:
         accelerator = self._accelerator
         self.begin()
         self.remainder = self._num_in_last_step
@@ -127,16 +136,32 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
 
 class _TrainingLoader(PreparedLoader):
+    """``save_state`` writes only the main process's state, and ``load_state`` gives it to all."""
+
+    _loader: ShardLoader
+
     def forever(self) -> Iterator[Any]:
         return self._deliver(self._loader.forever())
 
+    def state_dict(self, consumed: int | None = None) -> State:
+        if self._accelerator.num_processes > 1 and sharding_of(self.sampler).is_order_drawn:
+            raise drawn_order_error("save_state keeps only that of the main process")
+        return self._loader.state_dict(consumed)
+
+    def load_state_dict(self, state: State) -> None:
+        keeps_own = has_own_draw(self._loader) and not self._accelerator.is_main_process
+        own = drawn_seeds_of(self._loader).draws
+        self._loader.load_state_dict(state)
+        if keeps_own:
+            adopt_seeds(self._loader, DrawnSeeds(draws=own, order=None))
+
     def _is_last(self, step: int) -> bool:
-        # A resumed pass is shorter than the loader, so its own steps do not tell.
-        return bool(self._loader.step >= len(self))
+        # A resumed pass is shorter than the loader, so counting its steps would not find the last.
+        return self._loader.step >= len(self)
 
 
-def _set_micro_batch(accelerator: Accelerator, batch_sampler: Any) -> None:
-    """Accelerate would take it from a loader that is prepared together with the model."""
+def _set_micro_batch(accelerator: Accelerator, batch_sampler: object) -> None:
+    """Tell DeepSpeed the batch size, which Accelerate only finds in a loader that it prepares."""
     key, plugin = "train_micro_batch_size_per_gpu", accelerator.state.deepspeed_plugin
     if plugin is not None and plugin.is_auto(key) and hasattr(batch_sampler, "batch_size"):
         plugin.deepspeed_config[key] = batch_sampler.batch_size
@@ -155,9 +180,11 @@ def _check_accelerator(accelerator: Accelerator, sampler: DistributedShardSample
             f"the sampler has num_replicas={sampler.num_replicas}, but {replica_size} ranks run "
             "each copy of the model and need the same batches; give it the data-parallel group="
         )
+    if replica_size > 1 and sharding_of(sampler).is_order_drawn:
+        raise drawn_order_error("the ranks that run one copy of the model need the same batches")
 
 
-def _splits_evaluation(loader: DataLoader[Any], sampler: DistributedShardSampler) -> bool:
+def _splits_evaluation(loader: DataLoader[object], sampler: DistributedShardSampler) -> bool:
     """Whether the ranks together read one dataset in order, as ``train=False`` makes them."""
     sharding = sharding_of(sampler)
     if sampler.num_replicas == 1 or sharding.data.is_local or loader.batch_size is None:
@@ -174,12 +201,18 @@ def _splits_evaluation(loader: DataLoader[Any], sampler: DistributedShardSampler
 
 
 def _evened_out(
-    accelerator: Accelerator, loader: Any, sampler: DistributedShardSampler
+    accelerator: Accelerator, loader: DataLoader[object], sampler: DistributedShardSampler
 ) -> PreparedLoader:
-    """``gather_for_metrics`` needs equal batches, and can cut repeats only off the very end."""
-    size, num_ranks = len(loader.dataset), sampler.num_replicas
-    whole = BatchSampler(range(size), loader.batch_size, loader.drop_last)
+    """Return a loader that gives all ranks full batches, with repeats only at the very end.
+
+    ``gather_for_metrics`` needs equal batches, and can cut repeats off only there.
+    """
+    size, num_ranks = sharding_of(sampler).data.size, sampler.num_replicas
+    batch_size = loader.batch_size
+    assert batch_size is not None
+    whole = BatchSampler(range(size), batch_size, loader.drop_last)
     batches = BatchSamplerShard(whole, num_ranks, sampler.rank)
-    even = Loader(loader.dataset, train=False, batch_sampler=batches, **loading_options(loader))
-    num_in_last_step = 0 if loader.drop_last else size % (loader.batch_size * num_ranks)
+    options = loading_options(loader) | {"train": False, "batch_sampler": batches}
+    even = rebuilt_as(Loader, loader, dataset=loader.dataset, **options)
+    num_in_last_step = 0 if loader.drop_last else size % (batch_size * num_ranks)
     return PreparedLoader(accelerator, even, sampler, num_in_last_step)

@@ -2,16 +2,17 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from accelerate.data_loader import BatchSamplerShard
-from torch.utils.data import DataLoader, SequentialSampler
-from transformers import Trainer, TrainerCallback
+from torch.utils.data import DataLoader, Dataset, SequentialSampler
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from torchfedshard._core.arguments import as_choice, check_version
 from torchfedshard.datasets._reading.rank_local import local_data_within
 from torchfedshard.integrations._loaders import loading_options
 from torchfedshard.loading._shard_loader import ShardLoader
+from torchfedshard.sampling._positions.state import State
 from torchfedshard.sampling._sampler import DistributedShardSampler
 
 __all__ = ["ShardTrainer"]
@@ -24,8 +25,8 @@ class ShardTrainer(Trainer):
 
     It resumes as any ``Trainer`` does, with the random draws of an unbroken run. The number of
     ranks may change if the Trainer's count of steps still leads to the same place in the data, as
-    when the samples of a step stay as many. Its ``eval_loss`` is the one that a single process
-    computes.
+    it does if the global batch size stays the same. Its ``eval_loss`` is the one that a single
+    process computes.
 
     Args:
         *args: For ``Trainer``.
@@ -106,7 +107,7 @@ class ShardTrainer(Trainer):
                 "ranks; evaluate on a dataset that all ranks share"
             )
         if self.gather_function == self.accelerator.gather:
-            # Seq2SeqTrainer asks for it, and would count the repeats that fill the last step.
+            # Seq2SeqTrainer sets this, and would count the repeats that fill the last step.
             self.gather_function = self.accelerator.gather_for_metrics
         averages = self.args.average_tokens_across_devices
         self.args.average_tokens_across_devices = averages and self._replica_size() > 1
@@ -147,7 +148,7 @@ class ShardTrainer(Trainer):
         """How many ranks run one copy of the model, and so need the same batches."""
         return self.get_tp_size() * self.get_cp_size()
 
-    def _sampler_for(self, dataset: Any) -> DistributedShardSampler:
+    def _sampler_for(self, dataset: Dataset[object]) -> DistributedShardSampler:
         args, replica_size = self.args, self._replica_size()
         defaults: dict[str, Any] = {
             "shuffle": args.train_sampling_strategy == "random",
@@ -166,7 +167,7 @@ class ShardTrainer(Trainer):
 
 
 class _EqualEpochs(ShardLoader):
-    """The Trainer measures one epoch, and would cut the longer ones short."""
+    """Refuses epochs of unequal length: the Trainer measures one, and cuts longer ones short."""
 
     sampler: DistributedShardSampler
 
@@ -187,8 +188,10 @@ class ShardResumeCheck(TrainerCallback):
     Checkpoints name this class, so it cannot be renamed.
     """
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        loader, saved = kwargs["train_dataloader"], state.stateful_callbacks.get(_KEY)
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        loader, saved = kwargs["train_dataloader"], _saved_by_callbacks(state).get(_KEY)
         if not isinstance(loader, _EqualEpochs) or not state.global_step or args.ignore_data_skip:
             return
         accumulated = args.gradient_accumulation_steps
@@ -203,24 +206,32 @@ class ShardResumeCheck(TrainerCallback):
             consumed = min(done * accumulated, len(loader))
             loader.load_state_dict(loader.state_dict(consumed))
 
-        # It takes as many batches as its count leaves of the epoch, and needs one for each update.
+        # The Trainer takes as many batches as its count of steps leaves of the epoch. The loader
+        # may have fewer left, as long as the last update gets one.
         fewer = loader.step - done * accumulated
         if loader.sampler.epoch != epoch or not 0 <= fewer <= (len(loader) - 1) % accumulated:
             raise ValueError(
                 f"the checkpoint stands at batch {loader.step} of epoch {loader.sampler.epoch}, "
                 "but with these ranks, batch size and accumulation the Trainer takes step "
                 f"{state.global_step} for batch {done * accumulated} of epoch {epoch}; keep the "
-                "samples of a step as many as they were, or pass ignore_data_skip=True to begin "
-                "at an epoch's start"
+                "global batch size (ranks x batch size x accumulation) as it was, or pass "
+                "ignore_data_skip=True to begin at an epoch's start"
             )
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if isinstance(loader := kwargs["train_dataloader"], _EqualEpochs):
-            state.stateful_callbacks[_KEY] = {"version": _VERSION, "loader": loader.state_dict()}
+            _saved_by_callbacks(state)[_KEY] = {"version": _VERSION, "loader": loader.state_dict()}
 
 
-def _check_settings(loader: _EqualEpochs, accumulated: int, saved: Any) -> None:
-    """Version 1 has no position, but the settings under which the count of steps gives it."""
+def _saved_by_callbacks(state: TrainerState) -> dict[str, State]:
+    """Return what a checkpoint keeps for callbacks. transformers annotates this dict as a list."""
+    return cast(dict[str, State], state.stateful_callbacks)
+
+
+def _check_settings(loader: _EqualEpochs, accumulated: int, saved: State | None) -> None:
+    """Raise unless the settings are those in a checkpoint of version 1, which has no position."""
     if saved is None:
         return
     settings = dict(saved["settings"])

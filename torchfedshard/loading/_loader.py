@@ -284,6 +284,12 @@ def drawn_seeds_of(loader: Loader) -> DrawnSeeds:
     return DrawnSeeds(None if seed.is_chosen else seed.saved, order)
 
 
+def has_own_draw(loader: Loader) -> bool:
+    """Return whether the loader's state holds a seed that this process alone has drawn."""
+    is_alone = isinstance(loader._batches, ShardBatches) and loader._batches.world_size == 1
+    return is_alone and loader._seed.is_saved and not loader._seed.is_chosen
+
+
 def adopt_seeds(loader: Loader, seeds: DrawnSeeds) -> None:
     """Give ``loader`` the seeds of another, except where the user has chosen its own."""
     if not loader._seed.is_chosen:

@@ -1,6 +1,8 @@
 """Seeds the global generators for one batch, so that its draws depend on nothing else."""
 
+import ctypes
 import random
+import struct
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -35,32 +37,61 @@ def batch_seeds(key: int, first_step: int) -> Iterator[int]:
     return map(partial(derive_key, key, "batch"), (step % 2**64 for step in count(first_step)))
 
 
-def with_seed(seed: int, work: Callable[..., _T], *arguments: Any) -> _T:
-    """Call ``work`` with the generators of torch, NumPy and Python seeded, and put them back."""
-    if threading.current_thread() is not threading.main_thread():  # Other threads share them.
+def with_seed(seed: int, work: Callable[..., _T], *arguments: object) -> _T:
+    """Call ``work`` with the generators of torch, NumPy and Python seeded, and put them back.
+
+    Outside the main thread nothing is seeded, because the other threads share those generators.
+    """
+    if threading.current_thread() is not threading.main_thread():
         return work(*arguments)
-    if get_worker_info() is not None:  # Nothing else draws there.
+    if get_worker_info() is not None:  # Nothing else draws in a worker.
         _seed_all(seed)
         return work(*arguments)
-    states = torch.get_rng_state(), _numpy_state(), random.getstate()
+    of_torch = torch.default_generator.get_state()
+    of_numpy, of_python = _NUMPY.state(), random.getstate()
     try:
         _seed_all(seed)
         return work(*arguments)
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
-        random.setstate(states[2])
-
-
-def _numpy_state() -> Any:
-    state: Any = np.random.get_state(legacy=False)  # noqa: NPY002
-    if state["bit_generator"] == "MT19937":  # NumPy takes 20 times as long to set an array.
-        state["state"]["key"] = state["state"]["key"].tolist()
-    return state
+        torch.default_generator.set_state(of_torch)
+        np.random.set_state(of_numpy)  # noqa: NPY002
+        random.setstate(of_python)
 
 
 def _seed_all(seed: int) -> None:
-    # torch and NumPy would make the same stream from the same 32 bits.
+    # Each gets other bits, since torch and NumPy would make the same stream from the same seed.
     torch.default_generator.manual_seed(seed % 2**32)
     np.random.seed(seed >> 32)  # noqa: NPY002
     random.seed(seed)
+
+
+class _NumpyStates:
+    """Returns the state of NumPy's global generator, and remembers it while it stays the same.
+
+    ``np.random.get_state`` takes longer than reading a small batch, and most training loops draw
+    nothing from NumPy between two batches. The generator's public ``ctypes`` interface shows that
+    quickly: its memory then still equals the words and the position of the last state.
+    """
+
+    def __init__(self) -> None:
+        self._state: dict[str, Any] = {}
+        self._memory = b""
+        """What the generator's memory holds as long as ``_state`` is right; empty if unknown."""
+
+    def state(self) -> dict[str, Any]:
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if self._memory and type(generator) is np.random.MT19937:
+            memory = ctypes.string_at(generator.ctypes.state_address, len(self._memory))
+            if memory == self._memory:
+                return self._state
+        self._state, self._memory = np.random.get_state(legacy=False), b""  # noqa: NPY002
+        if type(generator) is np.random.MT19937:
+            twister = self._state["state"]
+            # A normal draw that NumPy has kept back can be used up without a change in that memory.
+            if not self._state["has_gauss"]:
+                self._memory = twister["key"].tobytes() + struct.pack("i", twister["pos"])
+            twister["key"] = twister["key"].tolist()  # Setting an array takes 20 times as long.
+        return self._state
+
+
+_NUMPY = _NumpyStates()

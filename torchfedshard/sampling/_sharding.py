@@ -114,6 +114,7 @@ class Sharding:
     def _rebuild_default_order(self, options: Options) -> None:
         """Define the epochs of a loader's default sampler anew, which has no further option."""
         data = Data(self.data.dataset, self.ranks, options, None, None)
+        data.is_split_unasked = self.data.is_split_unasked
         self._define(Order(Draw(data, options)))
 
     def _settings_of_all_epochs(self) -> Settings:

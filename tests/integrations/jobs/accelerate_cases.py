@@ -5,6 +5,7 @@ from functools import partial
 from itertools import islice
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig, skip_first_batches
 from accelerate.state import AcceleratorState
@@ -137,7 +138,42 @@ def refusals():
     }
 
 
+def drawn_orders():
+    def alone(**options):
+        return tfs.make_loader(DATASET, BATCH, num_replicas=1, **options)
+
+    accelerator = Accelerator()
+    with patch.object(accelerator.state, "parallelism_config", ParallelismConfig(tp_size=2)):
+        replica = error_of(prepare, accelerator, alone())
+    return {
+        "split": error_of(list, accelerator.prepare(alone())),
+        "replica": replica,
+        "saved": error_of(prepare(accelerator, alone()).state_dict),
+        "seeded": lists(accelerator.prepare(alone(seed=3))),
+    }
+
+
+def own_draws():
+    """Each rank seeds torch in its own way. Return its draws, unbroken and after a resume."""
+    found = []
+    for resumes in (False, True):
+        torch.manual_seed(dist.get_rank())
+        accelerator, sampler = Accelerator(), tfs.DistributedShardSampler(DATASET, num_replicas=1)
+        dataset = tfs.TransformedDataset(DATASET, lambda _: torch.rand(()))
+        batches = iter(prepare(accelerator, tfs.ShardLoader(dataset, BATCH, sampler=sampler)))
+        if resumes:
+            accelerator.load_state(FOLDER / "own draws")
+        else:
+            next(batches)
+            accelerator.save_state(FOLDER / "own draws")
+            dist.barrier()
+        found.append(lists(batches))
+    return found
+
+
 def first_launch():
+    yield "accelerate drawn", drawn_orders()
+    yield "accelerate own draws", own_draws()
     yield "accelerate naive", naive_calls()
     yield "accelerate alone", sharded_by_accelerate()
     loaders = {

@@ -177,7 +177,7 @@ def refusals():
     unsaved = FOLDER / "never saved"
     found = {name: error_of(fit, Model(), unsaved, loader=each) for name, each in loaders.items()}
     saved = torch.load(FOLDER / "lightning each step at 1")
-    for name, change in {"newer": {"version": 2}, "two loaders": {"loaders": [{}, {}]}}.items():
+    for name, change in {"newer": {"version": 3}, "two loaders": {"loaders": [{}, {}]}}.items():
         path = FOLDER / f"{name} {dist.get_rank()}"
         torch.save(saved | {"torchfedshard": saved["torchfedshard"] | change}, path)
         found[name] = error_of(fit, Model(), path)
@@ -220,14 +220,41 @@ def from_stored(version):
     return run(partial(fit, hooks=["on_exception"]), path)
 
 
-def tensor_parallel(has_group):
+def drawn_loader():
+    return tfs.ShardLoader(TRAIN_SET, 2 * BATCH, num_replicas=1)
+
+
+def with_drawn_seeds(name, stops):
+    """Each rank draws its own order, and torch's generator is never seeded as before."""
+    options = FITS[name] | {"loader": drawn_loader}
+    torch.manual_seed(dist.get_rank())
+    return run_with_stops(f"lightning drawn {name} {stops}", partial(fit, **options), stops)
+
+
+def fitting_twice():
+    callback, models = ShardCallback(), [Model(), Model()]
+    for model in models:
+        trainer_for(callback, max_epochs=1).fit(module_for(model, drawn_loader))
+    return [model.batches for model in models]
+
+
+def from_stored_without_seeds():
+    """The checkpoint is from an epoch's start, when it has no state of a loader."""
+    saved, path = torch.load(FOLDER / "lightning epoch start at 4"), f"old {dist.get_rank()}"
+    del saved["torchfedshard"]["seeds"]
+    saved["torchfedshard"]["version"] = 1
+    torch.save(saved, FOLDER / path)
+    return run(partial(fit, hooks=["on_exception"], loader=drawn_loader), path)
+
+
+def tensor_parallel(has_group, **options):
     class Module(L.LightningModule):
         def configure_model(self):
             self.model = Model()
 
         def train_dataloader(self):
             group = self.device_mesh["data_parallel"] if has_group else None
-            return tfs.ShardLoader(TRAIN_SET, BATCH, group=group)
+            return tfs.ShardLoader(TRAIN_SET, BATCH, group=group, **options)
 
         def training_step(self, batch):
             return self.model(*batch)["loss"]
@@ -287,6 +314,12 @@ def first_launch():
         yield f"lightning accumulating {hook}", accumulating(hook)
     yield "lightning stored", [from_stored(version) for version in SETUP["stored"]]
     yield "lightning tensor parallel", [tensor_parallel(has_group) for has_group in (False, True)]
+    yield "lightning tensor parallel drawn", tensor_parallel(False, num_replicas=1)
+    for name, stops in SETUP["drawn fits"].items():
+        yield with_drawn_seeds(name, [])
+        yield with_drawn_seeds(name, stops)
+    yield "lightning twice", fitting_twice()
+    yield "lightning without seeds", from_stored_without_seeds()
     yield "fabric look", fabric_counting_a_look()
     yield "lightning overfitting", overfitting()
     yield "lightning refusals", refusals()

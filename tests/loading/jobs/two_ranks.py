@@ -1,4 +1,4 @@
-"""The tabular MindRecord job, and preprocessing by ranks that start together: FOLDER."""
+"""The tabular MindRecord job, a client's own dataset, and preprocessing in common: FOLDER."""
 
 import sys
 import time
@@ -23,6 +23,12 @@ for name in ("train", "eval"):
     for epoch in range(2):
         loader.sampler.set_epoch(epoch)
         report[name].append(list(loader))
+
+torch.manual_seed(0)
+own = torch.utils.data.Subset(range(50), range(dist.get_rank(), 50, 2))
+report["own"] = [
+    torch.cat(list(tfs.ShardLoader(own, 4, num_replicas=1))).tolist() for _ in range(2)
+]
 
 split = np.arange(200, dtype=np.uint8).reshape(50, 2, 2), np.arange(50) % 5
 dist.barrier()

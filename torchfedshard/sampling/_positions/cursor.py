@@ -27,7 +27,7 @@ class Cursor:
         self.num_loads = 0
         self.epoch_was_set = False
         """Whether ``set_epoch`` has been called, after which passes stay in their epoch."""
-        self._after_load = rules.at_epoch_zero()
+        self._after_load = rules.AT_EPOCH_ZERO
         self._call: EpochCall | None = None
         self._outer: Pass | None = None
         """The loop inside which the latest pass began."""

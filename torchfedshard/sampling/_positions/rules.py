@@ -85,11 +85,6 @@ def after_load(point: Point) -> Upcoming:
     return going_on_from(Upcoming(point, point.passes, point), point)
 
 
-def at_epoch_zero() -> Upcoming:
-    """Return what a new sampler starts with."""
-    return after_load(Point(Position(0), PassCount(0)))
-
-
 def for_new_loader(origin: Upcoming, last_reader: Upcoming) -> Upcoming:
     """Begin at ``origin``, which only the sampler's ``set_epoch`` and loads have changed.
 
@@ -194,3 +189,7 @@ def _start_of(upcoming: Upcoming, epoch: int) -> Point:
     if upcoming.loaded is not None and upcoming.loaded.position.epoch == epoch:
         return upcoming.loaded
     return Point(Position(epoch), upcoming.counted.after(epoch))
+
+
+AT_EPOCH_ZERO = after_load(Point(Position(0), PassCount(0)))
+"""What a new sampler starts with."""
