@@ -11,6 +11,8 @@ if sys.platform == "win32":
 else:
     # Fused multiply-adds would make the random draws differ between processors.
     compile_flags = ["-O3", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra"]
+    # Nothing reads the floating-point status flags. Saying so lets GCC vectorise rounding.
+    compile_flags.append("-fno-trapping-math")
     link_flags = ["-pthread"]
 
 ParallelCompile("MAX_JOBS", max=8).install()

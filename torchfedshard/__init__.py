@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset
     from torchfedshard.datasets._padded import PaddedDataset
     from torchfedshard.datasets._transformed import TransformedDataset
+    from torchfedshard.images._fuse import fuse
     from torchfedshard.loading._loader import make_loader
     from torchfedshard.loading._shard_loader import ShardLoader
     from torchfedshard.preprocessing._preprocess import preprocess
@@ -57,6 +58,7 @@ __all__ = [
     "TokenBatchSampler",
     "TransformedDataset",
     "exchange_samples",
+    "fuse",
     "labels_of",
     "make_loader",
     "open_store",
@@ -85,6 +87,7 @@ _LAZY_MODULES = {
     "TokenBatchSampler": "sampling._token_sampler",
     "TransformedDataset": "datasets._transformed",
     "exchange_samples": "silo",
+    "fuse": "images._fuse",
     "labels_of": "datasets._labels_of",
     "make_loader": "loading._loader",
     "open_store": "silo",

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,137 @@ class BalancedDraw:
 class WeightedDraw:
     def __init__(self, weights: _Floats, num_slots: int, key: int) -> None: ...
     def apply(self, block: _Ints) -> _Ints: ...
+
+_Bounds = Sequence[float]
+_Point = Sequence[float]
+_Sides = Sequence[int]
+
+class NotNativeError(Exception): ...
+
+class Adjustment:
+    autocontrast: ClassVar[Adjustment]
+    brightness: ClassVar[Adjustment]
+    contrast: ClassVar[Adjustment]
+    equalize: ClassVar[Adjustment]
+    grayscale: ClassVar[Adjustment]
+    hue: ClassVar[Adjustment]
+    invert: ClassVar[Adjustment]
+    posterize: ClassVar[Adjustment]
+    saturation: ClassVar[Adjustment]
+    sharpness: ClassVar[Adjustment]
+    solarize: ClassVar[Adjustment]
+
+class Filter:
+    __members__: ClassVar[dict[str, Filter]]
+
+class Padding:
+    __members__: ClassVar[dict[str, Padding]]
+    constant: ClassVar[Padding]
+    edge: ClassVar[Padding]
+
+class Border:
+    def __init__(self, mode: Padding, fill: int, mirrors_once: bool) -> None: ...
+
+class Resampling:
+    def __init__(self, filter: Filter, may_start_vertically: bool) -> None: ...
+
+class Sampling:
+    def __init__(self, filter: Filter, fill: int, is_v2: bool) -> None: ...
+
+class Step:
+    @staticmethod
+    def pad(margins: Sequence[_Sides], border: Border, /) -> Step: ...
+    @staticmethod
+    def center_crop(size: _Sides, fill: int, /) -> Step: ...
+    @staticmethod
+    def random_crop(
+        size: _Sides, margins: Sequence[_Sides], pad_if_needed: bool, border: Border, is_v2: bool, /
+    ) -> Step: ...
+    @staticmethod
+    def flip(axis: int, /) -> Step: ...
+    @staticmethod
+    def erase(share: _Bounds, log_ratio: _Bounds, fill: int, /) -> Step: ...
+    @staticmethod
+    def resize(size: _Sides, resampling: Resampling, /) -> Step: ...
+    @staticmethod
+    def resize_shorter_side(
+        shorter: int | None, longest: int | None, resampling: Resampling, /
+    ) -> Step: ...
+    @staticmethod
+    def random_resized_crop(
+        size: _Sides, share: _Bounds, ratio: _Bounds, log_ratio: _Bounds, resampling: Resampling, /
+    ) -> Step: ...
+    @staticmethod
+    def adjust(kind: Adjustment, amount: float, /) -> Step: ...
+    @staticmethod
+    def color_jitter(bounds: Sequence[_Bounds | None], /) -> Step: ...
+    @staticmethod
+    def rotate(angle: float, sampling: Sampling, /) -> Step: ...
+    @staticmethod
+    def random_rotation(
+        angle: _Bounds, expand: bool, center: _Point | None, sampling: Sampling, /
+    ) -> Step: ...
+    @staticmethod
+    def shear(angles: _Point, sampling: Sampling, /) -> Step: ...
+    @staticmethod
+    def translate(offset: _Point, is_share: bool, sampling: Sampling, /) -> Step: ...
+    @staticmethod
+    def random_affine(
+        angle: _Bounds,
+        shifts: _Point | None,
+        scale: _Bounds | None,
+        shears: Sequence[_Bounds],
+        center: _Point | None,
+        sampling: Sampling,
+        /,
+    ) -> Step: ...
+    @staticmethod
+    def sequence(steps: Sequence[Step], /) -> Step: ...
+    @staticmethod
+    def sometimes(threshold: float, step: Step, otherwise: Step | None, /) -> Step: ...
+    @staticmethod
+    def one_of(steps: Sequence[Step], /) -> Step: ...
+    @staticmethod
+    def weighted(steps: Sequence[Step], weights: Sequence[float], by_python: bool, /) -> Step: ...
+    @staticmethod
+    def sub_policy(steps: Sequence[tuple[float, Step, Step]], /) -> Step: ...
+
+class Draws: ...
+
+class TorchDraws(Draws):
+    def __init__(self, functions: object, /) -> None: ...
+
+class SeededDraws(Draws):
+    def __init__(
+        self, seed: int, rounds_once: bool, take_over: Callable[[int, int], TorchDraws], /
+    ) -> None: ...
+
+class Chain:
+    def __init__(
+        self,
+        step: Step,
+        fills: Sequence[int],
+        table: NDArray[Any] | None,
+        normalisations: Sequence[tuple[float, float]],
+        takes_floats: bool,
+        /,
+    ) -> None: ...
+    def run(self, planes: NDArray[Any], draws: Draws, /) -> NDArray[Any]: ...
+    def run_on_arrow(self, exported: object, size: _Sides, draws: Draws, /) -> NDArray[Any]: ...
+    @staticmethod
+    def run_on_batches(
+        stacks: Sequence[tuple[Chain, NDArray[Any]]],
+        owners: _Ints,
+        rows: _Ints,
+        offsets: Sequence[int],
+        draws: Sequence[Draws],
+        threads: int,
+        /,
+    ) -> NDArray[Any]: ...
+
+class ItemWatch:
+    def __init__(self, containers: list[object], /) -> None: ...
+    def has_changed(self) -> bool: ...
 
 def best_simd_level() -> int: ...
 def set_simd_level(level: int) -> None: ...

@@ -10,6 +10,9 @@ PYBIND11_MODULE(_native, module) {
   python::bind_block_iterator(module);
   python::bind_files(module);
   python::bind_grouping(module);
+  python::bind_image_steps(module);
+  python::bind_image_chain(module);
+  python::bind_item_watch(module);
   python::bind_memory_map(module);
   python::bind_ordering(module);
   python::bind_partitioning(module);

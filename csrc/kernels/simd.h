@@ -6,8 +6,17 @@
 
 #if defined(__GNUC__)
 #define TFS_INLINE inline __attribute__((always_inline))
+#define TFS_INLINE_LAMBDA __attribute__((always_inline))
 #else
 #define TFS_INLINE __forceinline
+#define TFS_INLINE_LAMBDA
+#endif
+
+// Marks a short loop of fixed length. GCC would unroll it first, and then fail to vectorise it.
+#if defined(__GNUC__) && !defined(__clang__)
+#define TFS_VECTOR_LOOP _Pragma("GCC unroll 1")
+#else
+#define TFS_VECTOR_LOOP
 #endif
 
 #if defined(__GNUC__) && defined(__x86_64__)

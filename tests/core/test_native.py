@@ -332,6 +332,8 @@ def test_every_kernel_has_a_valid_call():
     # A damaged file descriptor would name one of the test runner's own files.
     on_files = {"MemoryMap", "write_pieces"}
     others = {"BlockIterator", "best_simd_level", "set_simd_level"}
+    others |= {"Adjustment", "Border", "Chain", "Draws", "Filter", "ItemWatch", "NotNativeError"}
+    others |= {"Padding", "Resampling", "Sampling", "SeededDraws", "Step", "TorchDraws"}  # Images.
     assert public - on_files - others == set(VALID_CALLS)
 
 

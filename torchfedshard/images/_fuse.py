@@ -1,0 +1,96 @@
+"""The public ``fuse``."""
+
+import reprlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import has_torch_function_unary
+
+from torchfedshard.images._program import Program
+from torchfedshard.images._settings import Watch
+from torchfedshard.images._torchvision import Wrapper
+
+_SECONDS_BETWEEN_BUILDS = 0.25
+_PLAIN_TENSOR = torch.empty(0, device="cpu")
+
+
+def fuse(transform: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a faster transform with the same results.
+
+    Each run of known torchvision steps, of version 1 or 2, becomes one native call. Any other step
+    runs as it is between two such calls. The pixels are equal to those of ``transform``, and the
+    generators of torch, NumPy and Python are left as it would leave them. It works in any dataset
+    and under any loader, and can be pickled. Its ``repr`` says which steps are native.
+
+    ``transform`` is not copied, so later changes to it take effect. Its attributes, such as
+    ``transforms``, can be read and set through the result.
+
+    Args:
+        transform: A ``Compose``, a single step or any other function.
+
+    Raises:
+        TypeError: ``transform`` is not callable.
+
+    Examples:
+        >>> from torchvision import transforms as T
+        >>> fuse(T.Compose([T.RandomResizedCrop(224), T.GaussianBlur(3), T.ToTensor()]))
+        fuse(
+            RandomResizedCrop: native
+            GaussianBlur: not native, as it is unknown
+            ToTensor: native
+        )
+    """
+    if not callable(transform):
+        raise TypeError(f"transform must be a function, not {reprlib.repr(transform)}")
+    return transform if isinstance(transform, Fused) else Fused(transform)
+
+
+class Fused(Wrapper):
+    """What ``fuse`` returns."""
+
+    _built: tuple[Program, Watch, float] | None = None
+
+    def __call__(self, image: Any, *others: Any, **keywords: Any) -> Any:
+        if others or keywords or _draws_on_a_device():
+            return self.__wrapped__(image, *others, **keywords)
+        built = self._built
+        if built is not None and not built[1].has_changed():
+            return built[0](image)
+        # Building takes as long as many images, so it would slow a transform that keeps changing.
+        if built is not None and time.monotonic() < built[2] + _SECONDS_BETWEEN_BUILDS:
+            return self.__wrapped__(image)
+        return self.program()(image)
+
+    def program(self) -> Program:
+        """Return the program for the transform as it is now."""
+        built = self._built
+        if built is None or built[1].has_changed():
+            watch = Watch([self.__wrapped__])
+            built = vars(self)["_built"] = Program([self.__wrapped__]), watch, time.monotonic()
+        return built[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return fuse, (self.__wrapped__,)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"    {name}: not native, as {reason}" if reason else f"    {name}: native"
+            for name, reason in self.program().verdicts()
+        ]
+        return "\n".join(["fuse(", *lines, ")"])
+
+
+def _draws_on_a_device() -> bool:
+    """Return whether torch's default device makes the real steps draw from another generator."""
+    # Asking for the device is slow. It can only have been set if some mode of torch is active.
+    return has_torch_function_unary(_PLAIN_TENSOR) and torch.get_default_device().type != "cpu"

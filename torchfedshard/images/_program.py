@@ -1,0 +1,100 @@
+"""Runs steps one after another: each run of known ones as a chain, and the others as they are."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchfedshard._native import NotNativeError
+from torchfedshard.images._compile import Run, first_run
+from torchfedshard.images._forms import Form, form_key
+from torchfedshard.images._torchvision import (
+    Transform,
+    has_hook,
+    is_choice,
+    is_sequence,
+    name_of,
+    parts_of,
+)
+
+
+class Verdict(NamedTuple):
+    """How one step runs."""
+
+    name: str
+    reason: str
+    """Why it is not native, or empty if it is."""
+
+
+class Program:
+    """The steps of ``transforms`` as they are now. A real step may return anything, so the runs are
+    found as the images arrive. ``ends_transform`` says that no further step gets the result."""
+
+    def __init__(self, transforms: Iterable[Transform], ends_transform: bool = True) -> None:
+        self.steps = list(_flattened(transforms))
+        self._ends_transform = ends_transform
+        self._real_steps = list(map(_with_fused_parts, self.steps))
+        self._runs: list[dict[tuple[Any, ...], Run]] = [{} for _ in self.steps]
+
+    def __call__(self, image: Any) -> Any:
+        at, end = 0, len(self._runs)
+        while at < end:
+            key = form_key(image)
+            length, chain, _ = self._runs[at].get(key) or self.run_from(at, Form(*key))
+            if chain is None:
+                image = self._real_steps[at](image)
+            else:
+                try:
+                    image = chain(image)
+                except NotNativeError:
+                    chain = None
+                if chain is None:  # Outside the handler, so that an error is the real step's alone.
+                    for step in self.steps[at : at + length]:
+                        image = step(image)
+            at += length
+        return image
+
+    def run_from(self, at: int, form: Form) -> Run:
+        """Return the run that begins with step number ``at``, for an image of this form."""
+        if (run := self._runs[at].get(form)) is None:
+            run = self._runs[at][form] = first_run(self.steps[at:], form, self._ends_transform)
+        return run
+
+    def verdicts(self, form: Form | None = None) -> list[Verdict]:
+        """Return how each step runs on an image of this form, or else of the last one that was new.
+        A real step that has not run yet is taken to keep the form of its image."""
+        verdicts: list[Verdict] = []
+        while (at := len(verdicts)) < len(self.steps):
+            if self._runs[at] and (at > 0 or form is None):
+                form = Form(*next(reversed(self._runs[at])))
+            form = form or self._likely_form()
+            length, chain, reason = first_run(self.steps[at:], form, self._ends_transform)
+            verdicts += [Verdict(name_of(step), reason) for step in self.steps[at : at + length]]
+            form = form if chain is None else chain.result
+        return verdicts
+
+    def _likely_form(self) -> Form:
+        """Return the usual form of image on which the first run is longest."""
+        forms = [Form(torch.Tensor, dtype, (3,)) for dtype in (torch.uint8, torch.float32)]
+        forms = [Form.pil("RGB"), Form.pil("L"), Form(np.ndarray, np.dtype(np.uint8), (3,)), *forms]
+        runs = {form: first_run(self.steps, form, self._ends_transform) for form in forms}
+        return max(forms, key=lambda form: runs[form].length if runs[form].chain else 0)
+
+
+def _flattened(transforms: Iterable[Transform]) -> Iterator[Transform]:
+    for transform in transforms:
+        if is_sequence(transform) and not has_hook(transform):
+            yield from _flattened(parts_of(transform))
+        else:
+            yield transform
+
+
+def _with_fused_parts(step: Transform) -> Transform:
+    """Return what runs where ``step`` is not native. A choice can still have native parts."""
+    if not is_choice(step) or has_hook(step):
+        return step
+    choice = copy.copy(step)
+    vars(choice)["transforms"] = [Program([part], ends_transform=False) for part in parts_of(step)]
+    return choice

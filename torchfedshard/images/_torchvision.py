@@ -1,0 +1,63 @@
+"""Recognises torchvision's steps. It is never imported here: who has its steps has imported it."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
+
+Transform = Callable[[Any], Any]
+"""A step, or a whole transform. It may take and return anything."""
+
+
+class Wrapper:
+    """A transform that gives the results of the one that it wraps, and so counts as a sequence."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, transform: Callable[..., Any]) -> None:
+        vars(self)["__wrapped__"] = transform
+
+
+def is_one_of(step: object, *names: str) -> bool:
+    """Return whether the step's class is exactly one of these, in either version."""
+    modules = sys.modules.get(V1), sys.modules.get(V2)
+    return any(type(step) is getattr(module, name, None) for module in modules for name in names)
+
+
+def is_v2(step: object) -> bool:
+    return isinstance(step, getattr(sys.modules.get(V2), "Transform", ()))
+
+
+def has_hook(step: object) -> bool:
+    """Return whether calling the step also runs code that its class does not have."""
+    return any(map(vars(step).get, ("forward", "_forward_hooks", "_forward_pre_hooks")))
+
+
+def is_sequence(step: object) -> bool:
+    is_sequential = type(step) is torch.nn.Sequential
+    return is_sequential or isinstance(step, Wrapper) or is_one_of(step, "Compose")
+
+
+def is_choice(step: object) -> bool:
+    return is_one_of(step, "RandomApply", "RandomChoice", "RandomOrder")
+
+
+def parts_of(container: Any) -> Iterable[Transform]:
+    """Return the steps that a sequence or a choice holds."""
+    if isinstance(container, Wrapper):
+        return [container.__wrapped__]
+    parts: Iterable[Transform] = getattr(container, "transforms", container)
+    return parts
+
+
+def private(step: object, name: str) -> Any:
+    """Return a setting that torchvision keeps under an underscore. Every step is compared with the
+    real one before it is used, so a release that changes such a setting costs only speed."""
+    return getattr(step, f"_{name}")
+
+
+def name_of(step: object) -> str:
+    return str(getattr(step, "__name__", type(step).__name__))
