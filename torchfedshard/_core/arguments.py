@@ -18,7 +18,7 @@ def plain_scalar(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
-def as_int(value: Any, name: str, *, minimum: int = 0, maximum: int = MAX_INDEX) -> int:
+def as_int(value: object, name: str, *, minimum: int = 0, maximum: int = MAX_INDEX) -> int:
     value = plain_scalar(value)
     if isinstance(value, bool) or hasattr(value, "ndim") or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {reprlib.repr(value)}")
@@ -30,7 +30,7 @@ def as_int(value: Any, name: str, *, minimum: int = 0, maximum: int = MAX_INDEX)
     return number
 
 
-def as_client(client: Any, num_clients: int) -> int:
+def as_client(client: object, num_clients: int) -> int:
     """Return the number of a client, which may be given from the end as in a list."""
     number = as_int(client, "client", minimum=-MAX_INDEX)
     if not -num_clients <= number < num_clients:
@@ -49,7 +49,7 @@ def int_from_environment(variable: str, minimum: int) -> int | None:
 
 
 def as_number(
-    value: Any, name: str, *, minimum: float = -math.inf, maximum: float = math.inf
+    value: object, name: str, *, minimum: float = -math.inf, maximum: float = math.inf
 ) -> float:
     value = plain_scalar(value)
     if isinstance(value, bool) or hasattr(value, "ndim") or not hasattr(value, "__float__"):
@@ -64,28 +64,28 @@ def as_number(
     return number
 
 
-def as_positive(value: Any, name: str) -> float:
+def as_positive(value: object, name: str) -> float:
     number = as_number(value, name)
     if number <= 0:
         raise ValueError(f"{name} must be greater than 0, not {value}")
     return number
 
 
-def as_flag(value: Any, name: str) -> bool:
+def as_flag(value: object, name: str) -> bool:
     value = plain_scalar(value)
     if not isinstance(value, int) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
     return bool(value)
 
 
-def as_choice(value: Any, name: str, choices: Collection[str]) -> str:
+def as_choice(value: object, name: str, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"{name} must be one of {listed}, not {reprlib.repr(value)}")
     return str(value)
 
 
-def as_floats(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> FloatArray:
+def as_floats(values: object, name: str, shape: tuple[int, ...], meaning: str) -> FloatArray:
     """Return a float64 copy of ``values``, whose ``shape`` errors explain as ``meaning``."""
     if isinstance(values, list | tuple):
         values = [to_numpy(row) for row in values]
@@ -100,7 +100,7 @@ def as_floats(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> F
     return array
 
 
-def as_weights(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> FloatArray:
+def as_weights(values: object, name: str, shape: tuple[int, ...], meaning: str) -> FloatArray:
     """Like ``as_floats``, for entries that must be finite and not negative."""
     array = as_floats(values, name, shape, meaning)
     invalid = ~(np.isfinite(array) & (array >= 0))
@@ -111,7 +111,7 @@ def as_weights(values: Any, name: str, shape: tuple[int, ...], meaning: str) -> 
     return array
 
 
-def check_map_style(dataset: Any, *, also_iterable: bool = False) -> None:
+def check_map_style(dataset: object, *, also_iterable: bool = False) -> None:
     """Raise unless ``dataset`` has a length and can be indexed.
 
     A loader would iterate an ``IterableDataset`` even then, so only a wrapper may accept one.
@@ -122,7 +122,7 @@ def check_map_style(dataset: Any, *, also_iterable: bool = False) -> None:
         raise TypeError(f"dataset must be a map-style dataset, not {type(dataset).__name__}")
 
 
-def check_version(version: Any, newest: int, what: str) -> int:
+def check_version(version: object, newest: int, what: str) -> int:
     """Return the format version of stored data, or raise if this release cannot read it."""
     number = as_int(version, f"the format version of {what}", minimum=1)
     if number > newest:

@@ -56,3 +56,8 @@ def to_numpy(values: Any) -> Any:
     if values.is_floating_point() and values.element_size() < 4:
         values = values.float()  # NumPy has no bfloat16 or float8.
     return values.detach().cpu().numpy()
+
+
+def first_true(mask: Array) -> int | None:
+    """Return the position of the first true entry, or ``None`` if there is none."""
+    return int(mask.argmax()) if mask.any() else None

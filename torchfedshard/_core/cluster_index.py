@@ -1,7 +1,6 @@
 """The positions of the samples of each label."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from torchfedshard._core.arrays import Array, IntArray, read_only
 from torchfedshard._core.grouping import group
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.lazy import lazy_property
+from torchfedshard._core.types import Label, SupportsArray
 
 
 class ClusterIndex:
@@ -46,7 +46,7 @@ class ClusterIndex:
         """How many samples each of ``keys`` has."""
         return self._counts
 
-    def take(self, key: Any, n: int) -> IntArray:
+    def take(self, key: Label | SupportsArray, n: int) -> IntArray:
         """Return the first ``n`` positions of ``key``, or all it has; none for an absent key.
 
         Args:
@@ -59,7 +59,7 @@ class ClusterIndex:
         """
         return (self[key] if key in self else self._order[:0])[: as_int(n, "n")]
 
-    def extract(self, key: Any, n: int) -> tuple[IntArray, IntArray]:
+    def extract(self, key: Label | SupportsArray, n: int) -> tuple[IntArray, IntArray]:
         """Return ``take(key, n)`` and all other positions, both ascending.
 
         Args:
@@ -71,15 +71,15 @@ class ClusterIndex:
         remains[taken] = False
         return taken, np.flatnonzero(remains)
 
-    def __getitem__(self, key: Any) -> IntArray:
+    def __getitem__(self, key: Label | SupportsArray) -> IntArray:
         """Return the positions of ``key``, ascending, as a read-only view."""
         place = self._places[plain_scalar(key)]
         return self._order[self._offsets[place] : self._offsets[place + 1]]
 
-    def __contains__(self, key: Any) -> bool:
+    def __contains__(self, key: Label | SupportsArray) -> bool:
         return plain_scalar(key) in self._places
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Label]:
         yield from self._keys.tolist()
 
     def __len__(self) -> int:
@@ -96,5 +96,5 @@ class ClusterIndex:
         self._counts = read_only(np.diff(self._offsets))
 
     @lazy_property
-    def _places(self) -> dict[Any, int]:
+    def _places(self) -> dict[Label, int]:
         return {key: place for place, key in enumerate(self)}

@@ -1,10 +1,10 @@
 """Imports of optional dependencies."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 
-def import_extra(module: str, *, extra: str, purpose: str) -> Any:
+def import_extra(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import ``module``, or raise an ``ImportError`` that gives the install command."""
     try:
         return importlib.import_module(module)

@@ -3,14 +3,13 @@
 import hashlib
 import json
 import os
-from typing import Any
 
 from torchfedshard._core.labels import as_column, as_labels
 
 _AT_ONCE = 2**16
 
 
-def digest_of_ids(ids: Any, num_samples: int) -> str:
+def digest_of_ids(ids: object, num_samples: int) -> str:
     """Equal values in the same order give the same digest, whatever container holds them."""
     column = as_column(ids, "ids")
     if column.dtype.kind == "O":

@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from torchfedshard._core.arrays import MAX_INDEX, Array, to_numpy
+from torchfedshard._core.types import MapDataset, SupportsArray
 
-Labels: TypeAlias = Any
+Labels: TypeAlias = SupportsArray | MapDataset[object]
 """One label per sample: a list, NumPy array, tensor, or pandas, Arrow or Hugging Face column."""
 
 _ALLOWED = "integers, whole-valued floats, bools or strings"
@@ -24,7 +25,7 @@ _KINDS: tuple[tuple[str, tuple[type, ...]], ...] = (
 )
 
 
-def as_labels(labels: Labels, name: str = "labels") -> Array:
+def as_labels(labels: object, name: str = "labels") -> Array:
     """Return a contiguous array of integers, bools or strings. It may share the input's memory."""
     column = as_column(labels, name)
     if column.dtype.kind == "O":
@@ -36,7 +37,7 @@ def as_labels(labels: Labels, name: str = "labels") -> Array:
     return np.require(column, column.dtype.newbyteorder("="), ["C", "A"])
 
 
-def as_column(values: Any, name: str) -> Array:
+def as_column(values: object, name: str) -> Array:
     """Return a one-dimensional array. Python objects stay objects: NumPy would mix their types."""
     values = loaded(values, name)
     if hasattr(values, "__array__"):
@@ -152,7 +153,7 @@ def _plain_values(items: list[Any], name: str) -> list[Any]:
     return values
 
 
-def _bad_row(name: str, row: int, value: Any) -> ValueError:
+def _bad_row(name: str, row: int, value: object) -> ValueError:
     return ValueError(
         f"{name} has {reprlib.repr(value)} at row {row}, but must be {_ALLOWED}; "
         "fix or remove that sample"

@@ -12,7 +12,7 @@ class lazy_property(Generic[_T]):
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute = compute
 
-    def __get__(self, instance: Any, owner: type | None = None) -> _T:
+    def __get__(self, instance: object, owner: type | None = None) -> _T:
         if instance is None:
             return self  # type: ignore[return-value]
         value: _T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))

@@ -31,11 +31,11 @@ class MultiHot:
         return len(self.offsets) - 1
 
 
-def as_labels_or_table(labels: Any, multilabel: bool) -> Array | MultiHot:
+def as_labels_or_table(labels: object, multilabel: bool) -> Array | MultiHot:
     return as_multi_hot(labels) if as_flag(multilabel, "multilabel") else as_labels(labels)
 
 
-def as_multi_hot(labels: Any) -> MultiHot:
+def as_multi_hot(labels: object) -> MultiHot:
     is_sparse = hasattr(labels, "tocsr")
     table: Any = labels if is_sparse else _as_dense(loaded(labels, "labels"))
     if table.shape[:1] == (0,):
@@ -62,7 +62,7 @@ def as_multi_hot(labels: Any) -> MultiHot:
     return MultiHot(num_labels, offsets, columns.astype(code_type(num_labels)))
 
 
-def _as_dense(labels: Any) -> Array:
+def _as_dense(labels: object) -> Array:
     if hasattr(labels, "__array__"):
         labels = np.asarray(labels)
         if labels.dtype.kind == "O":  # A column of arrays, or a table of mixed types.

@@ -2,12 +2,11 @@
 
 import hashlib
 import struct
-from typing import Any
 
 from torchfedshard._core.arguments import as_int
 
 
-def as_seed(seed: Any) -> int:
+def as_seed(seed: object) -> int:
     """Return ``seed`` in [0, 2**64). A negative one counts from 2**64 down, as in torch."""
     return as_int(seed, "seed", minimum=-(2**63), maximum=2**64 - 1) % 2**64
 

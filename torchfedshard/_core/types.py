@@ -1,7 +1,9 @@
 """The types of the arguments that many packages pass to one another."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeVar
+
+import numpy as np
 
 from torchfedshard._core.arrays import Array
 
@@ -23,3 +25,8 @@ class SupportsArray(Protocol):
 
 Mask: TypeAlias = SupportsArray | Sequence[bool]
 """One truth value for each sample."""
+Numbers: TypeAlias = SupportsArray | Sequence["float | Numbers"]
+"""An array of numbers, or nested lists that would make one."""
+Label: TypeAlias = int | float | str | bytes
+Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+DType: TypeAlias = np.dtype[np.generic]

@@ -50,7 +50,7 @@ class Communicator:
                 "torch.distributed.init_process_group first"
             )
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         """Return every rank's ``value``, which JSON must be able to carry."""
         if not self._is_grouped:
             return [value]
@@ -112,7 +112,10 @@ class Communicator:
         kind = OSError if code < 0 else _ERROR_TYPES[code - 1]
         if error is None:
             cause = os.strerror(-code) if code < 0 else kind.__name__
-            message = f"on rank {failed[0]}: {cause} in {self._caller}; only that rank has the text"
+            message = (
+                f"on rank {failed[0]}: {cause} in {self._caller}; see that rank's log. Messages "
+                "are not sent between ranks, because they may hold private data"
+            )
         else:
             message = _text_of(error)
             if len(failed) < self.size:
@@ -202,7 +205,7 @@ class SideCommunicator(Communicator):
     def _process_group(self) -> Any:
         return _OWN_GROUPS[self._name]
 
-    def _start_all_to_all(self, *arguments: Any) -> Any:
+    def _start_all_to_all(self, *arguments: object) -> Any:
         return self._process_group().alltoall_base(*arguments)
 
     def _all_gather(self, parts: list[torch.Tensor], source: torch.Tensor) -> None:
@@ -225,7 +228,7 @@ def _text_of(error: Exception) -> str:
     return str(error) if isinstance(error, _ERROR_TYPES) else repr(error)
 
 
-def describe_disagreement(settings_by_rank: list[dict[str, Any]]) -> str | None:
+def describe_disagreement(settings_by_rank: list[dict[str, object]]) -> str | None:
     """Say which settings differ between ranks, or return ``None`` if all agree."""
     first = settings_by_rank[0]
     differences = []

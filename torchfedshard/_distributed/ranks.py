@@ -1,7 +1,7 @@
 """Which rank this is, and how many there are."""
 
 import os
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -26,7 +26,7 @@ def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def as_process_group(group: Any) -> "dist.ProcessGroup | None":
+def as_process_group(group: object) -> "dist.ProcessGroup | None":
     """Accept a process group or a one-dimensional ``DeviceMesh`` that this rank is in."""
     if group is None:
         return None

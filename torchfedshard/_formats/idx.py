@@ -4,12 +4,12 @@ import io
 import math
 import struct
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import PathLike, as_path
+from torchfedshard._core.types import DType
 from torchfedshard._formats.gzip import open_decompressed
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -47,7 +47,7 @@ def read_idx(path: PathLike) -> Array:
     return np.frombuffer(data, dtype).reshape(shape).astype(dtype.newbyteorder("="), copy=False)
 
 
-def _read_header(file: io.BufferedIOBase, path: Path) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _read_header(file: io.BufferedIOBase, path: Path) -> tuple[DType, tuple[int, ...]]:
     head = file.read(4)
     if not is_idx(head):
         raise ValueError(f"{path} is not an IDX file: it starts with {head!r}")

@@ -8,13 +8,13 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array, group_numbers
 from torchfedshard._core.files import as_path, atomic_write
 from torchfedshard.cli._files import add_label_arguments, optional_labels_from, refuse_overwriting
+from torchfedshard.cli._subcommands import Subcommands
 from torchfedshard.partition import Partition
 from torchfedshard.partition._partition import at_members
 
@@ -25,7 +25,7 @@ _NOT_PLAIN_TEXT = re.compile(
 )
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subcommands) -> None:
     purpose = "write a partition file as JSON or CSV"
     parser = subparsers.add_parser("export", help=purpose, description=purpose)
     parser.add_argument("file", type=as_path, metavar="FILE", help="a partition file")
@@ -77,6 +77,6 @@ def _as_csv(partition: Partition, labels: Array | None) -> Iterator[str]:
         yield text.getvalue()
 
 
-def _as_spreadsheet_text(label: Any) -> str:
+def _as_spreadsheet_text(label: object) -> str:
     text = label.decode(errors="backslashreplace") if isinstance(label, bytes) else str(label)
     return f"'{text}" if _NOT_PLAIN_TEXT.match(text) else text

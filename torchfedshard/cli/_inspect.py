@@ -10,13 +10,14 @@ from torchfedshard._core.arrays import Array
 from torchfedshard._core.extras import import_extra
 from torchfedshard._core.files import as_path, atomic_write
 from torchfedshard.cli._files import add_label_arguments, optional_labels_from, refuse_overwriting
+from torchfedshard.cli._subcommands import Subcommands
 from torchfedshard.partition import Partition
 from torchfedshard.partition._plot import KINDS
 
 _PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subcommands) -> None:
     purpose = "summarize or plot a partition file"
     parser = subparsers.add_parser("inspect", help=purpose, description=purpose)
     parser.add_argument("file", type=as_path, metavar="FILE", help="a partition file")

@@ -1,15 +1,15 @@
 """``torchfedshard partition``: from a label file to a partition file."""
 
 import argparse
-from typing import Any
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import as_path
 from torchfedshard.cli._files import add_label_arguments, labels_from, refuse_overwriting
 from torchfedshard.cli._schemes import add_scheme_arguments, partitioner_from
+from torchfedshard.cli._subcommands import Subcommands
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subcommands) -> None:
     purpose = "split the samples of a label file among clients"
     parser = subparsers.add_parser("partition", help=purpose, description=purpose)
     add_label_arguments(parser)

@@ -19,12 +19,13 @@ from torchfedshard._core.files import as_path
 from torchfedshard._formats.idx import read_idx
 from torchfedshard._formats.labels.columns import listed
 from torchfedshard.cli._schemes import add_scheme_arguments, partitioner_from
+from torchfedshard.cli._subcommands import Subcommands
 
 _Splits = dict[str, tuple[Array, Array]]
 _IDX_PREFIXES = {"train": ("train",), "test": ("t10k", "test")}
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subcommands) -> None:
     parser = subparsers.add_parser(
         "prepare",
         help="write preprocessed files for each client",

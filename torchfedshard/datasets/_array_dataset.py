@@ -104,8 +104,8 @@ class ArrayDataset(Dataset[Any]):
         )
         return f"ArrayDataset({self._size:,} samples; {columns})"
 
-    def __getstate__(self) -> dict[str, Any]:
-        def picklable(column: Any) -> Any:
+    def __getstate__(self) -> dict[str, object]:
+        def picklable(column: object) -> Any:
             view = self._views[id(column)]
             return view if view is not None and view.is_current() else column
 
@@ -113,7 +113,7 @@ class ArrayDataset(Dataset[Any]):
         del state["_views"], state["_gather"]
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._set_data(self._data)
 
@@ -122,7 +122,7 @@ class ArrayDataset(Dataset[Any]):
         vars(duplicate).update(vars(self))
         return duplicate
 
-    def _set_data(self, data: Any) -> None:
+    def _set_data(self, data: object) -> None:
         (first_name, first), *others = columns = list(named_columns(data, "data"))
         for name, column in others:
             if len(column) != len(first):

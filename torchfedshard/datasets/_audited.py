@@ -69,7 +69,7 @@ class AuditedDataset(Dataset[Any]):
         foreign reads       2
     """
 
-    def __init__(self, dataset: MapDataset[Any]) -> None:
+    def __init__(self, dataset: MapDataset[object]) -> None:
         check_map_style(dataset)
         self.dataset = dataset
         self._counts = ReadCounts(len(dataset))
@@ -138,7 +138,7 @@ class AuditedDataset(Dataset[Any]):
         """Start a new count on this rank, in its running workers too."""
         self._counts.reset()
 
-    def _count(self, index: Any) -> None:
+    def _count(self, index: object) -> None:
         size = self._counts.size
         if type(index) is int and index < size:  # A stock loader comes here for every sample.
             self._counts.add(index)

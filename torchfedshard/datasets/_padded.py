@@ -37,7 +37,7 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
         (2, ('b', True), ('a', False))
     """
 
-    def __init__(self, dataset: MapDataset[Any], padded_sample: object = None) -> None:
+    def __init__(self, dataset: MapDataset[object], padded_sample: object = None) -> None:
         check_map_style(dataset, also_iterable=True)
         if padded_sample is None and len(dataset) == 0:
             raise ValueError(

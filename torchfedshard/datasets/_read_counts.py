@@ -42,10 +42,10 @@ class ReadCounts:
     def reset(self) -> None:
         self._locked(lambda: self._own_rows().fill(0))
 
-    def __deepcopy__(self, memo: Any) -> "ReadCounts":
+    def __deepcopy__(self, memo: object) -> "ReadCounts":
         return self  # What a framework reads from its own copy is still read by the job.
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ReadCounts, (self.size,)  # A stored pickle cannot reach the file.
 
     def _open(self, size: int, descriptor: int, creator: int, inherited_row: int) -> None:
@@ -82,7 +82,7 @@ class ReadCounts:
             counts = np.frombuffer(mmap.mmap(self._descriptor, length), _COUNT)
             self._table = counts.reshape(-1, width)[:, : self.size]
 
-    def _locked(self, work: Callable[..., Any], *arguments: Any) -> Any:
+    def _locked(self, work: Callable[..., Any], *arguments: object) -> Any:
         """Two workers may read one sample at once. The system frees a killed worker's lock.
 
         The locks of ``filelock`` belong to an open file, which all workers share here.
@@ -95,7 +95,7 @@ class ReadCounts:
                 os.lockf(self._descriptor, os.F_ULOCK, 0)
 
 
-def _send(counts: ReadCounts) -> tuple[Any, ...]:
+def _send(counts: ReadCounts) -> tuple[Callable[..., ReadCounts], tuple[object, ...]]:
     descriptor = reduction.DupFd(counts._descriptor)
     return _receive, (counts.size, descriptor, counts._creator, counts._row())
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torchfedshard._core.arguments import as_flag
 from torchfedshard._core.arrays import FloatArray, IntArray, read_only, sums_by
 from torchfedshard._core.labels import Labels
+from torchfedshard._core.types import Mask, Numbers
 from torchfedshard.exchange._dry_run import aligned, before_and_after, held_after, round_time
 from torchfedshard.exchange._features import as_features
 from torchfedshard.exchange._holdings import Holdings, as_uplink
@@ -53,10 +54,10 @@ class Exchange:
         cls,
         partition: Partition,
         clusters: Labels,
-        moves: Any,
+        moves: Numbers,
         *,
-        uplink: Any = None,
-        private: Any = None,
+        uplink: Numbers | None = None,
+        private: Mask | None = None,
         keys: Labels | None = None,
     ) -> "Exchange":
         """Make an exchange from integer rows of (sender, receiver, cluster number, count).
@@ -88,10 +89,10 @@ class Exchange:
         cls,
         partition: Partition,
         clusters: Labels,
-        transition: Any,
+        transition: Numbers,
         *,
         rounding: Literal["floor", "even"] = "even",
-        uplink: Any = None,
+        uplink: Numbers | None = None,
         keys: Labels | None = None,
     ) -> "Exchange":
         """Make an exchange from fractions.
@@ -161,7 +162,7 @@ class Exchange:
         return None if self._notes is None else self._notes.skew_bound
 
     def apply(
-        self, *, seed: int | None = None, copy: bool = False, features: Any = None
+        self, *, seed: int | None = None, copy: bool = False, features: Numbers | None = None
     ) -> Partition:
         """Return the partition after the exchange.
 
@@ -235,7 +236,7 @@ class Exchange:
 def exchange_of(
     holdings: Holdings,
     moves: IntArray,
-    uplink: Any,
+    uplink: object,
     *,
     offers: IntArray | None = None,
     notes: PlanNotes | None = None,

@@ -1,7 +1,5 @@
 """Chooses by their features which members of a cluster leave, and deals them to the receivers."""
 
-from typing import Any
-
 import numpy as np
 from threadpoolctl import threadpool_limits
 
@@ -11,7 +9,7 @@ from torchfedshard._core.seeds import derive_key
 from torchfedshard.exchange._holdings import Holdings
 
 
-def as_features(features: Any, size: int | None, at_least: int = 0) -> Array:
+def as_features(features: object, size: int | None, at_least: int = 0) -> Array:
     """Return an array with one entry of any shape for each sample. A mapped file is not read.
 
     ``size`` is unknown for an exchange that an earlier release pickled.

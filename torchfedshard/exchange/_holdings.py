@@ -1,7 +1,6 @@
 """What each client holds of each cluster before an exchange, and what of that may move."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from torchfedshard._core.arguments import as_weights
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard._core.grouping import Encoding, code_type, encode
 from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.types import Mask
 from torchfedshard.partition._cells import Cells
 from torchfedshard.partition._partition import Partition, as_partition, at_members
 
@@ -26,7 +26,11 @@ class Holdings:
 
     @classmethod
     def of(
-        cls, partition: Partition, clusters: Labels, keys: Labels | None = None, private: Any = None
+        cls,
+        partition: Partition,
+        clusters: Labels,
+        keys: Labels | None = None,
+        private: Mask | None = None,
     ) -> "Holdings":
         partition = as_partition(partition)
         found, codes = encode(as_labels(clusters, "clusters"))
@@ -59,7 +63,7 @@ def cells_of(table: IntArray) -> Cells:
     return Cells(table.shape, client, cluster, table[client, cluster])
 
 
-def as_private_mask(private: Any, num_samples: int) -> Array:
+def as_private_mask(private: object, num_samples: int) -> Array:
     mask = as_labels(private, "private")
     if len(mask) and mask.dtype.kind != "b":
         raise TypeError(f"private must be a boolean mask over the samples, not of {mask.dtype}")
@@ -70,13 +74,13 @@ def as_private_mask(private: Any, num_samples: int) -> Array:
     return mask.astype(np.bool_, copy=False)
 
 
-def as_uplink(uplink: Any, num_clients: int) -> FloatArray:
+def as_uplink(uplink: object, num_clients: int) -> FloatArray:
     if uplink is None:
         return np.ones(num_clients)
     return as_weights(uplink, "uplink", (num_clients,), "seconds a sample, for each client")
 
 
-def as_downlink(downlink: Any, num_clients: int) -> FloatArray:
+def as_downlink(downlink: object, num_clients: int) -> FloatArray:
     if downlink is None:
         return np.zeros(num_clients)
     return as_weights(downlink, "downlink", (num_clients,), "seconds a sample, for each client")

@@ -136,6 +136,6 @@ def _centres(points: Array, num_centres: int, key: int) -> Any:
     return kmeans(points, np.array(starts), thresh=_TOLERANCE * spread, check_finite=False)[0]
 
 
-def _squared_distances(points: Array, point: Any) -> Any:
+def _squared_distances(points: Array, point: object) -> Any:
     offsets = points - point
     return np.einsum("ij,ij->i", offsets, offsets)

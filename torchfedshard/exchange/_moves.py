@@ -1,7 +1,6 @@
 """Turns what a user asks for, as rows or as fractions, into checked moves."""
 
 import reprlib
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from torchfedshard.exchange._holdings import Holdings
 from torchfedshard.exchange._transition import SenderRows, even_totals
 
 
-def checked_moves(moves: Any, holdings: Holdings) -> IntArray:
+def checked_moves(moves: object, holdings: Holdings) -> IntArray:
     """Return sorted rows of (sender, receiver, cluster, count > 0), with repeated routes merged."""
     rows = _as_rows(moves)
     sender, receiver, cluster, count = rows.T
@@ -42,7 +41,7 @@ def merged(moves: IntArray) -> IntArray:
 
 
 def transition_moves(
-    transition: Any, holdings: Holdings, rounding: str
+    transition: object, holdings: Holdings, rounding: str
 ) -> tuple[IntArray, IntArray]:
     """Return the moves, and the pool's offers as rows of (client, client, cluster, count)."""
     clients = holdings.num_clients
@@ -59,7 +58,7 @@ def transition_moves(
     return moves, offers
 
 
-def _as_rows(moves: Any) -> IntArray:
+def _as_rows(moves: object) -> IntArray:
     expected = "moves must be integer rows of (sender, receiver, cluster number, count)"
     try:
         rows = np.asarray(to_numpy(moves))

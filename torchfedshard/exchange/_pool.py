@@ -1,7 +1,5 @@
 """Decides who offers what to a pool of a given size."""
 
-from typing import Any
-
 import numpy as np
 
 from torchfedshard._core.arguments import as_int
@@ -11,7 +9,7 @@ from torchfedshard._core.seeds import derive_key
 from torchfedshard.partition._cells import Cells
 
 
-def as_pool_size(pool_size: Any, available: int) -> int:
+def as_pool_size(pool_size: object, available: int) -> int:
     size = as_int(pool_size, "pool_size")
     if size > available:
         raise ValueError(
@@ -21,7 +19,7 @@ def as_pool_size(pool_size: Any, available: int) -> int:
     return size
 
 
-def pool_offers(movable: Cells, moves: IntArray, pool_size: Any) -> IntArray:
+def pool_offers(movable: Cells, moves: IntArray, pool_size: object) -> IntArray:
     """Return sorted rows of (client, client, cluster, count > 0), from what ``moves`` leave.
 
     Clusters get equal shares as far as they have the samples, and clients offer a cluster in

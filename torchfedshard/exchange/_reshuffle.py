@@ -1,7 +1,5 @@
 """A random exchange before every epoch."""
 
-from typing import Any
-
 import numpy as np
 
 from torchfedshard import _native
@@ -11,6 +9,7 @@ from torchfedshard._core.draws import random_order
 from torchfedshard._core.grouping import gather
 from torchfedshard._core.labels import as_labels
 from torchfedshard._core.seeds import as_seed, derive_key
+from torchfedshard._core.types import Mask
 from torchfedshard.exchange._holdings import as_private_mask
 from torchfedshard.partition._partition import Partition, as_partition, at_members, from_flat
 
@@ -39,7 +38,7 @@ class Reshuffle:
     """
 
     def __init__(
-        self, partition: Partition, fraction: float, *, private: Any = None, seed: int = 0
+        self, partition: Partition, fraction: float, *, private: Mask | None = None, seed: int = 0
     ) -> None:
         self._first = as_partition(partition)
         fraction = as_number(fraction, "fraction", minimum=0, maximum=1)

@@ -5,13 +5,12 @@ Senders are tied by two numbers each: see ``even_totals``.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_choice, as_weights
-from torchfedshard._core.arrays import Array, FloatArray, IntArray
+from torchfedshard._core.arrays import Array, FloatArray, IntArray, first_true
 from torchfedshard._core.seeds import derive_key
 
 ROW_SUM_TOLERANCE = 1e-6
@@ -22,7 +21,7 @@ _ROUND_UP = 2**29 + 1_234_567
 """About half a sample, but no round number, which the error of a float could tip either way."""
 
 
-def as_rounding(rounding: Any) -> str:
+def as_rounding(rounding: object) -> str:
     return as_choice(rounding, "rounding", ("floor", "even"))
 
 
@@ -36,11 +35,11 @@ class SenderRows:
     held: IntArray
 
     @classmethod
-    def of(cls, sender: int, fractions: Any, held: IntArray, num_clients: int) -> "SenderRows":
+    def of(cls, sender: int, fractions: object, held: IntArray, num_clients: int) -> "SenderRows":
         name = f"transition[{sender}]"
         meaning = "clusters x receivers; pass keys= if a cluster has no member"
         fractions = as_weights(fractions, name, (len(held), num_clients), meaning)
-        for k in np.flatnonzero(fractions.sum(axis=1) > 1 + ROW_SUM_TOLERANCE)[:1]:
+        if (k := first_true(fractions.sum(axis=1) > 1 + ROW_SUM_TOLERANCE)) is not None:
             raise ValueError(
                 f"{name}[{k}] sums to {fractions[k].sum()}: client {sender} cannot give away "
                 f"more than all of its cluster {k}; scale the row to a sum of at most 1"
@@ -111,7 +110,7 @@ def even_totals(asked: IntArray) -> IntArray:
     return np.diff((np.cumsum(asked, axis=0) + _ROUND_UP) // _SAMPLE, axis=0, prepend=0)
 
 
-def _rounded(amounts: IntArray, totals: Any, key: int) -> IntArray:
+def _rounded(amounts: IntArray, totals: object, key: int) -> IntArray:
     """Round amounts up or down so that each row has its total, or as near as that allows.
 
     An amount's chance of going up is about its fractional part (Pareto sampling, Rosén 1997).

@@ -11,7 +11,7 @@ from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, group_numbers
 from torchfedshard._core.labels import as_labels
 
 
-def flatten_index_lists(clients: Any, *, allow_overlap: bool) -> tuple[IntArray, IntArray]:
+def flatten_index_lists(clients: object, *, allow_overlap: bool) -> tuple[IntArray, IntArray]:
     """Return all clients' indices end to end, and the offsets between the clients."""
     lists = [_as_indices(members, f"client {key!r}") for key, members in _in_order(clients)]
     if not lists:
@@ -23,7 +23,7 @@ def flatten_index_lists(clients: Any, *, allow_overlap: bool) -> tuple[IntArray,
     return indices, offsets
 
 
-def as_selection(clients: Any, num_clients: int) -> IntArray:
+def as_selection(clients: object, num_clients: int) -> IntArray:
     """Return the numbers of the clients that a slice, a list or a mask selects."""
     if isinstance(clients, slice):
         chosen = np.arange(*clients.indices(num_clients))
@@ -67,7 +67,7 @@ def owners_of(indices: IntArray, sizes: IntArray, n: int) -> IntArray:
     return owners
 
 
-def _in_order(clients: Any) -> Iterable[tuple[Any, Any]]:
+def _in_order(clients: object) -> Iterable[tuple[Any, Any]]:
     if not isinstance(clients, Iterable) or isinstance(clients, str | bytes | Set):
         raise TypeError(
             f"a partition is made from a list or dict of index lists, not {reprlib.repr(clients)}"
@@ -84,7 +84,7 @@ def _in_order(clients: Any) -> Iterable[tuple[Any, Any]]:
         ) from error
 
 
-def _as_indices(members: Any, name: str) -> IntArray:
+def _as_indices(members: object, name: str) -> IntArray:
     indices = as_labels(sorted(members) if isinstance(members, Set) else members, name)
     if len(indices) == 0:
         return np.empty(0, dtype=np.int64)

@@ -58,7 +58,7 @@ class Partition(Sequence[IntArray]):
 
     @classmethod
     def from_indices(
-        cls, x: Iterable[Any] | Mapping[Any, Any], *, allow_overlap: bool = False
+        cls, x: Iterable[object] | Mapping[object, object], *, allow_overlap: bool = False
     ) -> "Partition":
         """Make a partition from a list of index lists, or a dict of them.
 
@@ -194,8 +194,8 @@ class Partition(Sequence[IntArray]):
         summary = summarize(self._indices, self._sizes, self.fingerprint)
         if labels is None:
             return summary
-        labels = as_labels_or_table(labels, multilabel)
-        return with_classes(summary, cells_of(self, labels)[1], len(labels))
+        checked = as_labels_or_table(labels, multilabel)
+        return with_classes(summary, cells_of(self, checked)[1], len(checked))
 
     def plot(
         self,
@@ -308,7 +308,7 @@ class Partition(Sequence[IntArray]):
     def __getitem__(self, client: int) -> IntArray: ...
     @overload
     def __getitem__(self, client: slice | list[int] | range | Array) -> "Partition": ...
-    def __getitem__(self, client: Any) -> "IntArray | Partition":
+    def __getitem__(self, client: object) -> "IntArray | Partition":
         """Return a client's indices as a read-only view, or a partition of some of the clients.
 
         Those are given as a slice, a list of their numbers, or a mask, and are numbered anew.
@@ -398,7 +398,7 @@ def cells_of(partition: Partition, labels: Array | MultiHot) -> tuple[Array, Cel
     return keys, Cells.tally(labels.columns[places], offsets, len(keys))
 
 
-def as_partition(value: Any, name: str = "partition") -> Partition:
+def as_partition(value: object, name: str = "partition") -> Partition:
     if not isinstance(value, Partition):
         raise TypeError(
             f"{name} must be a Partition, not {type(value).__name__}; "

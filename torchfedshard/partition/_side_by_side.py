@@ -53,10 +53,10 @@ def plot_side_by_side(
         )
     if not partitions:
         raise ValueError("partitions is empty, so there is nothing to plot")
-    kind, labels = as_choice(kind, "kind", KINDS), as_labels_or_table(labels, multilabel)
+    kind, known = as_choice(kind, "kind", KINDS), as_labels_or_table(labels, multilabel)
     checked = [as_partition(p, f"partitions[{title!r}]") for title, p in partitions.items()]
     panels = [
-        tabulate(*cells_of(p, labels), normalize=normalize, sort=sort, multilabel=multilabel)
+        tabulate(*cells_of(p, known), normalize=normalize, sort=sort, multilabel=multilabel)
         for p in checked
     ]
     columns = 2 if len(panels) == 4 else min(len(panels), 3)

@@ -24,7 +24,7 @@ _MANIFEST = "manifest.json"
 
 
 def find_entry(
-    cache_dir: Path, version: int, settings: dict[str, Any], names: list[str]
+    cache_dir: Path, version: int, settings: dict[str, object], names: list[str]
 ) -> Path | None:
     """Return the folder of an intact entry. It takes no lock, so a read-only cache serves too."""
     folder, identity = _locate(cache_dir, version, settings)
@@ -38,7 +38,7 @@ def find_entry(
 
 def build_entry(
     cache_dir: Path,
-    settings: dict[str, Any],
+    settings: dict[str, object],
     names: list[str],
     contents: Iterable[ChunkedArray],
 ) -> tuple[Path, bool]:
@@ -69,7 +69,9 @@ def build_entry(
     return folder, False
 
 
-def _locate(cache_dir: Path, version: int, settings: dict[str, Any]) -> tuple[Path, dict[str, Any]]:
+def _locate(
+    cache_dir: Path, version: int, settings: dict[str, object]
+) -> tuple[Path, dict[str, Any]]:
     """Return an entry's folder, and what its manifest says beside the checksums."""
     identity = {"format": "torchfedshard-cache", "version": version, "settings": settings}
     text = json.dumps(identity, sort_keys=True)

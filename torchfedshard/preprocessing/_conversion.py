@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._core.types import DType
 from torchfedshard.preprocessing._splits import Split
 
 _VALUES_AT_ONCE = 2**18
@@ -16,7 +17,7 @@ _VALUES_AT_ONCE = 2**18
 class ChunkedArray(NamedTuple):
     """An array that is made a few rows at a time."""
 
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: tuple[int, ...]
     chunks: Iterable[Array]
 

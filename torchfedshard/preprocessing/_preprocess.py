@@ -165,7 +165,7 @@ def _entry_for(
     return build_entry(cache, settings, names, contents())
 
 
-def _as_range(value_range: Any) -> tuple[float, float] | None:
+def _as_range(value_range: object) -> tuple[float, float] | None:
     if value_range is None:
         return None
     if not isinstance(value_range, Iterable) or len(bounds := list(value_range)) != 2:

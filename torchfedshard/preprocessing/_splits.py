@@ -67,7 +67,7 @@ def _selection_of(dataset: MapDataset[object]) -> tuple[MapDataset[object], IntA
     return description.leaves[0].dataset, parts[0].rows if parts else np.empty(0, np.int64)
 
 
-def _stored_split(dataset: Any, rows: IntArray, name: str) -> Split | None:
+def _stored_split(dataset: MapDataset[object], rows: IntArray, name: str) -> Split | None:
     """Return a torchvision dataset's array of pixels, if that is what it returns."""
     transform, items = getattr(dataset, "transform", None), getattr(dataset, "data", None)
     steps = [] if transform is None else getattr(transform, "transforms", [transform])
@@ -77,7 +77,7 @@ def _stored_split(dataset: Any, rows: IntArray, name: str) -> Split | None:
     return Split(name, _as_items(items, name), rows, _single(labels, dataset, name), False)
 
 
-def _read_samples(dataset: Any, rows: IntArray, name: str) -> Split:
+def _read_samples(dataset: MapDataset[object], rows: IntArray, name: str) -> Split:
     if len(rows) == 0:  # Sample 0 shows the shape of an item.
         return _read_samples(dataset, np.zeros(1, np.int64), name).select(rows)
     _refuse_random(dataset, rows[:: -(-len(rows) // _READ_TWICE)], name)
@@ -91,7 +91,7 @@ def _read_samples(dataset: Any, rows: IntArray, name: str) -> Split:
     return replace(split, is_scaled=split.is_scaled or has_fractions)
 
 
-def _refuse_random(dataset: Any, rows: IntArray, name: str) -> None:
+def _refuse_random(dataset: MapDataset[object], rows: IntArray, name: str) -> None:
     """A dataset that seeds a generator for each sample leaves it the same both times."""
     for row in rows.tolist():
         first, second = (
@@ -105,7 +105,7 @@ def _refuse_random(dataset: Any, rows: IntArray, name: str) -> None:
             )
 
 
-def _plain_pair(dataset: Any, sample: Any, name: str) -> tuple[Array, Any]:
+def _plain_pair(dataset: MapDataset[object], sample: Any, name: str) -> tuple[Array, Any]:
     # A subclass of a torchvision dataset may return more than the pair, such as the index.
     has_more = hasattr(dataset, "target_transform") and type(sample) in (tuple, list)
     item, label = _pair_of(sample[:2] if has_more else sample, name)
@@ -123,7 +123,7 @@ def _single(labels: Any, dataset: Any, name: str) -> Array:
     return _as_plain_labels(labels, name)
 
 
-def _pair_of(sample: Any, name: str) -> tuple[Any, Any]:
+def _pair_of(sample: object, name: str) -> tuple[Any, Any]:
     """Return the item and the label of a sample, or the arrays of those among stored columns."""
     if isinstance(sample, tuple | list) and len(sample) == 2:
         return sample[0], sample[1]
@@ -141,13 +141,13 @@ def _pair_of(sample: Any, name: str) -> tuple[Any, Any]:
     return sample[item], sample[label]
 
 
-def _not_pairs_error(name: str, found: Any) -> TypeError:
+def _not_pairs_error(name: str, found: object) -> TypeError:
     return TypeError(
         f"{name} must be (items, labels), or a dataset of such pairs, not {reprlib.repr(found)}"
     )
 
 
-def _split_of(name: str, items: Any, labels: Any) -> Split:
+def _split_of(name: str, items: object, labels: object) -> Split:
     items, labels = _as_items(items, name), _as_plain_labels(labels, name)
     if len(items) != len(labels):
         raise ValueError(
@@ -158,7 +158,7 @@ def _split_of(name: str, items: Any, labels: Any) -> Split:
     return Split(name, items, np.arange(len(items), dtype=np.int64), labels, bool(is_scaled))
 
 
-def _as_plain_labels(labels: Any, name: str) -> Array:
+def _as_plain_labels(labels: object, name: str) -> Array:
     """Return labels as a loss takes them, and as a file holds them without pickling."""
     array = as_labels(labels, f"{name} labels")
     if array.dtype.kind == "O":
@@ -166,7 +166,7 @@ def _as_plain_labels(labels: Any, name: str) -> Array:
     return array.astype(np.int64) if np.can_cast(array.dtype, np.int64) else array
 
 
-def _as_items(items: Any, name: str) -> Array:
+def _as_items(items: object, name: str) -> Array:
     if isinstance(items, list | tuple):
         items = [np.asarray(to_numpy(item)) for item in items]
         if len(shapes := {item.shape for item in items}) > 1:

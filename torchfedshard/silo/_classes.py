@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._labels_of import labels_of
 from torchfedshard.datasets._reading.search import datasets_within
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
@@ -17,7 +18,7 @@ from torchfedshard.silo._digests import digest_of
 class Classes:
     """The numbered classes within a dataset: ``class_to_idx``, or a Hugging Face ``ClassLabel``."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: MapDataset[object]) -> None:
         self._dataset, self._numberings = dataset, _numberings_within(dataset)
 
     def announcement(self, private: Array) -> list[list[Any]]:
@@ -27,7 +28,8 @@ class Classes:
             pairs = [pair for each, pairs in self._numberings if each == column for pair in pairs]
             if private.any():
                 with suppress(TypeError, ValueError):  # The samples have no evident label.
-                    rest = Subset(self._dataset, np.flatnonzero(~private).tolist())
+                    whole = cast(Dataset[object], self._dataset)
+                    rest = Subset(whole, np.flatnonzero(~private).tolist())
                     free = set(map(str, labels_of(rest, column).ravel().tolist()))
                     pairs = [(number, name) for number, name in pairs if number in free]
             rows += [[column, number, digest_of(name)] for number, name in dict.fromkeys(pairs)]
@@ -58,7 +60,9 @@ class Classes:
                 )
 
 
-def _numberings_within(dataset: Any) -> list[tuple[str | None, list[tuple[str, str]]]]:
+def _numberings_within(
+    dataset: MapDataset[object],
+) -> list[tuple[str | None, list[tuple[str, str]]]]:
     """Return each column's numbers and names. A dataset's only label has the column ``None``."""
     found: list[tuple[str | None, list[tuple[str, str]]]] = []
     for each in list(datasets_within(dataset)):  # A lookup on a proxy can create new attributes.

@@ -121,13 +121,13 @@ class ExchangedDataset(SampleDataset):
 
     @classmethod
     def _of(
-        cls, source: MapDataset[object], files: Mapping[str, Array], description: dict[str, Any]
+        cls, source: MapDataset[object], files: Mapping[str, Array], description: dict[str, object]
     ) -> "ExchangedDataset":
         dataset = object.__new__(cls)
         dataset.__setstate__((source, files, description))
         return dataset
 
-    def __getstate__(self) -> tuple[Any, Mapping[str, Array], dict[str, Any]]:
+    def __getstate__(self) -> tuple[object, Mapping[str, Array], dict[str, object]]:
         return self._samples.source, self._files, self._description
 
     def __setstate__(self, state: tuple[Any, Mapping[str, Array], dict[str, Any]]) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -11,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 from torchfedshard._core.arrays import Array
 
 
-def digest_of(value: Any, *tables: Array) -> str:
+def digest_of(value: object, *tables: Array) -> str:
     """Hash a JSON value and tables of integers. Stores keep digests, so the method is fixed."""
     digest = hashlib.sha256(json.dumps([value, [table.shape for table in tables]]).encode())
     for table in tables:
@@ -19,7 +18,7 @@ def digest_of(value: Any, *tables: Array) -> str:
     return digest.hexdigest()[:32]
 
 
-def checksum_of(pieces: Iterable[Any]) -> int:
+def checksum_of(pieces: Iterable[object]) -> int:
     """Return the CRC-32 of consecutive bytes."""
     checksum = 0
     for piece in pieces:

@@ -10,35 +10,36 @@ from torchfedshard._core.arguments import as_flag
 from torchfedshard._core.arrays import IntArray, read_only
 from torchfedshard._core.files import PathLike
 from torchfedshard._core.labels import Labels
+from torchfedshard._core.types import MapDataset, Mask, Numbers
 from torchfedshard._distributed.communicator import Communicator
+from torchfedshard.silo._arguments import ExchangeArguments
 from torchfedshard.silo._dataset import ExchangedDataset
 from torchfedshard.silo._local_plan import local_plan
-from torchfedshard.silo._request import Request
 from torchfedshard.silo._sample_transfer import SampleTransfer
 from torchfedshard.silo._storage.writing import DiskWriter, MemoryWriter, StoreWriter
 from torchfedshard.silo._transport.channel import CHUNK_BYTES, Channel
 
 
 def exchange_samples(
-    dataset: Any,
+    dataset: MapDataset[object],
     clusters: Labels,
     *,
-    transition: Any = None,
+    transition: Numbers | None = None,
     rounding: Literal["floor", "even"] = "even",
     max_moves: int | float | None = None,
     max_latency: float | None = None,
-    uplink: Any = None,
-    downlink: Any = None,
-    links: Any = None,
+    uplink: Numbers | None = None,
+    downlink: Numbers | None = None,
+    links: Numbers | Labels | None = None,
     compute: float | None = None,
     max_round_time: float | None = None,
-    sizes: Any = None,
+    sizes: Numbers | Literal["free"] | None = None,
     min_size: int = 1,
     pool_size: int = 0,
-    features: Any = None,
-    private: Any = None,
+    features: Numbers | None = None,
+    private: Mask | None = None,
     approve: Callable[[IntArray], object] | None = None,
-    ids: Any = None,
+    ids: Labels | None = None,
     keys: Labels | None = None,
     copy: bool = False,
     seed: int | None = None,
@@ -127,7 +128,7 @@ def exchange_samples(
         "max_round_time": max_round_time,
         "sizes": sizes,
     }
-    arguments: dict[str, Any] = {
+    keywords: dict[str, Any] = {
         "transition": transition,
         "rounding": rounding,
         "limits": limits,
@@ -145,19 +146,19 @@ def exchange_samples(
         "chunk_bytes": chunk_bytes,
         "progress": progress,
     }
-    request = Request(dataset, clusters, **arguments)
+    arguments = ExchangeArguments(dataset, clusters, **keywords)
     with communicator.together():
-        request.check(communicator)
-        announcement = request.announcement(communicator.global_rank)
+        arguments.check(communicator)
+        announcement = arguments.announcement(communicator.global_rank)
     announcements = communicator.gather(announcement | {"token": secrets.token_hex(16)})
 
     writer: StoreWriter = MemoryWriter()
     try:
         with communicator.together():
-            request.agree(announcements)
-            if request.store is not None:
-                writer = DiskWriter(request.store, announcements[0]["token"])
-        result = _run(request, Channel(communicator, request.chunk_bytes), writer)
+            arguments.agree(announcements)
+            if arguments.store is not None:
+                writer = DiskWriter(arguments.store, announcements[0]["token"])
+        result = _run(arguments, Channel(communicator, arguments.chunk_bytes), writer)
     except BaseException:
         writer.clean_up(succeeded=False)
         raise
@@ -165,12 +166,12 @@ def exchange_samples(
     return result
 
 
-def _run(request: Request, channel: Channel, writer: StoreWriter) -> ExchangedDataset:
+def _run(arguments: ExchangeArguments, channel: Channel, writer: StoreWriter) -> ExchangedDataset:
     communicator = channel.communicator
-    plan = local_plan(request, channel)
-    _require_approval(request, plan.sent, communicator)
+    plan = local_plan(arguments, channel)
+    _require_approval(arguments, plan.sent, communicator)
     with communicator.together():
-        transfer = SampleTransfer(request, plan, communicator)
+        transfer = SampleTransfer(arguments, plan, communicator)
     description = transfer.run(channel, writer)
     with communicator.together():
         writer.finish(description)
@@ -179,15 +180,17 @@ def _run(request: Request, channel: Channel, writer: StoreWriter) -> ExchangedDa
         return ExchangedDataset._of(transfer.source, writer.commit(), description)
 
 
-def _require_approval(request: Request, sent: IntArray, communicator: Communicator) -> None:
+def _require_approval(
+    arguments: ExchangeArguments, sent: IntArray, communicator: Communicator
+) -> None:
     """A collective. An error in ``approve`` is a refusal."""
     cause = None
     try:
-        answer = True if request.approve is None else request.approve(read_only(sent.copy()))
+        answer = True if arguments.approve is None else arguments.approve(read_only(sent.copy()))
         approved = as_flag(answer, "the result of approve")
     except Exception as error:
         approved, cause = False, error
-    answers = zip(request.global_ranks, communicator.gather(approved), strict=True)
+    answers = zip(arguments.global_ranks, communicator.gather(approved), strict=True)
     if refusers := [f"rank {rank}" for rank, agrees in answers if not agrees]:
         raise ValueError(
             f"{' and '.join(refusers)} refused the exchange, so nothing has moved: approve must "

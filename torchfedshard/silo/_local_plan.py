@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from torchfedshard._core.arguments import as_floats
-from torchfedshard._core.arrays import Array, IntArray, sums_by
+from torchfedshard._core.arrays import Array, IntArray, first_true, sums_by
 from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import as_labels
 from torchfedshard._distributed.communicator import Communicator
@@ -17,7 +17,7 @@ from torchfedshard.exchange._planner.plan import plan_moves
 from torchfedshard.exchange._pool import as_pool_size, pool_offers
 from torchfedshard.exchange._transition import SenderRows, even_totals
 from torchfedshard.partition._partition import Partition, from_flat
-from torchfedshard.silo._request import Request
+from torchfedshard.silo._arguments import ExchangeArguments
 from torchfedshard.silo._transport.channel import Channel
 
 _PLANNER = 0
@@ -43,7 +43,7 @@ class LocalPlan:
     """What a planned exchange does for all ranks together, as lines of a dry run."""
 
 
-def local_plan(request: Request, channel: Channel) -> LocalPlan:
+def local_plan(arguments: ExchangeArguments, channel: Channel) -> LocalPlan:
     """A collective.
 
     What an ``Exchange`` picks from a client depends on no other client's samples, so each
@@ -51,46 +51,48 @@ def local_plan(request: Request, channel: Channel) -> LocalPlan:
     """
     communicator = channel.communicator
     with communicator.together():
-        size = len(request.clusters)
+        size = len(arguments.clusters)
         offsets = np.where(np.arange(communicator.size + 1) > communicator.rank, size, 0)
         alone = from_flat(np.arange(size), offsets)
-        keys, num_common = _with_private_keys(request)
-        holdings = Holdings.of(alone, request.clusters, keys)
+        keys, num_common = _with_private_keys(arguments)
+        holdings = Holdings.of(alone, arguments.clusters, keys)
         codes = holdings.movable_codes
-        if (private := request.lineage.private).any():
-            holdings = Holdings.of(alone, request.clusters, keys, private)
+        if (private := arguments.lineage.private).any():
+            holdings = Holdings.of(alone, arguments.clusters, keys, private)
         counts = np.stack(
             [holdings.held.dense()[communicator.rank], holdings.movable.dense()[communicator.rank]]
         )
         common, unnamed = np.hsplit(counts, [num_common])
 
-    if request.transition is None:
+    if arguments.transition is None:
         table = np.column_stack([common, unnamed.sum(axis=1)])
-        moves, offers, outcome = _planned(table, request, channel)
+        moves, offers, outcome = _planned(table, arguments, channel)
     else:
-        (moves, offers), outcome = _from_transition(common, request, communicator), None
+        (moves, offers), outcome = _from_transition(common, arguments, communicator), None
     with communicator.together():
         _refuse_overdraft(np.concatenate([moves, offers]), counts[1], holdings.keys)
-        exchange = exchange_of(holdings, moves, request.uplink, offers=offers)
-        after = exchange.apply(seed=request.seed, copy=request.copy, features=request.features)
-        pool = exchange.pool(seed=request.seed)
-        _refuse_unlinked_pool(len(pool), request.options.links, communicator.rank)
-        moved = _ledger(list(after), request.global_ranks, communicator.rank)
+        exchange = exchange_of(holdings, moves, arguments.uplink, offers=offers)
+        after = exchange.apply(
+            seed=arguments.seed, copy=arguments.copy, features=arguments.features
+        )
+        pool = exchange.pool(seed=arguments.seed)
+        _refuse_unlinked_pool(len(pool), arguments.options.links, communicator.rank)
+        moved = _ledger(list(after), arguments.global_ranks, communicator.rank)
         with_pool = [np.concatenate([each, pool]) for each in after] if len(pool) else None
-        sent = _ledger(with_pool, request.global_ranks, communicator.rank) if with_pool else moved
+        sent = _ledger(with_pool, arguments.global_ranks, communicator.rank) if with_pool else moved
         return LocalPlan(
             after, moved, sent, pool, exchange.pool_latency, holdings.keys, codes, outcome
         )
 
 
-def _with_private_keys(request: Request) -> tuple[Array, int]:
+def _with_private_keys(arguments: ExchangeArguments) -> tuple[Array, int]:
     """Return the clusters that all ranks know, then the wholly private; and how many come first."""
-    assert request.keys is not None
-    common, private = request.keys.tolist(), request.lineage.private
+    assert arguments.keys is not None
+    common, private = arguments.keys.tolist(), arguments.lineage.private
     if not private.any():
-        return request.keys, len(common)
-    named = {*common, *encode(request.clusters[~private]).keys.tolist()}
-    own = [key for key in encode(request.clusters[private]).keys.tolist() if key not in named]
+        return arguments.keys, len(common)
+    named = {*common, *encode(arguments.clusters[~private]).keys.tolist()}
+    own = [key for key in encode(arguments.clusters[private]).keys.tolist() if key not in named]
     return as_labels(common + own, "the clusters of all ranks"), len(common)
 
 
@@ -101,35 +103,35 @@ def _ledger(by_receiver: list[IntArray], global_ranks: list[int], rank: int) -> 
 
 
 def _planned(
-    counts: IntArray, request: Request, channel: Channel
+    counts: IntArray, arguments: ExchangeArguments, channel: Channel
 ) -> tuple[IntArray, IntArray, str]:
     """Return this rank's moves and offers, and the outcome. Only the planner sees the others'.
 
     The last column of ``counts`` is the sum of the clusters whose names stay on their rank.
     """
-    communicator, compute = channel.communicator, request.options.compute
+    communicator, compute = channel.communicator, arguments.options.compute
     is_planner = communicator.rank == _PLANNER
     own = np.append(counts, 0 if compute is None else compute[:1].view(np.int64))
     reports = channel.send_tables({_PLANNER: own}, range(communicator.size if is_planner else 0))
     rows_by_sender, outcome = {}, None
     with communicator.together():
         if is_planner:
-            rows, outcome = _plan_for_all(np.stack(list(reports.values())), request)
+            rows, outcome = _plan_for_all(np.stack(list(reports.values())), arguments)
             rows_by_sender = {sender: rows[rows[:, 0] == sender] for sender in reports}
     rows = channel.send_tables(rows_by_sender, [_PLANNER])[_PLANNER].reshape(-1, 4)
     is_offer = rows[:, 0] == rows[:, 1]
     return rows[~is_offer], rows[is_offer], communicator.gather(outcome)[_PLANNER]
 
 
-def _plan_for_all(reports: IntArray, request: Request) -> tuple[IntArray, str]:
+def _plan_for_all(reports: IntArray, arguments: ExchangeArguments) -> tuple[IntArray, str]:
     """A rank's report is what it holds, what of that may move, and the bits of its ``compute``."""
-    options, counts = request.options, reports[:, :-1].reshape(len(reports), 2, -1)
+    options, counts = arguments.options, reports[:, :-1].reshape(len(reports), 2, -1)
     if options.compute is not None:
         options = replace(options, compute=reports[:, -1].view(np.float64))
     if not counts[:, :, -1].any():
         counts = counts[:, :, :-1]
     held, movable = cells_of(counts[:, 0]), cells_of(counts[:, 1])
-    pool_size = as_pool_size(request.pool_size, int(movable.count.sum()))
+    pool_size = as_pool_size(arguments.pool_size, int(movable.count.sum()))
     moves, notes = plan_moves(held, movable, options)
     offers = pool_offers(movable, moves, pool_size) if pool_size else moves[:0]
     lines = before_and_after(held, moves, options.compute) | {"binding limit": notes.binding_limit}
@@ -137,15 +139,15 @@ def _plan_for_all(reports: IntArray, request: Request) -> tuple[IntArray, str]:
 
 
 def _from_transition(
-    counts: IntArray, request: Request, communicator: Communicator
+    counts: IntArray, arguments: ExchangeArguments, communicator: Communicator
 ) -> tuple[IntArray, IntArray]:
     """Return this rank's moves and offers. Of the other ranks, it needs only their totals."""
     (held, movable), rank, size = counts, communicator.rank, communicator.size
     meaning = "the clusters of all ranks, less wholly private ones, x ranks; keys= lists the rows"
     with communicator.together():
-        fractions = as_floats(request.transition, "transition", (len(held), size), meaning)
+        fractions = as_floats(arguments.transition, "transition", (len(held), size), meaning)
         rows = SenderRows.of(rank, fractions, held, size)
-    if request.rounding == "floor":
+    if arguments.rounding == "floor":
         return rows.rounded_down()
     asked = communicator.swap_rows(np.tile(rows.asked(), (size, 1)))
     with communicator.together():
@@ -154,7 +156,7 @@ def _from_transition(
 
 def _refuse_overdraft(rows: IntArray, movable: IntArray, keys: Array) -> None:
     wanted = sums_by(rows[:, 2], rows[:, 3], len(keys))
-    for number in np.flatnonzero(wanted > movable)[:1]:
+    if (number := first_true(wanted > movable)) is not None:
         raise ValueError(
             f"transition sends or offers {wanted[number]} samples of the cluster "
             f"{keys.tolist()[number]!r}, but only {movable[number]} are not private; "

@@ -1,11 +1,12 @@
 """Reads a result back from its store, and checks that the store and the dataset fit."""
 
 from pathlib import Path
-from typing import Any
 
 from torchfedshard._core.arguments import as_int, as_number
 from torchfedshard._core.arrays import MAX_INDEX
 from torchfedshard._core.files import PathLike, as_path
+from torchfedshard._core.labels import Labels
+from torchfedshard._core.types import MapDataset
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
 from torchfedshard.silo._fingerprint import digest_of_own_ids, has_fingerprint
 from torchfedshard.silo._row_samples import columns_of
@@ -13,7 +14,9 @@ from torchfedshard.silo._storage.manifest import damaged
 from torchfedshard.silo._storage.reading import StoredFiles
 
 
-def open_store(store: PathLike, dataset: Any, *, ids: Any = None) -> ExchangedDataset:
+def open_store(
+    store: PathLike, dataset: MapDataset[object], *, ids: Labels | None = None
+) -> ExchangedDataset:
     """Return the result of an earlier ``exchange_samples(dataset, ..., store=store)``.
 
     It needs no other rank. All of the store is read once, and compared with its checksums.

@@ -4,7 +4,6 @@ An arrival is read once, so it would keep one draw of a random transform for goo
 """
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torchfedshard._core.arrays import IntArray
 from torchfedshard.datasets._reading.randomness import generator_states
@@ -17,7 +16,7 @@ _WATCHED_AT_ONCE = 256
 """Looking at the generators takes longer than reading a small sample."""
 
 
-def encoded_sample(read: Callable[[int], Any], position: int) -> tuple[int, Iterator[Piece]]:
+def encoded_sample(read: Callable[[int], object], position: int) -> tuple[int, Iterator[Piece]]:
     """Read and encode one sample. An error names its position."""
     try:
         sample = read(position)
@@ -33,13 +32,13 @@ def encoded_sample(read: Callable[[int], Any], position: int) -> tuple[int, Iter
         ) from None
 
 
-def watched(read: Callable[[int], Any], positions: IntArray) -> Iterator[int]:
+def watched(read: Callable[[int], object], positions: IntArray) -> Iterator[int]:
     """Check a few of ``positions`` now. Return all, to be read in turn while draws are watched."""
     refuse_random(read, positions)
     return _watching(read, positions)
 
 
-def refuse_random(read: Callable[[int], Any], positions: IntArray) -> None:
+def refuse_random(read: Callable[[int], object], positions: IntArray) -> None:
     """Read a few of ``positions`` twice, which also shows the draws of a generator of its own."""
     for position in spread(positions, _READ_TWICE):
         _read_twice(read, position)
@@ -51,7 +50,7 @@ def spread(positions: IntArray, count: int) -> list[int]:
     return [int(positions[at * (len(positions) - 1) // max(count - 1, 1)]) for at in range(count)]
 
 
-def _watching(read: Callable[[int], Any], positions: IntArray) -> Iterator[int]:
+def _watching(read: Callable[[int], object], positions: IntArray) -> Iterator[int]:
     for start in range(0, len(positions), _WATCHED_AT_ONCE):
         run, before = positions[start : start + _WATCHED_AT_ONCE].tolist(), generator_states()
         yield from run
@@ -60,7 +59,7 @@ def _watching(read: Callable[[int], Any], positions: IntArray) -> Iterator[int]:
                 _read_twice(read, position)
 
 
-def _read_twice(read: Callable[[int], Any], position: int) -> None:
+def _read_twice(read: Callable[[int], object], position: int) -> None:
     """A dataset that seeds a generator for each sample leaves it the same both times."""
     first, second = (
         (checksum_of(encoded_sample(read, position)[1]), generator_states()) for _ in range(2)

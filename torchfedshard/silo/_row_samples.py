@@ -12,7 +12,13 @@ from torchfedshard.datasets._array_dataset import ArrayDataset, as_batch_of
 from torchfedshard.datasets._arrays.tree import Batch, map_columns, named_columns, samples_of
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
 from torchfedshard.datasets._reading.readers import reading_class
-from torchfedshard.silo._encoding.raw import PIECE_BYTES, Form, bytes_of, pieces_of
+from torchfedshard.silo._encoding.raw import (
+    PIECE_BYTES,
+    ArraySpec,
+    TensorOrArray,
+    bytes_of,
+    pieces_of,
+)
 from torchfedshard.silo._storage.sinks import RowSink
 from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import RowSelection
@@ -21,19 +27,19 @@ _RUN_BYTES = 2**22
 """How much of a column is picked at once: progress is counted in these steps."""
 
 
-def layout_of(dataset: Any) -> list[Any] | None:
+def layout_of(dataset: Any) -> list[list[object]] | None:
     """Return ``columns_of``, if the rows are what the dataset returns and so may be sent raw."""
     columns = columns_of(dataset)
     return columns if columns and dataset.batch_transform is None else None
 
 
-def columns_of(dataset: Any) -> list[Any] | None:
+def columns_of(dataset: Any) -> list[list[object]] | None:
     """Return the name, dtype and row shape of each column, if all are plain bytes."""
     if reading_class(dataset) is not ArrayDataset:
         return None
     try:
         columns = named_columns(dataset.data, "data")
-        return [[name, *_row_form(column).to_json()] for name, column in columns]
+        return [[name, *_row_spec(column).to_json()] for name, column in columns]
     except TypeError:
         return None
 
@@ -106,14 +112,16 @@ def row_sinks(writer: StoreWriter, rows: RowSamples, part_sizes: list[int]) -> l
 
 
 class _Column:
-    def __init__(self, own: Any, kept: IntArray, arrived: Array, num_arrived: int) -> None:
-        self._own, self._kept, self._form = own, kept, _row_form(own)
-        self.width = self._form.nbytes
+    def __init__(
+        self, own: TensorOrArray, kept: IntArray, arrived: Array, num_arrived: int
+    ) -> None:
+        self._own, self._kept, self._spec = own, kept, _row_spec(own)
+        self.width = self._spec.nbytes
         self._arrived = arrived.reshape(num_arrived, self.width)
 
-    def values(self, positions: IntArray) -> Any:
-        form = Form(self._form.dtype, (len(positions), *self._form.shape))
-        values = form.holding(self._bytes(positions))
+    def values(self, positions: IntArray) -> TensorOrArray:
+        spec = ArraySpec(self._spec.dtype, (len(positions), *self._spec.shape))
+        values = spec.holding(self._bytes(positions))
         return values.to(self._own.device) if isinstance(values, torch.Tensor) else values
 
     def pieces(self, positions: IntArray) -> Iterator[Array | RowSelection]:
@@ -168,9 +176,9 @@ class _Column:
         return bytes_of(own).reshape(len(own), self.width) if is_plain else None
 
 
-def _row_form(column: Any) -> Form:
-    dtype, shape = Form.of(column)
-    return Form(dtype, shape[1:])
+def _row_spec(column: TensorOrArray) -> ArraySpec:
+    dtype, shape = ArraySpec.of(column)
+    return ArraySpec(dtype, shape[1:])
 
 
 def column_file(column: int) -> str:

@@ -10,6 +10,7 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.types import MapDataset
 from torchfedshard._distributed.communicator import Communicator
 from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.silo._arguments import ExchangeArguments
 from torchfedshard.silo._dataset import ExchangedDataset
 from torchfedshard.silo._digests import digest_of
 from torchfedshard.silo._encoded_samples import EncodedSamples, encoded_sinks
@@ -18,7 +19,6 @@ from torchfedshard.silo._encoding.keys import keys_to_json
 from torchfedshard.silo._encoding.raw import bytes_of
 from torchfedshard.silo._fingerprint import fingerprint_of
 from torchfedshard.silo._local_plan import LocalPlan
-from torchfedshard.silo._request import Request
 from torchfedshard.silo._row_samples import RowSamples, RowSender, layout_of, row_sinks
 from torchfedshard.silo._storage.sinks import EncodedSink, RowSink, check_complete
 from torchfedshard.silo._storage.writing import StoreWriter
@@ -36,9 +36,11 @@ class SampleTransfer:
     so the new result needs only the first dataset.
     """
 
-    def __init__(self, request: Request, plan: LocalPlan, communicator: Communicator) -> None:
-        self._request, self._plan, self._communicator = request, plan, communicator
-        self._samples = _samples_of(request.dataset)
+    def __init__(
+        self, arguments: ExchangeArguments, plan: LocalPlan, communicator: Communicator
+    ) -> None:
+        self._arguments, self._plan, self._communicator = arguments, plan, communicator
+        self._samples = _samples_of(arguments.dataset)
         self.source = self._samples.source
         self._staying = plan.after[communicator.rank]
         num_own = np.searchsorted(self._staying, len(self._samples.kept))
@@ -82,7 +84,7 @@ class SampleTransfer:
             return num_sent + sum(sink.num_received for sink in sinks)
 
         is_leader = communicator.rank == 0 or os.environ.get("LOCAL_RANK") == "0"
-        shown = self._request.progress and is_leader
+        shown = self._arguments.progress and is_leader
         with progress_bar("exchange_samples", sum(sending) + sum(parts), shown) as show:
             by_sender: dict[int, Sink] = dict(zip(senders, sinks, strict=True))
             channel.send(streams, by_sender, lambda: shown and show(count_done()))
@@ -103,7 +105,7 @@ class SampleTransfer:
                 "exchange": announcements[0]["exchange"],
                 "rank": communicator.rank,
                 "global_rank": communicator.global_rank,
-                "ids": self._request.ids_digest,
+                "ids": self._arguments.ids_digest,
                 "fingerprint": fingerprint,
                 "keys": keys_to_json(keys),
                 "source_length": len(samples.source),
@@ -115,12 +117,12 @@ class SampleTransfer:
             }
 
     def _encoded_senders(self) -> dict[int, EncodedSender]:
-        samples, request = self._samples, self._request
-        is_declared = request.lineage.is_declared
+        samples, arguments = self._samples, self._arguments
+        is_declared = arguments.lineage.is_declared
         outgoing = Outgoing(samples.read, samples.draws(), is_declared, samples.blocks())
         leaving = dict(self._outgoing)
         staying = leaving.pop(self._communicator.rank, None)
-        senders = encoded_senders(outgoing, leaving, request.store)
+        senders = encoded_senders(outgoing, leaving, arguments.store)
         if staying is not None:  # These are earlier arrivals, which lie in no block of the source.
             senders[self._communicator.rank] = EncodedSender(outgoing.encoded(staying))
         return senders
@@ -131,24 +133,32 @@ class SampleTransfer:
         A digest of a few values can be guessed. So only that rank sees the others' parts, and they
         leave out the ids, the mask, and the clusters of the samples that stay.
         """
-        request, plan, communicator = self._request, self._plan, self._communicator
-        assert request.keys is not None
-        earlier = [each._description.get("exchange") for each in request.lineage.results]
-        settings = [earlier, keys_to_json(request.keys), request.seed, request.copy, len(plan.pool)]
-        own = digest_of(settings, request.lineage.origin, plan.moved, plan.codes[plan.moved[:, 0]])
+        arguments, plan, communicator = self._arguments, self._plan, self._communicator
+        assert arguments.keys is not None
+        earlier = [each._description.get("exchange") for each in arguments.lineage.results]
+        settings = [
+            earlier,
+            keys_to_json(arguments.keys),
+            arguments.seed,
+            arguments.copy,
+            len(plan.pool),
+        ]
+        own = digest_of(
+            settings, arguments.lineage.origin, plan.moved, plan.codes[plan.moved[:, 0]]
+        )
         rows = np.zeros((communicator.size, 2), "<i8")
         rows[0] = np.frombuffer(bytes.fromhex(own), "<i8")
         parts = [row.tobytes().hex() for row in communicator.swap_rows(rows)]
         return digest_of(parts) if communicator.rank == 0 else None
 
     def _fingerprint(self) -> dict[str, Any] | None:
-        if self._request.store is None or self._request.ids_digest is not None:
+        if self._arguments.store is None or self._arguments.ids_digest is not None:
             return None
         kept = self._samples.kept
-        return fingerprint_of(self.source, kept[self._request.lineage.private[: len(kept)]])
+        return fingerprint_of(self.source, kept[self._arguments.lineage.private[: len(kept)]])
 
     def _metadata(self, positions: IntArray) -> IntArray:
-        origin = self._request.lineage.origin.take(positions, axis=0)
+        origin = self._arguments.lineage.origin.take(positions, axis=0)
         return np.column_stack([origin, self._plan.codes[positions]])
 
     def _tables(self, arrived: list[IntArray]) -> tuple[dict[str, IntArray], Array]:
@@ -160,7 +170,7 @@ class SampleTransfer:
             "origin": metadata[:, :2],
             "clusters": (np.cumsum(is_held) - 1)[metadata[:, 2]],
             "pool": np.searchsorted(self._staying, self._plan.pool),
-            "private": np.flatnonzero(self._request.lineage.private[self._staying]),
+            "private": np.flatnonzero(self._arguments.lineage.private[self._staying]),
             "sent": self._plan.sent,
         }
         return tables, self._plan.keys[is_held]

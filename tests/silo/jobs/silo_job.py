@@ -42,7 +42,7 @@ def from_all_ranks(value):
 
 def raises_on(culprit, kind, match):
     """Expect an error on all ranks, whose text only ``culprit`` has."""
-    text = f".*{match}" if dist.get_rank() == culprit else ".*; only that rank has the text"
+    text = f".*{match}" if dist.get_rank() == culprit else ".*; see that rank's log"
     return pytest.raises(kind, match=f"on rank {culprit}: {text}")
 
 

@@ -74,7 +74,7 @@ def _column_of(samples: Iterable[Any], column: ColumnKey, path: Path) -> list[An
     return values
 
 
-def _without_samples(entry: dict[str, Any]) -> dict[str, Any]:
+def _without_samples(entry: dict[str, object]) -> dict[str, Any]:
     """Let go of each user's ``x`` as soon as it is parsed: it is nearly all of the file."""
     if entry.keys() == {"x", "y"} and isinstance(entry["x"], list) and isinstance(entry["y"], list):
         entry["x"] = range(len(entry["x"]))

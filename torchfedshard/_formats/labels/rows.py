@@ -1,13 +1,14 @@
 """Finds a text table's separator, and has the csv module cut its lines into cells."""
 
-import importlib.util
+import csv
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice, takewhile
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from torchfedshard._formats.labels.limits import MAX_LINE_LENGTH
 from torchfedshard._formats.labels.text import lines_of, open_text, suffix_of
@@ -27,22 +28,24 @@ _SAMPLE_LINES, _SAMPLE_LENGTH = 200, 2**20
 _ROW_NUMBER = re.compile(r'"[0-9]+"([ \t,;])')
 
 
-def _own_csv_module() -> Any:
-    """A column of documents exceeds the limit on a cell, which all users of one module share."""
-    spec: Any = importlib.util.find_spec("_csv")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(MAX_LINE_LENGTH)
-    return module
+_CELL_LIMIT_LOCK = threading.RLock()
 
 
-_csv = _own_csv_module()
+@contextmanager
+def _long_cells_allowed() -> Iterator[None]:
+    """Lift the csv module's limit on a cell, which a column of documents exceeds, for a block."""
+    with _CELL_LIMIT_LOCK:  # The limit is the whole process's.
+        before = csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_LENGTH))
+        try:
+            yield
+        finally:
+            csv.field_size_limit(before)
 
 
 @contextmanager
 def open_rows(path: Path, ignore: str = "") -> Iterator[tuple[list[Row], Iterator[Row]]]:
     """Yield the opening comments and the rows below them. What matches ``ignore`` is left out."""
-    with open_text(path) as file:
+    with open_text(path) as file, _long_cells_allowed():
 
         def lines(start: int) -> Iterator[str]:
             file.seek(0)
@@ -54,7 +57,7 @@ def open_rows(path: Path, ignore: str = "") -> Iterator[tuple[list[Row], Iterato
         start = bool(hint) + len(comments)
         of_r = _separator_of_r(list(islice(lines(start), 3)))
         separator = hint[1] if hint else of_r or _find_separator(lines(start), path)
-        names = _csv.reader(comments[-1:], delimiter=separator[0])
+        names = csv.reader(comments[-1:], delimiter=separator[0])
         if of_r:
             header = f'""{of_r}{next(lines(start))}'
             rows: Iterator[Row] = _parse(chain([header], lines(start + 1)), of_r, start, path)
@@ -82,7 +85,7 @@ def _separator_of_r(top: list[str]) -> str | None:
     number = _ROW_NUMBER.match(top[1]) if top[1:] and top[0].startswith('"') else None
     if number is None:
         return None
-    header, *rows = filter(None, _csv.reader(top, delimiter=number[1]))
+    header, *rows = filter(None, csv.reader(top, delimiter=number[1]))
     return number[1] if {len(row) for row in rows} == {len(header) + 1} else None
 
 
@@ -119,9 +122,9 @@ def _find_separator(lines: Iterator[str], path: Path) -> str:
 
 def _regular_rows(sample: list[str], separator: str) -> int:
     try:
-        rows = _csv.reader(sample, delimiter=separator, skipinitialspace=True)
+        rows = csv.reader(sample, delimiter=separator, skipinitialspace=True)
         width, count = most_common_width(rows)
-    except _csv.Error:
+    except csv.Error:
         return 0
     return count if width > 1 else 0
 
@@ -141,11 +144,11 @@ def _cut_tabbed_line(line: str) -> list[str]:
 def _parse(lines: Iterator[str], separator: str, skipped: int, path: Path) -> Iterator[Row]:
     padding = " \n" if separator == "\t" else " \t\n"
     trimmed = (line.rstrip(padding) + "\n" for line in lines)
-    reader = _csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True)
     line = skipped
     try:
         for cells in reader:
             yield (line := skipped + reader.line_num), cells
-    except _csv.Error as error:
+    except csv.Error as error:
         remedy = "close its quotes, and double any quote within them"
         raise row_error(path, line + 1, f"the row cannot be read ({error}); {remedy}") from None

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def is_readable(column: Column) -> bool:
     return column.type == stored_as and column.shape is None
 
 
-def import_msgpack() -> Any:
+def import_msgpack() -> ModuleType:
     return import_extra("msgpack", extra="mindrecord", purpose="Reading MindRecord's scalars")
 
 

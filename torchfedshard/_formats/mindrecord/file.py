@@ -1,6 +1,6 @@
 """One file: its memory map, and where its records lie."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class RecordFile:
             self._spans[kind] = np.concatenate([np.empty((0, 2), np.int64), *parts])
         return RecordSpans(buffer, self._spans[kind])
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_buffer": None}
 
     def _mapped(self) -> memoryview:

@@ -125,7 +125,7 @@ def _truncation_error(path: Path, size: int, needed: int) -> ValueError:
     )
 
 
-def _entry(owner: Any, key: str, kind: type) -> Any:
+def _entry(owner: object, key: str, kind: type) -> Any:
     value = owner.get(key) if isinstance(owner, dict) else None
     if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**63):
         raise _BadHeaderError(f"its header has {reprlib.repr(value)} for {reprlib.repr(key)}")

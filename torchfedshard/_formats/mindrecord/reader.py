@@ -24,7 +24,7 @@ class MindRecordReader:
         self._num_fields = sum(column.field is not None for column in self.schema.values())
         self._packed = headers[0].version != "2.0"
 
-    def find_columns(self, names: Any, argument: str) -> list[Column]:
+    def find_columns(self, names: object, argument: str) -> list[Column]:
         """Return the columns with these names. An error blames ``argument``."""
         if not isinstance(names, Iterable):
             raise TypeError(f"{argument} must be column names, not {reprlib.repr(names)}")

@@ -6,14 +6,13 @@ import re
 import reprlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from torchfedshard._formats.mindrecord.header import Header, damage_error, read_header
 
 _PASS_A_LIST = "pass a list of the files to read"
 
 
-def read_headers(files: Any) -> list[Header]:
+def read_headers(files: object) -> list[Header]:
     """One path stands for its whole set, and a list for exactly those files."""
     if isinstance(files, str | os.PathLike):
         headers = _whole_set(read_header(_as_path(files)))
@@ -33,7 +32,7 @@ def read_headers(files: Any) -> list[Header]:
     return headers
 
 
-def _as_path(file: Any) -> Path:
+def _as_path(file: object) -> Path:
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"files must hold paths, not {reprlib.repr(file)}")
     # Links are not followed, since the other files of a set lie beside the link.

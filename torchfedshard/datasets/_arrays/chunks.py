@@ -32,7 +32,7 @@ class Arrays(NamedTuple):
     on_host: bool
 
 
-def as_arrays(data: Any, transform: Callable[[Any, int], Any] | None) -> Arrays | None:
+def as_arrays(data: object, transform: Callable[[Any, int], Any] | None) -> Arrays | None:
     """Return ``None`` if a column has a gradient: each training step may change it."""
     columns = [column for _, column in named_columns(data, "data")]
     tensors = [column for column in columns if isinstance(column, torch.Tensor)]
@@ -49,7 +49,7 @@ def as_arrays(data: Any, transform: Callable[[Any, int], Any] | None) -> Arrays 
         rows_on = {device: upload(rows, device) for device in devices}
         is_plain = (table is not None for table in tables)
 
-        def batches_of(column: Any) -> Iterator[Any]:
+        def batches_of(column: object) -> Iterator[Any]:
             if next(is_plain):
                 return map(torch.from_numpy, next(gathered))
             if isinstance(column, torch.Tensor) and not column.is_cpu:

@@ -13,7 +13,7 @@ from torchfedshard.datasets._arrays.tree import is_text, rebuilt
 _EXACT_INTEGERS = 2.0**53  # Past it, float64 no longer tells neighbouring integers apart.
 
 
-def exact_array(values: Any, name: str) -> Array:
+def exact_array(values: object, name: str) -> Array:
     """Like ``np.asarray``, which rounds large integers that stand beside floats or gaps."""
     array = np.asarray(values)
     was_float = getattr(getattr(values, "dtype", None), "kind", None) == "f"
@@ -44,7 +44,7 @@ def _unrounded(values: Any) -> Any:
     return values.to_pylist() if library == "pyarrow" else values
 
 
-def as_columns(data: Any, name: str = "data") -> Any:
+def as_columns(data: object, name: str = "data") -> Any:
     """Return ``data`` with plain containers, and each column as a tensor or an array."""
     if isinstance(data, tuple | Mapping):
         if len(data) == 0:
@@ -77,13 +77,13 @@ def as_columns(data: Any, name: str = "data") -> Any:
     return column
 
 
-def _is_sparse(data: Any) -> bool:
+def _is_sparse(data: object) -> bool:
     if isinstance(data, torch.Tensor):
         return data.layout != torch.strided or data.is_nested
     return type(data).__module__.startswith("scipy.sparse")
 
 
-def _from_list(values: list[Any], name: str) -> Array:
+def _from_list(values: list[object], name: str) -> Array:
     if values and getattr(values[0], "ndim", 0) > 0:
         raise TypeError(
             f"{name} is a list of arrays; pass a tuple if they are columns, or stack them if they "

@@ -14,7 +14,7 @@ from torchfedshard.datasets._arrays.tree import rebuilt
 Gather = Callable[[Sequence[int] | IntArray], Any]
 
 
-def gatherer(data: Any) -> Gather:
+def gatherer(data: object) -> Gather:
     """Return a function from rows to their batch, which has the structure of ``data``."""
     if not isinstance(data, tuple | dict):
         if table_of(data) is None:
@@ -45,7 +45,7 @@ def upload(array: Array, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
-def table_of(column: Any) -> Array | None:
+def table_of(column: object) -> Array | None:
     """Return a column as an array that the kernel can read, if it is one."""
     if isinstance(column, torch.Tensor):
         try:
@@ -58,7 +58,7 @@ def table_of(column: Any) -> Array | None:
     return column.view(column.dtype.str) if is_plain else None  # As in as_tensor.
 
 
-def _native_gatherer(columns: list[Any]) -> Gather:
+def _native_gatherer(columns: list[object]) -> Gather:
     tensors = [column for column in columns if isinstance(column, torch.Tensor)]
     take_rows, from_numpy, data_ptr = _native.take_rows, torch.from_numpy, torch.Tensor.data_ptr
     tables: tuple[Any, ...] = ()
@@ -77,7 +77,7 @@ def _native_gatherer(columns: list[Any]) -> Gather:
     return gather
 
 
-def indexer(column: Any) -> Gather:
+def indexer(column: object) -> Gather:
     """Return a function from rows to their batch, for a column that the kernel cannot read."""
     if isinstance(column, torch.Tensor):
         return lambda rows: _index_tensor(column, as_rows(rows))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._core.types import DType
 from torchfedshard._formats.memory_map import FileId, map_file
 
 
@@ -20,7 +21,7 @@ class MappedView:
     file_id: FileId
     mode: str
     offset: int
-    dtype: np.dtype[Any]
+    dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
@@ -63,7 +64,7 @@ def _map(
     path: str,
     mode: str,
     offset: int,
-    dtype: np.dtype[Any],
+    dtype: DType,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
     file_id: FileId | None = None,

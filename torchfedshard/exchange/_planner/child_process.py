@@ -24,7 +24,7 @@ class ChildProcess:
     def is_started(self) -> bool:
         return self._process is not None
 
-    def call(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def call(self, function: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
         if self._process is None:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen([sys.executable, __file__], stdin=pipe, stdout=pipe)

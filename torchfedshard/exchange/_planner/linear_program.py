@@ -71,7 +71,7 @@ def solve(held: IntArray, movable: IntArray, limits: Limits, solver: Solver) -> 
     else:
         optimum = program.relax()
 
-    def surplus_after(flows: Any) -> float:
+    def surplus_after(flows: object) -> float:
         over = held + (network.changes @ flows).reshape(held.shape) - whole
         return float((np.clip(over, 0, 1) * (1 - fraction) + np.maximum(over - 1, 0)).sum())
 
@@ -97,9 +97,9 @@ def solve(held: IntArray, movable: IntArray, limits: Limits, solver: Solver) -> 
 class _Program:
     costs: FloatArray
     upper: FloatArray
-    equations: Any
+    equations: sparse.sparray
     constants: FloatArray
-    capped: Any
+    capped: sparse.sparray
     caps: IntArray
     num_flows: int
     solver: Solver

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from torchfedshard._core.arguments import as_floats
-from torchfedshard._core.arrays import Array, IntArray, sums_by, to_numpy
+from torchfedshard._core.arrays import Array, IntArray, first_true, sums_by, to_numpy
 from torchfedshard._core.grouping import encode
 from torchfedshard._core.labels import as_labels
 
@@ -22,7 +21,7 @@ class Links:
     """Senders x receivers, or ``None`` if each client is linked to its whole group."""
 
     @classmethod
-    def of(cls, links: Any, num_clients: int) -> "Links":
+    def of(cls, links: object, num_clients: int) -> "Links":
         """Check the user's table, or label for each client."""
         if links is None:
             return cls(np.zeros(num_clients, dtype=np.int64), None)
@@ -83,7 +82,7 @@ def _components(table: Array) -> IntArray:
     return codes
 
 
-def _as_codes(links: Any, num_clients: int) -> Array:
+def _as_codes(links: object, num_clients: int) -> Array:
     labels = as_labels(links, "links")
     # Read as labels, a mask of who may take part would link all those who may not.
     if len(labels) != num_clients or labels.dtype.kind == "b":
@@ -94,14 +93,14 @@ def _as_codes(links: Any, num_clients: int) -> Array:
     return encode(labels).codes
 
 
-def _as_table(links: Any, num_clients: int) -> Array:
+def _as_table(links: object, num_clients: int) -> Array:
     table, shape = to_numpy(links), (num_clients, num_clients)
     # A table of booleans would take eight times its memory as floats.
     if not (isinstance(table, np.ndarray) and table.shape == shape and table.dtype.kind in "biuf"):
         table = as_floats(links, "links", shape, "senders x receivers")
     table = np.asarray(table)
     for sender, row in enumerate(table):
-        for receiver in np.flatnonzero((row != 0) & (row != 1))[:1]:
+        if (receiver := first_true((row != 0) & (row != 1))) is not None:
             raise ValueError(
                 f"links[{sender}][{receiver}] is {row[receiver]}; it must be True or False. "
                 "For the speed of a link, use uplink"

@@ -29,14 +29,14 @@ class Network:
 
     moved: FloatArray
     """1 for each flow that counts as a move."""
-    changes: Any
+    changes: sparse.sparray
     """Cells x flows."""
-    sent: Any
+    sent: sparse.sparray
     """Clients x flows."""
-    balances: Any
+    balances: sparse.sparray
     """A row for each client, and then, without routes, one for each group and cluster."""
     growth: IntArray
-    capped: Any
+    capped: sparse.sparray
     caps: IntArray
     cap_names: Any
     """The user's limit behind each cap, if any."""
@@ -86,7 +86,7 @@ class Network:
         return bool(within and (self.balances @ flows == self.growth).all())
 
 
-def summing(groups: IntArray, num_groups: int) -> Any:
+def summing(groups: IntArray, num_groups: int) -> sparse.sparray:
     """Return the matrix that sums a vector's entries by group."""
     entries = np.ones(len(groups)), (groups, np.arange(len(groups)))
     return sparse.csr_matrix(entries, shape=(num_groups, len(groups)))

@@ -3,7 +3,7 @@
 import math
 import reprlib
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from torchfedshard._core.arguments import (
     as_positive,
     plain_scalar,
 )
-from torchfedshard._core.arrays import FloatArray, IntArray, to_numpy
+from torchfedshard._core.arrays import FloatArray, IntArray, first_true, to_numpy
+from torchfedshard._core.labels import Labels
+from torchfedshard._core.types import Numbers
 from torchfedshard.exchange._holdings import as_downlink, as_uplink
 from torchfedshard.exchange._planner.latency import Latency
 from torchfedshard.exchange._planner.links import Links
@@ -40,15 +42,15 @@ class Options:
         cls,
         num_clients: int,
         *,
-        max_moves: Any,
-        max_latency: Any,
-        uplink: Any,
-        downlink: Any,
-        links: Any,
-        compute: Any,
-        max_round_time: Any,
-        sizes: Any,
-        min_size: Any,
+        max_moves: float | None,
+        max_latency: float | None,
+        uplink: Numbers | None,
+        downlink: Numbers | None,
+        links: Numbers | Labels | None,
+        compute: Numbers | None,
+        max_round_time: float | None,
+        sizes: Numbers | Literal["free"] | None,
+        min_size: int,
     ) -> "Options":
         latency = Latency(
             as_uplink(uplink, num_clients),
@@ -92,7 +94,7 @@ class Options:
         return nearest - (nearest / max(num_samples, 1) > self.max_moves)
 
 
-def _as_budget(max_moves: Any) -> int | float:
+def _as_budget(max_moves: object) -> int | float:
     value = plain_scalar(max_moves)
     if not isinstance(value, float):
         return as_int(value, "max_moves")
@@ -104,9 +106,9 @@ def _as_budget(max_moves: Any) -> int | float:
     return value
 
 
-def _as_compute(compute: Any, num_clients: int) -> FloatArray:
+def _as_compute(compute: object, num_clients: int) -> FloatArray:
     seconds = as_floats(compute, "compute", (num_clients,), "seconds a sample, for each client")
-    for client in np.flatnonzero(~((seconds > 0) & (seconds < _LONGEST)))[:1]:
+    if (client := first_true(~((seconds > 0) & (seconds < _LONGEST)))) is not None:
         raise ValueError(
             f"compute[{client}] is {seconds[client]}; the seconds that client {client} takes for "
             f"one sample must be greater than 0, and below {_LONGEST}"
@@ -114,7 +116,7 @@ def _as_compute(compute: Any, num_clients: int) -> FloatArray:
     return seconds
 
 
-def _as_sizes(sizes: Any, num_clients: int) -> IntArray | Literal["free"]:
+def _as_sizes(sizes: object, num_clients: int) -> IntArray | Literal["free"]:
     if isinstance(sizes, str):
         as_choice(sizes, "sizes", ["free"])
         return "free"

@@ -1,12 +1,13 @@
 """Chooses the moves that shorten the round and lower skew the most within limits."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from torchfedshard._core.arrays import IntArray, sums_by
 from torchfedshard._core.labels import Labels
+from torchfedshard._core.types import Mask, Numbers
 from torchfedshard.exchange._exchange import Exchange, PlanNotes, exchange_of
 from torchfedshard.exchange._holdings import Holdings
 from torchfedshard.exchange._planner.budget import changes_within
@@ -30,13 +31,13 @@ def plan_exchange(
     *,
     max_moves: int | float | None = None,
     max_latency: float | None = None,
-    uplink: Any = None,
-    downlink: Any = None,
-    links: Any = None,
-    private: Any = None,
-    compute: Any = None,
+    uplink: Numbers | None = None,
+    downlink: Numbers | None = None,
+    links: Numbers | Labels | None = None,
+    private: Mask | None = None,
+    compute: Numbers | None = None,
     max_round_time: float | None = None,
-    sizes: Any = None,
+    sizes: Numbers | Literal["free"] | None = None,
     min_size: int = 1,
     pool_size: int = 0,
 ) -> Exchange:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchfedshard._core.arrays import FloatArray, IntArray
+from torchfedshard._core.arrays import FloatArray, IntArray, first_true
 from torchfedshard.exchange._planner.latency import largest
 from torchfedshard.exchange._planner.options import Options
 from torchfedshard.exchange._planner.problem import Problem
@@ -102,20 +102,20 @@ def _obstacle(problem: Problem, min_size: int, solver: Solver) -> _Obstacle | No
         "max_latency": sizes - problem.latency.most_sent(sendable, None),
     }
     floor = np.max([*floors.values()], axis=0)
-    for client in np.flatnonzero(most < floor)[:1]:
+    if (client := first_true(most < floor)) is not None:
         name = max(floors, key=lambda name: floors[name][client])
         return _Obstacle(name, f"{name} leaves client {client} at least {floor[client]:,} samples")
     anywhere = np.maximum(least, sizes.sum())
     ceiling = sizes + largest(lambda received: problem.latency.allows(0, received), anywhere)
-    for client in np.flatnonzero(least > ceiling)[:1]:
+    if (client := first_true(least > ceiling)) is not None:
         reason = f"max_latency lets client {client} grow to at most {ceiling[client]:,} samples"
         return _Obstacle("max_latency", reason)
 
     held = links.sums(sizes)
     possible = np.clip(held, links.sums(least), links.sums(np.minimum(most, ceiling)))
     misses = np.abs(sizes - np.clip(sizes, least, most))
-    for group in np.flatnonzero(possible != held)[:1]:
-        client = np.where(links.groups == group, misses, -1).argmax()
+    if (group := first_true(possible != held)) is not None:
+        client = int(np.where(links.groups == group, misses, -1).argmax())
         is_short = possible[group] < held[group]
         is_late = is_short and held[group] <= links.sums(most)[group]
         return _Obstacle(
@@ -131,12 +131,12 @@ def _obstacle(problem: Problem, min_size: int, solver: Solver) -> _Obstacle | No
         for clients, batch in problem.batches():
             nearest, fewest = nearest_sizes(batch, solver)
             moves += fewest
-            for at in np.flatnonzero((nearest < batch.least) | (nearest > batch.most))[:1]:
+            if (at := first_true((nearest < batch.least) | (nearest > batch.most))) is not None:
                 reason = f"at best, links leave client {clients[at]} with {nearest[at]:,} samples"
                 return _Obstacle("links", reason)
     if _is_within(moves, problem.max_moves):
         return None
-    client = (sizes - most).argmax()
+    client = int((sizes - most).argmax())
     return _Obstacle(
         "max_moves",
         f"it takes {moves:,} moves, {misses[client]:,} of them from client {client}, and max_moves "

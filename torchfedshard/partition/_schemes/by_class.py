@@ -1,6 +1,6 @@
 """Label skew that says outright who holds which classes."""
 
-from typing import Any
+from collections.abc import Sized
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from torchfedshard._core.draws import apportion, capped_even_split, random_order
 from torchfedshard._core.grouping import group
 from torchfedshard._core.labels import Labels
 from torchfedshard._core.seeds import as_seed, derive_key
+from torchfedshard._core.types import Numbers
 from torchfedshard.partition._partition import Partition
 from torchfedshard.partition._schemes.dealing import as_num_clients, classes_of, deal_classes
 
@@ -65,7 +66,7 @@ def pathological(
     return deal_classes(classes, owners, num_clients, derive_key(seed, "pathological members"))
 
 
-def from_counts(labels: Labels, counts: Any, *, seed: int = 0) -> Partition:
+def from_counts(labels: Labels, counts: Numbers, *, seed: int = 0) -> Partition:
     """Follow a clients x labels table of shares. Each column is scaled to the size of its class.
 
     The columns are the sorted distinct labels. A column that sums to its class is met exactly.
@@ -88,7 +89,7 @@ def from_counts(labels: Labels, counts: Any, *, seed: int = 0) -> Partition:
         [[3, 3], [1, 3]]
     """
     classes, seed = classes_of(labels), as_seed(seed)
-    if not hasattr(counts, "__len__") or len(counts) == 0:
+    if not isinstance(counts, Sized) or len(counts) == 0:
         raise ValueError(f"counts must be a table with a row for each client, not {counts!r}")
     shape = (len(counts), len(classes.keys))
     table = as_weights(counts, "counts", shape, "clients x sorted distinct labels")

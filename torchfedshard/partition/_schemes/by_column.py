@@ -3,7 +3,6 @@
 import math
 import reprlib
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -51,7 +50,9 @@ def by_id(ids: Labels, num_clients: int | None = None) -> Partition:
     return from_order(by_owner.order, np.repeat(clients, by_owner.counts), num_clients)
 
 
-def by_value(values: Any, num_clients: int, *, strictness: float = 1.0, seed: int = 0) -> Partition:
+def by_value(
+    values: Labels, num_clients: int, *, strictness: float = 1.0, seed: int = 0
+) -> Partition:
     """Cut the samples into equal runs by a continuous value, such as age or a regression target.
 
     Samples are sorted by ``strictness * zscore(value) + (1 - strictness) * normal noise``, and
@@ -85,7 +86,7 @@ def by_value(values: Any, num_clients: int, *, strictness: float = 1.0, seed: in
     return from_order(order, group_numbers(sizes), num_clients)
 
 
-def _as_numbers(values: Any) -> Array:
+def _as_numbers(values: object) -> Array:
     column = as_column(values, "values")
     if column.dtype.kind == "O":
         items = [plain_scalar(item) for item in column]

@@ -1,7 +1,5 @@
 """The steps that the schemes share: checking a request, and turning owners into a partition."""
 
-from typing import Any
-
 import numpy as np
 
 from torchfedshard._core.arguments import as_int, as_weights
@@ -40,7 +38,7 @@ def as_total(total: int | None, num_samples: int) -> int:
     return total
 
 
-def client_sizes(num_samples: int, num_clients: int, sizes: Any, key: int) -> IntArray:
+def client_sizes(num_samples: int, num_clients: int, sizes: object, key: int) -> IntArray:
     """Return equal sizes, or sizes in proportion to the weights ``sizes``."""
     if sizes is None:
         return even_split(num_samples, num_clients, key)

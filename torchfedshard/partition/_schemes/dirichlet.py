@@ -1,7 +1,6 @@
 """Label skew drawn from a Dirichlet distribution, by class or by client."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -75,7 +74,7 @@ def dirichlet(
 
 
 def multilabel_dirichlet(
-    labels: Any,
+    labels: Labels,
     num_clients: int,
     *,
     alpha: float | Sequence[float] | Array,
@@ -168,7 +167,7 @@ def client_dirichlet(
     return deal_classes(classes, owners, num_clients, derive_key(seed, "client_dirichlet members"))
 
 
-def _as_alphas(alpha: Any, count: int, unit: str) -> FloatArray:
+def _as_alphas(alpha: object, count: int, unit: str) -> FloatArray:
     """Return ``count`` concentrations, or just one if they are all equal."""
     if isinstance(alpha, str) or not hasattr(plain_scalar(alpha), "__len__"):
         return np.array([as_positive(alpha, "alpha")])
@@ -181,7 +180,7 @@ def _as_alphas(alpha: Any, count: int, unit: str) -> FloatArray:
 
 
 def _share_classes(
-    offsets: IntArray, num_clients: int, alpha: Any, self_balancing: bool, seed: int
+    offsets: IntArray, num_clients: int, alpha: object, self_balancing: bool, seed: int
 ) -> IntArray:
     """Return the clients of each class's samples, class by class."""
     alphas, key = _as_alphas(alpha, num_clients, "client"), derive_key(seed, "dirichlet")

@@ -24,14 +24,14 @@ import torch
 from torchfedshard._core.arrays import Array
 from torchfedshard.silo._encoding import images
 from torchfedshard.silo._encoding.padding import in_field_order
-from torchfedshard.silo._encoding.raw import Form, Piece, as_shape, pieces_of
+from torchfedshard.silo._encoding.raw import ArraySpec, Piece, as_shape, pieces_of
 
 _MAX_DEPTH = 64
 _SCALARS = frozenset({type(None), bool, int, float})
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": torch.Size}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered_dict": collections.OrderedDict}
-_BINARY: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
-_FROM_TEXT: dict[str, Any] = {"complex": complex, "decimal": decimal.Decimal}
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "size": torch.Size}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": collections.OrderedDict}
+_BINARY: dict[str, type] = {"bytes": bytes, "bytearray": bytearray}
+_FROM_TEXT: dict[str, type] = {"complex": complex, "decimal": decimal.Decimal}
 _FROM_ISO: dict[str, Any] = {
     "date": datetime.date,
     "time": datetime.time,
@@ -50,7 +50,7 @@ class UnsupportedError(TypeError):
     path = ""
 
 
-def encode(sample: Any) -> tuple[int, Iterator[Piece]]:
+def encode(sample: object) -> tuple[int, Iterator[Piece]]:
     """Return how many bytes it has, and those in pieces. Large arrays are not copied first."""
     encoder = _Encoder()
     outline = json.dumps(encoder.outline(sample, 0), separators=(",", ":")).encode()
@@ -58,7 +58,7 @@ def encode(sample: Any) -> tuple[int, Iterator[Piece]]:
     return len(head) + encoder.size, itertools.chain([head], *encoder.payloads)
 
 
-def decode(encoded: Array) -> Any:
+def decode(encoded: Array) -> object:
     """Return the sample, which shares no memory with ``encoded``, or raise ``ValueError``."""
     decoder = _Decoder(encoded)
     try:
@@ -78,7 +78,7 @@ class _Encoder:
         self.payloads: list[Iterable[Piece]] = []
         self.size = 0
 
-    def outline(self, value: Any, depth: int) -> Any:
+    def outline(self, value: Any, depth: int) -> object:
         kind = type(value)
         if kind in _SCALARS or (kind is str and value.isascii()):
             return value
@@ -120,15 +120,15 @@ class _Encoder:
             return ["image", *self._image(value, depth)]
         raise UnsupportedError(f"a {kind.__module__}.{kind.__qualname__}".replace("builtins.", ""))
 
-    def _items(self, items: Any, depth: int) -> Iterable[Any]:
+    def _items(self, items: Any, depth: int) -> Iterable[object]:
         if _SCALARS.issuperset(map(type, items)):
             return list(items)
         return [self._child(at, item, depth) for at, item in enumerate(items)]
 
-    def _entry(self, key: Any, item: Any, depth: int) -> list[Any]:
+    def _entry(self, key: object, item: object, depth: int) -> list[object]:
         return [self.outline(key, depth + 1), self._child(key, item, depth)]
 
-    def _child(self, key: Any, item: Any, depth: int) -> Any:
+    def _child(self, key: object, item: object, depth: int) -> object:
         try:
             return self.outline(item, depth + 1)
         except UnsupportedError as error:
@@ -140,16 +140,16 @@ class _Encoder:
         self.size += size
         return size
 
-    def _array(self, array: Any) -> list[Any]:
+    def _array(self, array: object) -> list[object]:
         array = in_field_order(array)
         try:
-            form = Form.of(array)
+            spec = ArraySpec.of(array)
         except TypeError as error:
             raise UnsupportedError(str(error)) from None
-        self._add(pieces_of(array), form.nbytes)
-        return form.to_json()
+        self._add(pieces_of(array), spec.nbytes)
+        return spec.to_json()
 
-    def _image(self, image: Any, depth: int) -> list[Any]:
+    def _image(self, image: Any, depth: int) -> list[object]:
         image.load()  # Reading a file's pixels can change its mode, palette and info.
         self._add(images.pixels_of(image), images.pixel_bytes(image.mode, *image.size))
         extras = images.palette_of(image), images.display_info(image)
@@ -205,12 +205,12 @@ class _Decoder:
                 return images.image_from(mode, (width, height), pixels, palette, info)
         raise ValueError("its outline has an entry of no known kind")
 
-    def _values(self, items: list[Any]) -> list[Any]:
+    def _values(self, items: list[object]) -> list[Any]:
         return items if _SCALARS.issuperset(map(type, items)) else list(map(self.value, items))
 
-    def _array(self, dtype: Any, shape: Any) -> Any:
-        form = Form.from_json(dtype, shape)
-        return form.holding(self.take(form.nbytes).copy())
+    def _array(self, dtype: object, shape: list[int]) -> object:
+        spec = ArraySpec.from_json(dtype, shape)
+        return spec.holding(self.take(spec.nbytes).copy())
 
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:

@@ -4,10 +4,14 @@ import functools
 import importlib
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from torchfedshard._core.arrays import Array
 from torchfedshard.silo._encoding.raw import PIECE_BYTES, Piece
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _LONGEST_EMPTY_SIDE = 2**16
 _COLOUR_INFO = ("transparency", "icc_profile", "srgb", "gamma", "chromaticity")
@@ -21,7 +25,7 @@ def pixel_bytes(mode: str, width: int, height: int) -> int:
     return (width * _bits_per_pixel(mode) + 7) // 8 * height
 
 
-def pixels_of(image: Any) -> Iterator[Piece]:
+def pixels_of(image: "Image") -> Iterator[Piece]:
     """Yield ``image.tobytes()`` in strips."""
     width, height = image.size
     size = pixel_bytes(image.mode, width, height)
@@ -33,14 +37,14 @@ def pixels_of(image: Any) -> Iterator[Piece]:
         yield image.crop((0, top, width, min(top + step, height))).tobytes()
 
 
-def palette_of(image: Any) -> tuple[str, bytes] | None:
+def palette_of(image: "Image") -> tuple[str, bytes] | None:
     if image.palette is None:
         return None
     mode = image.palette.mode
     return mode, bytes(image.getpalette(mode) or ())
 
 
-def display_info(image: Any) -> dict[str, Any]:
+def display_info(image: "Image") -> dict[str, object]:
     """Return the part of ``info`` that says how the pixels look. The rest can name a person."""
     info = {key: image.info[key] for key in _COLOUR_INFO if key in image.info}
     # A PNG's text can have any key.
@@ -48,7 +52,7 @@ def display_info(image: Any) -> dict[str, Any]:
         key: item for key, item in info.items() if isinstance(item, int | float | bytes | tuple)
     }
     with suppress(Exception):  # PIL refuses damaged EXIF data in many ways, but reads the pixels.
-        if (orientation := image.getexif().get(_ORIENTATION)) in range(2, 9):
+        if (orientation := image.getexif().get(_ORIENTATION, 1)) in range(2, 9):
             exif = _pil().Exif()
             exif[_ORIENTATION] = int(orientation)
             info["exif"] = exif.tobytes()
@@ -56,8 +60,12 @@ def display_info(image: Any) -> dict[str, Any]:
 
 
 def image_from(
-    mode: str, size: tuple[int, int], pixels: Array, palette: tuple[str, bytes] | None, info: Any
-) -> Any:
+    mode: str,
+    size: tuple[int, int],
+    pixels: Array,
+    palette: tuple[str, bytes] | None,
+    info: Mapping[str, object],
+) -> object:
     image = _pil().frombytes(mode, size, pixels.tobytes())
     if palette is not None:
         image.putpalette(palette[1], palette[0])
@@ -70,7 +78,7 @@ def _bits_per_pixel(mode: str) -> int:
     return len(_pil().new(mode, (8, 1)).tobytes())
 
 
-def _pil() -> Any:
+def _pil() -> ModuleType:
     try:
         return importlib.import_module("PIL.Image")
     except ImportError as error:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._core.types import DType
 
 _X87_MANTISSA_BITS, _X87_BYTES = 63, 10
 
 
-def without_padding(data: Array, dtype: np.dtype[Any]) -> Array:
+def without_padding(data: Array, dtype: DType) -> Array:
     """Return the flat bytes of elements of ``dtype``, with zeros in place of any padding."""
     if (dtype.names is None and dtype.char not in "gG") or _mask(dtype).all():
         return data
@@ -18,7 +19,7 @@ def without_padding(data: Array, dtype: np.dtype[Any]) -> Array:
     return cleared.reshape(-1)
 
 
-def in_field_order(array: Any) -> Any:
+def in_field_order(array: object) -> Any:
     """Return ``array``, or a packed copy if its fields overlap or are out of order in memory.
 
     NumPy has no description for such a type, which ``table[["b", "a"]]`` has.
@@ -32,7 +33,7 @@ def in_field_order(array: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=128)
-def _mask(dtype: np.dtype[Any]) -> Array:
+def _mask(dtype: DType) -> Array:
     """Return 255 for each byte of an element that holds a value, and 0 for the others."""
     if dtype.subdtype:
         return np.tile(_mask(dtype.base), int(np.prod(dtype.shape)))
@@ -49,7 +50,7 @@ def _mask(dtype: np.dtype[Any]) -> Array:
     return mask
 
 
-def _packed(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _packed(dtype: np.dtype[Any]) -> DType:
     if dtype.subdtype:
         return np.dtype((_packed(dtype.base), dtype.shape))
     if dtype.names is None:

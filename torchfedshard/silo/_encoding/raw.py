@@ -1,7 +1,7 @@
 """Tensors and arrays as plain bytes, and back."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,10 +9,13 @@ import torch
 from numpy.lib import format as npy
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._core.types import DType
 from torchfedshard.silo._encoding.padding import without_padding
 
 Piece: TypeAlias = bytes | bytearray | Array
 """Consecutive bytes of a stream. An array is flat and of uint8."""
+
+TensorOrArray: TypeAlias = torch.Tensor | Array
 
 PIECE_BYTES = 2**18
 """The most that is copied at once to make a piece. It fits the processor's cache."""
@@ -24,14 +27,14 @@ _TORCH_DTYPES = {
 }
 
 
-class Form(NamedTuple):
+class ArraySpec(NamedTuple):
     """All that is needed, beside its bytes, to rebuild a tensor or an array."""
 
-    dtype: "torch.dtype | np.dtype[Any]"
+    dtype: "torch.dtype | DType"
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, array: Any) -> "Form":
+    def of(cls, array: TensorOrArray) -> "ArraySpec":
         """Raise ``TypeError`` for what is more than a dtype, a shape and bytes."""
         if isinstance(array, torch.Tensor):
             if array.layout != torch.strided or array.is_nested or array.is_quantized:
@@ -43,7 +46,7 @@ class Form(NamedTuple):
         return cls(array.dtype, tuple(array.shape))
 
     @classmethod
-    def from_json(cls, dtype: Any, shape: Any) -> "Form":
+    def from_json(cls, dtype: object, shape: Sequence[int]) -> "ArraySpec":
         if isinstance(dtype, str) and dtype in _TORCH_DTYPES:
             return cls(_TORCH_DTYPES[dtype], as_shape(shape))
         parsed = npy.descr_to_dtype(_as_descr(dtype))
@@ -51,7 +54,7 @@ class Form(NamedTuple):
             raise ValueError(f"{parsed} is not a dtype of plain bytes")
         return cls(parsed, as_shape(shape))
 
-    def to_json(self) -> list[Any]:
+    def to_json(self) -> list[object]:
         if isinstance(self.dtype, torch.dtype):
             return [str(self.dtype), list(self.shape)]
         return [npy.dtype_to_descr(self.dtype), list(self.shape)]
@@ -60,7 +63,7 @@ class Form(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def holding(self, data: Array) -> Any:
+    def holding(self, data: Array) -> TensorOrArray:
         """Return the tensor or array that takes over ``data``: contiguous and writable bytes."""
         if not isinstance(self.dtype, torch.dtype):
             return np.ndarray(self.shape, self.dtype, data)
@@ -69,13 +72,13 @@ class Form(NamedTuple):
         return torch.from_numpy(data.reshape(-1)).view(self.dtype).view(self.shape)
 
 
-def as_shape(shape: Any) -> tuple[int, ...]:
+def as_shape(shape: Sequence[int]) -> tuple[int, ...]:
     if len(shape) > 64 or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
         raise ValueError("a shape is not a short list of sizes")
     return tuple(shape)
 
 
-def bytes_of(array: Any) -> Array:
+def bytes_of(array: TensorOrArray) -> Array:
     """Return the elements in C order as flat bytes, with any padding zeroed. It may be a view."""
     if not isinstance(array, torch.Tensor):
         return without_padding(np.ascontiguousarray(array).reshape(-1).view(np.uint8), array.dtype)
@@ -84,7 +87,7 @@ def bytes_of(array: Any) -> Array:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
-def pieces_of(array: Any) -> Iterator[Array]:
+def pieces_of(array: TensorOrArray) -> Iterator[Array]:
     """Yield ``bytes_of``, without ever copying much of a strided array or one on a GPU."""
     if array.nbytes <= PIECE_BYTES or array.ndim == 0:
         yield bytes_of(array)

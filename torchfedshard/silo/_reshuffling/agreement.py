@@ -18,7 +18,7 @@ from torchfedshard.silo._digests import digest_of
 from torchfedshard.silo._lineage import check_owner, lineage_of
 from torchfedshard.silo._privacy_guard import guarded
 from torchfedshard.silo._repeatable import refuse_random
-from torchfedshard.silo._reshuffling.homes import Homes
+from torchfedshard.silo._reshuffling.owners import Owners
 from torchfedshard.silo._row_samples import layout_of
 
 _PROTOCOL = 2
@@ -28,7 +28,7 @@ _PROTOCOL = 2
 class Setup(NamedTuple):
     """What all ranks agree on."""
 
-    homes: Homes
+    owners: Owners
     reshuffle: Reshuffle
     private: Array
     """A mask over the samples of all ranks."""
@@ -80,18 +80,18 @@ def agree_on_setup(
             # A sample that fails or cannot travel stops only the epoch that needs it.
             with guarded(lineage.is_declared), suppress(RuntimeError, TypeError):
                 refuse_random(dataset.__getitem__, np.flatnonzero(~lineage.private))
-        homes = Homes([each["silo"] for each in ranks], [each["length"] for each in ranks])
-        blocks = zip(ranks, homes.firsts.tolist(), homes.sizes.tolist(), strict=True)
+        owners = Owners([each["silo"] for each in ranks], [each["length"] for each in ranks])
+        blocks = zip(ranks, owners.firsts.tolist(), owners.sizes.tolist(), strict=True)
         mask = np.concatenate(
             [_mask_of(each)[first : first + size] for each, first, size in blocks]
         )
         reshuffle = Reshuffle(
-            homes.partition(), fraction, private=mask if mask.any() else None, seed=seed
+            owners.partition(), fraction, private=mask if mask.any() else None, seed=seed
         )
     named = [common["fraction"], common["seed"], [each["exchanges"] for each in ranks]]
-    digest = digest_of(named, homes.sizes, np.flatnonzero(mask))
+    digest = digest_of(named, owners.sizes, np.flatnonzero(mask))
     has_rows = all(each["layout"] and each["layout"] == ranks[0]["layout"] for each in ranks)
-    return Setup(homes, reshuffle, mask, has_rows, digest)
+    return Setup(owners, reshuffle, mask, has_rows, digest)
 
 
 def _check_silos(ranks: list[dict[str, Any]]) -> None:

@@ -79,7 +79,7 @@ class ReshuffledDataset(Dataset[Any]):
 
     def __init__(
         self,
-        dataset: MapDataset[Any],
+        dataset: MapDataset[object],
         fraction: float,
         *,
         silo: int | None = None,
@@ -94,7 +94,7 @@ class ReshuffledDataset(Dataset[Any]):
             seconds = as_positive(timeout, "timeout")
             path = as_path(tempfile.gettempdir() if store is None else store, "store").absolute()
         setup = agree_on_setup(caller, dataset, fraction, silo, private, seed)
-        self._homes, self._private, self._digest = setup.homes, setup.private, setup.digest
+        self._owners, self._private, self._digest = setup.owners, setup.private, setup.digest
         self._source, self._rank, self._process = dataset, caller.rank, os.getpid()
         self._global_ranks = np.array(caller.gather(caller.global_rank))
         arrays = dataset if setup.has_rows and isinstance(dataset, ArrayDataset) else None
@@ -131,10 +131,10 @@ class ReshuffledDataset(Dataset[Any]):
 
     @property
     def origin(self) -> IntArray:
-        """For each sample, its home's global rank and its position in that rank's dataset."""
+        """For each sample, its owner's global rank and its position in that rank's dataset."""
         numbers = self._table[:-1, NUMBER]
-        homes = self._global_ranks[self._homes.rank_at(numbers)]
-        return read_only(np.column_stack([homes, self._homes.position_of(numbers)]))
+        owners = self._global_ranks[self._owners.rank_at(numbers)]
+        return read_only(np.column_stack([owners, self._owners.position_of(numbers)]))
 
     @property
     def private(self) -> Array:
@@ -144,7 +144,7 @@ class ReshuffledDataset(Dataset[Any]):
     @property
     def sizes(self) -> IntArray:
         """The length of the dataset on each rank of the group. It never changes."""
-        return read_only(self._homes.sizes.copy())
+        return read_only(self._owners.sizes.copy())
 
     def set_epoch(self, epoch: int) -> None:
         """Hold the samples of ``epoch``, and start to fetch those of the next. A collective.
@@ -180,7 +180,7 @@ class ReshuffledDataset(Dataset[Any]):
             self._epochs = None
 
     def __len__(self) -> int:
-        return int(self._homes.sizes[self._rank])
+        return int(self._owners.sizes[self._rank])
 
     def __getitem__(self, index: int) -> Any:
         return self._arrivals.read_many(self._rows([as_int(index, "index", minimum=-MAX_INDEX)]))[0]
@@ -247,7 +247,7 @@ class _ReshuffledReader(Reader):
         is_own = table[:, LENGTH] == 0
         # An arrival is quick to read from anywhere. It joins the block that its place had at
         # first, so the blocks keep about their sizes.
-        first = self.dataset._homes.firsts[self.dataset._rank]
+        first = self.dataset._owners.firsts[self.dataset._rank]
         rows = np.where(is_own, table[:, START], first + np.arange(len(table)))
         return of_source.at(rows)._replace(identity="")
 

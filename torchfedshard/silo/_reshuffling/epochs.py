@@ -13,7 +13,7 @@ from torchfedshard._distributed.communicator import Communicator, LostContactErr
 from torchfedshard.partition._partition import Partition
 from torchfedshard.silo._reshuffling.agreement import Setup
 from torchfedshard.silo._reshuffling.arrivals import START, EncodedArrivals, RowArrivals
-from torchfedshard.silo._reshuffling.homes import Moves
+from torchfedshard.silo._reshuffling.owners import Moves
 from torchfedshard.silo._storage.sinks import EncodedSink, RowSink, check_complete
 from torchfedshard.silo._transport.channel import Channel, Stream
 
@@ -28,7 +28,7 @@ class Epoch(NamedTuple):
     """Where this rank finds its samples; see ``arrivals``."""
 
 
-class _Plan(NamedTuple):
+class _Fetch(NamedTuple):
     epoch: Epoch
     """Its table lacks the arrivals."""
     moves: Moves
@@ -50,7 +50,7 @@ class Epochs:
         self._next: Future[Epoch] | None = None
         self._thread: threading.Thread | None = None
         self._is_stopped = False
-        self.current = self._at_home(0, setup.reshuffle(0))
+        self.current = self._without_arrivals(0, setup.reshuffle(0))
 
     def move_to(self, number: int) -> None:
         """A collective. If it raises, the current epoch is as it was."""
@@ -75,10 +75,10 @@ class Epochs:
         if self._next is not None:
             return
         number = self.current.number + 1
-        plan: Callable[[], _Plan] = partial(self._plan, number)
+        plan: Callable[[], _Fetch] = partial(self._plan, number)
         if not self._reads_in_background:
             # The user's code may draw from a global generator, or hold a lock when a worker forks.
-            read: Future[_Plan] = Future()
+            read: Future[_Fetch] = Future()
             _run_into(read, partial(self._plan_and_read, number))
             plan = read.result
         self._next = Future()
@@ -107,28 +107,28 @@ class Epochs:
                     "rank must read the same epochs in the same order"
                 )
 
-    def _at_home(self, number: int, partition: Partition) -> Epoch:
+    def _without_arrivals(self, number: int, partition: Partition) -> Epoch:
         numbers = partition[self._communicator.rank]
-        positions = self._setup.homes.position_of(numbers)
+        positions = self._setup.owners.position_of(numbers)
         table = np.column_stack([numbers, positions, np.zeros_like(numbers)])
         return Epoch(number, partition, table)
 
-    def _plan(self, number: int) -> _Plan:
-        homes, rank, old = self._setup.homes, self._communicator.rank, self.current
-        new = self._at_home(number, self._setup.reshuffle(number))
-        moves = homes.moves(old.partition, new.partition, rank)
+    def _plan(self, number: int) -> _Fetch:
+        owners, rank, old = self._setup.owners, self._communicator.rank, self.current
+        new = self._without_arrivals(number, self._setup.reshuffle(number))
+        moves = owners.moves(old.partition, new.partition, rank)
         is_same = old.partition[rank] == new.partition[rank]
         np.copyto(new.table, old.table, where=is_same[:, None])
         new.table[moves.staying] = old.table[moves.stayed_at]
-        receivers = np.flatnonzero(homes.silos != homes.silos[rank]).tolist()
+        receivers = np.flatnonzero(owners.silos != owners.silos[rank]).tolist()
         streams = self._arrivals.streams({to: moves.outgoing[to] for to in receivers})
-        return _Plan(new, moves, streams)
+        return _Fetch(new, moves, streams)
 
-    def _plan_and_read(self, number: int) -> _Plan:
+    def _plan_and_read(self, number: int) -> _Fetch:
         plan = self._plan(number)
         return plan._replace(streams={to: list(stream) for to, stream in plan.streams.items()})
 
-    def _fetch(self, number: int, make_plan: Callable[[], _Plan]) -> Epoch:
+    def _fetch(self, number: int, make_plan: Callable[[], _Fetch]) -> Epoch:
         """A collective."""
         communicator = self._communicator
         self._agree(f"fetches epoch {number}")

@@ -15,7 +15,7 @@ _MANIFEST = "manifest.json"
 _BLOCK_BYTES = 2**18
 
 
-def write_manifest(folder: Path, description: dict[str, Any]) -> None:
+def write_manifest(folder: Path, description: dict[str, object]) -> None:
     paths = sorted(folder.glob("*.bin"))
     files = {path.stem: [path.stat().st_size, file_crc32(path)] for path in paths}
     content = description | {"files": files}
@@ -56,5 +56,5 @@ def file_crc32(path: Path) -> int:
         return checksum_of(iter(lambda: file.read(_BLOCK_BYTES), b""))
 
 
-def _json_crc32(content: dict[str, Any]) -> int:
+def _json_crc32(content: dict[str, object]) -> int:
     return crc32(json.dumps(content, sort_keys=True).encode())

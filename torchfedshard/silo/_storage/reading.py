@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -40,7 +39,7 @@ class StoredFiles(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._maps)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return StoredFiles, (self.store, self._crc32)
 
     def _listed(self) -> dict[str, list[int]]:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class StoreWriter(Protocol):
     def create(self, name: str, size: int | None = None) -> File:
         """Start a file that is written in any order, or, without a size, from front to back."""
 
-    def finish(self, description: dict[str, Any]) -> None:
+    def finish(self, description: dict[str, object]) -> None:
         """Finish everything that is slow or likely to fail, so that ``commit`` is neither."""
 
     def commit(self) -> Mapping[str, Array]: ...
@@ -42,7 +42,7 @@ class MemoryWriter:
     def create(self, name: str, size: int | None = None) -> File:
         return self._files.setdefault(name, MemoryFile(size))
 
-    def finish(self, description: dict[str, Any]) -> None:
+    def finish(self, description: dict[str, object]) -> None:
         pass
 
     def commit(self) -> Mapping[str, Array]:
@@ -81,7 +81,7 @@ class DiskWriter:
     def create(self, name: str, size: int | None = None) -> File:
         return DiskFile(path_of(self._folder, name)).create()
 
-    def finish(self, description: dict[str, Any]) -> None:
+    def finish(self, description: dict[str, object]) -> None:
         with self._explaining_errors():
             write_manifest(self._folder, description)
             keep_private(self._folder)

@@ -12,8 +12,9 @@ from torchfedshard._core.arguments import as_flag, as_int, as_positive
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.files import as_path
 from torchfedshard._core.grouping import encode
-from torchfedshard._core.labels import as_labels
+from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.seeds import as_seed
+from torchfedshard._core.types import MapDataset, Mask, Numbers
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard.exchange._features import as_features
 from torchfedshard.exchange._planner.options import Options
@@ -30,22 +31,22 @@ _PROTOCOL = 4
 
 
 @dataclass
-class Request:
+class ExchangeArguments:
     """The arguments of ``exchange_samples``. They have these types once ``check`` has run."""
 
-    dataset: Any
-    clusters: Array
-    transition: Any
+    dataset: MapDataset[object]
+    given_clusters: Labels
+    transition: Numbers | None
     rounding: str
     limits: dict[str, Any]
     """The keywords that only the planner reads. Like the next two, they go into ``options``."""
-    uplink: Any
-    min_size: Any
+    uplink: Numbers | None
+    min_size: int
     pool_size: int
     features: Array | None
-    private: Any
+    private: Mask | None
     approve: Callable[[IntArray], object] | None
-    ids: Any
+    ids: Labels | None
     keys: Array | None
     """Once ``agree`` has run, the clusters that all ranks know."""
     copy: bool
@@ -54,6 +55,7 @@ class Request:
     chunk_bytes: int
     progress: bool
 
+    clusters: Array = field(init=False)
     options: Options = field(init=False)
     """Its ``compute`` has this rank's number for every rank."""
     lineage: Lineage = field(init=False)
@@ -64,7 +66,7 @@ class Request:
 
     def check(self, communicator: Communicator) -> None:
         source, num_ranks = source_of(self.dataset), communicator.size
-        self.clusters = as_labels(self.clusters, "clusters")
+        self.clusters = as_labels(self.given_clusters, "clusters")
         if len(self.clusters) != len(self.dataset):
             raise ValueError(
                 f"clusters has {len(self.clusters)} entries, but dataset has {len(self.dataset)} "
@@ -119,7 +121,7 @@ class Request:
                 "compute or sizes asks for; leave copy out"
             )
 
-    def announcement(self, global_rank: int) -> dict[str, Any]:
+    def announcement(self, global_rank: int) -> dict[str, object]:
         """Return what the other ranks need to know, for ``agree``."""
         common = {
             "the protocol of torchfedshard": _PROTOCOL,
@@ -155,7 +157,7 @@ class Request:
         self.classes.check([each["classes"] for each in announcements])
 
 
-def _kept_ids_digest(dataset: Any, given: str | None) -> str | None:
+def _kept_ids_digest(dataset: MapDataset[object], given: str | None) -> str | None:
     """A result of a result has the same own dataset, and so the same ids."""
     earlier = dataset._description.get("ids") if isinstance(dataset, ExchangedDataset) else None
     if given and earlier and given != earlier:
@@ -166,7 +168,7 @@ def _kept_ids_digest(dataset: Any, given: str | None) -> str | None:
     return given or earlier
 
 
-def _shared(options: Options) -> dict[str, Any]:
+def _shared(options: Options) -> dict[str, object]:
     """Return what must be the same on all ranks. A rank's speed is only for the planner."""
     links, (uplink, downlink, max_latency) = options.links, options.latency
     linked = links.groups if links.table is None else links.table

@@ -22,8 +22,8 @@ class Moves(NamedTuple):
     """Those other places."""
 
 
-class Homes:
-    """Rank ``r`` is the home of the samples with the numbers ``offsets[r]`` to ``offsets[r + 1]``.
+class Owners:
+    """Rank ``r`` is the owner of the samples with the numbers ``offsets[r]`` to ``offsets[r + 1]``.
 
     The ranks of a silo split its dataset in consecutive blocks.
     """
@@ -42,15 +42,15 @@ class Homes:
         return from_flat(np.arange(self.offsets[-1], dtype=np.int64), self.offsets.copy())
 
     def rank_at(self, numbers: IntArray) -> IntArray:
-        """Return the home of each sample, or the holder of each place."""
+        """Return the owner of each sample, or the holder of each place."""
         return np.searchsorted(self.offsets, numbers, "right") - 1
 
     def position_of(self, numbers: IntArray) -> IntArray:
-        """Return where each sample is in the dataset of its home."""
+        """Return where each sample is in the dataset of its owner."""
         return numbers + (self.firsts - self.offsets[:-1])[self.rank_at(numbers)]
 
     def moves(self, old: Partition, new: Partition, rank: int) -> Moves:
-        """A sample always comes from its home, so any two epochs are one transfer apart."""
+        """A sample always comes from its owner, so any two epochs are one transfer apart."""
         first, stop = self.offsets[rank : rank + 2]
         is_foreign = self.silos != self.silos[rank]
         changed = np.flatnonzero(old.indices != new.indices)
