@@ -69,7 +69,7 @@ def _widened(keys: Array) -> Array:
     return keys.astype(np.int64) if keys.dtype.kind in "iu" and keys.itemsize < 8 else keys
 
 
-def _encode_objects(strings: list[Any]) -> Encoding:
+def _encode_objects(strings: list[str]) -> Encoding:
     # Python strings carry their hash, and a fixed-width copy would pad all to the longest.
     distinct = sorted(set(strings))
     code_of = {string: code for code, string in enumerate(distinct)}

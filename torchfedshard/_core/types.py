@@ -1,12 +1,13 @@
 """The types of the arguments that many packages pass to one another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
 from torchfedshard._core.arrays import Array
 
+Sample = TypeVar("Sample")
 _Sample_co = TypeVar("_Sample_co", covariant=True)
 
 
@@ -28,5 +29,4 @@ Mask: TypeAlias = SupportsArray | Sequence[bool]
 Numbers: TypeAlias = SupportsArray | Sequence["float | Numbers"]
 """An array of numbers, or nested lists that would make one."""
 Label: TypeAlias = int | float | str | bytes
-Json: TypeAlias = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 DType: TypeAlias = np.dtype[np.generic]

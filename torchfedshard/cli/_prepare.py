@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -102,7 +101,7 @@ def _value_range(text: str) -> tuple[float, float] | None:
     return low, high
 
 
-def _labels_named(text: str | None, labels: Array) -> list[Any] | None:
+def _labels_named(text: str | None, labels: Array) -> list[object] | None:
     if text is None:
         return None
     names = [name.strip() for name in text.split(",")]

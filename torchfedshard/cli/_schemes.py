@@ -44,7 +44,7 @@ _SCHEMES: dict[str, Callable[..., Partition]] = {
 }
 
 # A scheme's argument: its type (bool is a switch), its placeholder and its help.
-_ARGUMENTS: dict[str, tuple[Callable[[str], Any], str, str]] = {
+_ARGUMENTS: dict[str, tuple[Callable[[str], object], str, str]] = {
     "num_clients": (int, "N", "how many clients"),
     "alpha": (_alpha, "A", "Dirichlet concentration, or a list; the smaller, the more skew"),
     "min_size": (int, "N", "the fewest samples that a client gets"),
@@ -89,7 +89,7 @@ def add_scheme_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def partitioner_from(args: argparse.Namespace) -> Callable[[Any], Partition]:
+def partitioner_from(args: argparse.Namespace) -> Callable[[Array], Partition]:
     """Check the flags against the scheme, and return the function from labels to partition."""
     parameters = _parameters(args.scheme)
     given = {name: getattr(args, name) for name in _ARGUMENTS if getattr(args, name) is not None}
@@ -109,7 +109,7 @@ def partitioner_from(args: argparse.Namespace) -> Callable[[Any], Partition]:
         given["like_labels"] = read_labels(args.like_labels, column, header=header)
     scheme = _SCHEMES[args.scheme]
 
-    def partitioner(labels: Any) -> Partition:
+    def partitioner(labels: Array) -> Partition:
         options = dict(given)
         if "sizes" in options:
             options["sizes"] = _weights(args.sizes, args.num_clients, args.seed or 0, len(labels))
@@ -130,7 +130,7 @@ def _flag(name: str) -> str:
     return "--clients" if name == "num_clients" else f"--{name.replace('_', '-')}"
 
 
-def _weights(text: str, num_clients: int, seed: int, num_samples: int) -> Any:
+def _weights(text: str, num_clients: int, seed: int, num_samples: int) -> object:
     law, _, numbers = text.rpartition(":")
     try:
         values = [float(number) for number in numbers.split(",")]

@@ -15,7 +15,7 @@ from torchfedshard.datasets._arrays.chunks import Arrays, as_arrays
 from torchfedshard.datasets._arrays.collation import ONLY_TENSORS
 from torchfedshard.datasets._arrays.conversion import as_columns
 from torchfedshard.datasets._arrays.gather import as_tensor, gatherer
-from torchfedshard.datasets._arrays.indices import Rows, as_rows, outside_error
+from torchfedshard.datasets._arrays.indices import Indices, Rows, as_rows, outside_error
 from torchfedshard.datasets._arrays.memory_maps import MappedView
 from torchfedshard.datasets._arrays.tree import (
     Batch,
@@ -58,7 +58,9 @@ class ArrayDataset(Dataset[Any]):
         (3, tensor(8), tensor([9, 7]))
     """
 
-    def __init__(self, data: Any, *, batch_transform: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, data: Batch, *, batch_transform: Callable[[Any], object] | None = None
+    ) -> None:
         if batch_transform is not None and not callable(batch_transform):
             raise TypeError(
                 f"batch_transform must be a function, not {reprlib.repr(batch_transform)}"
@@ -71,19 +73,20 @@ class ArrayDataset(Dataset[Any]):
             refuse_one_draw_for_all(lambda: self._batch([0] * size), size)
 
     @property
-    def data(self) -> Any:
+    def data(self) -> Batch:
         """The arrays, in the structure that was passed."""
-        return map_columns(lambda column: column, self._data)
+        data: Batch = map_columns(lambda column: column, self._data)
+        return data
 
     @property
-    def batch_transform(self) -> Callable[[Any], Any] | None:
+    def batch_transform(self) -> Callable[[Any], object] | None:
         """The function that every batch goes through, if any."""
         return self._batch_transform
 
     def __len__(self) -> int:
         return self._size
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice | Indices) -> Any:
         if type(index) is int:  # What a stock loader passes, so it comes before the checks.
             batch = self._batch([index])
             is_flat = type(batch) is tuple and ONLY_TENSORS.issuperset(map(type, batch))
@@ -105,7 +108,7 @@ class ArrayDataset(Dataset[Any]):
         return f"ArrayDataset({self._size:,} samples; {columns})"
 
     def __getstate__(self) -> dict[str, object]:
-        def picklable(column: object) -> Any:
+        def picklable(column: object) -> object:
             view = self._views[id(column)]
             return view if view is not None and view.is_current() else column
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Set
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_flag, check_map_style
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
-from torchfedshard._core.types import MapDataset
+from torchfedshard._core.types import MapDataset, Sample
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._arrays.indices import Indices, as_rows
@@ -39,7 +38,7 @@ class AuditReport:
         return "\n".join(f"{n:<20}{c:>{width}}" for n, c in zip(names, counts, strict=True))
 
 
-class AuditedDataset(Dataset[Any]):
+class AuditedDataset(Dataset[Sample]):
     """Returns the samples of ``dataset``, and counts each read, in a loader's workers too.
 
     It works under any loader or framework. A read counts when the sample is loaded, which workers
@@ -69,7 +68,7 @@ class AuditedDataset(Dataset[Any]):
         foreign reads       2
     """
 
-    def __init__(self, dataset: MapDataset[object]) -> None:
+    def __init__(self, dataset: MapDataset[Sample]) -> None:
         check_map_style(dataset)
         self.dataset = dataset
         self._counts = ReadCounts(len(dataset))
@@ -77,7 +76,7 @@ class AuditedDataset(Dataset[Any]):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         sample = self.dataset[index]
         self._count(index)
         return sample

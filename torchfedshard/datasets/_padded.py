@@ -1,7 +1,7 @@
 """Gives a sampler's placeholders something to load."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,14 +9,14 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import IntArray, to_numpy
-from torchfedshard._core.types import MapDataset
+from torchfedshard._core.types import MapDataset, Sample
 from torchfedshard.datasets._arrays.gather import as_tensor
 from torchfedshard.datasets._arrays.indices import rows_within
 from torchfedshard.datasets._arrays.tree import Batch, rebuilt
 from torchfedshard.datasets._reading.wrappers import Route, Wrapper, describes
 
 
-class PaddedDataset(Dataset[tuple[Any, bool]]):
+class PaddedDataset(Dataset[tuple[Sample, bool]]):
     """Returns ``(sample, is_real)``, so that placeholders can be left out of a metric.
 
     A placeholder is an index of at least ``len(dataset)``, as ``tail="pad"`` and ``num_padded``
@@ -37,7 +37,7 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
         (2, ('b', True), ('a', False))
     """
 
-    def __init__(self, dataset: MapDataset[object], padded_sample: object = None) -> None:
+    def __init__(self, dataset: MapDataset[Sample], padded_sample: object = None) -> None:
         check_map_style(dataset, also_iterable=True)
         if padded_sample is None and len(dataset) == 0:
             raise ValueError(
@@ -49,22 +49,22 @@ class PaddedDataset(Dataset[tuple[Any, bool]]):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> tuple[Any, bool]:
+    def __getitem__(self, index: int) -> tuple[Sample, bool]:
         index = as_int(index, "index", minimum=-len(self))
         if len(self) == 0:
-            return self.padded_sample, False
+            return cast(Sample, self.padded_sample), False
         is_real = index < len(self)
         return self._with_flag(self.dataset[index % len(self) if is_real else 0], is_real)
 
-    def __iter__(self) -> Iterator[tuple[Any, bool]]:
+    def __iter__(self) -> Iterator[tuple[Sample, bool]]:
         # Python's default would index on for ever, since no index is out of range.
         return (self[index] for index in range(len(self)))
 
-    def _with_flag(self, sample: object, is_real: bool) -> tuple[object, bool]:
+    def _with_flag(self, sample: Sample, is_real: bool) -> tuple[Sample, bool]:
         """Take the sample that was read, which for a placeholder is sample 0."""
         if is_real or self.padded_sample is None:
             return sample, is_real
-        return _typed_like(self.padded_sample, sample, "padded_sample"), False
+        return cast(Sample, _typed_like(self.padded_sample, sample, "padded_sample")), False
 
 
 @describes(PaddedDataset)

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._distributed.ranks import has_process_group
 
+_T = TypeVar("_T")
 _COUNT = np.dtype(np.int64)
 # By process id, since a forked process may inherit a lock that another thread held.
 _THREAD_LOCKS: dict[int, threading.Lock] = {}
@@ -82,7 +83,7 @@ class ReadCounts:
             counts = np.frombuffer(mmap.mmap(self._descriptor, length), _COUNT)
             self._table = counts.reshape(-1, width)[:, : self.size]
 
-    def _locked(self, work: Callable[..., Any], *arguments: object) -> Any:
+    def _locked(self, work: Callable[..., _T], *arguments: object) -> _T:
         """Two workers may read one sample at once. The system frees a killed worker's lock.
 
         The locks of ``filelock`` belong to an open file, which all workers share here.

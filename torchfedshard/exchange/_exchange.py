@@ -1,7 +1,7 @@
 """How many samples of each cluster go from which client to which."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from torchfedshard._core.arguments import as_flag
 from torchfedshard._core.arrays import FloatArray, IntArray, read_only, sums_by
@@ -46,7 +46,7 @@ class Exchange:
     _uplink: FloatArray
     _notes: PlanNotes | None
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError("use Exchange.from_transition, Exchange.from_moves or plan_exchange")
 
     @classmethod

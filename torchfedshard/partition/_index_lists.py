@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping, Set
-from typing import Any
 
 import numpy as np
 
@@ -67,7 +66,7 @@ def owners_of(indices: IntArray, sizes: IntArray, n: int) -> IntArray:
     return owners
 
 
-def _in_order(clients: object) -> Iterable[tuple[Any, Any]]:
+def _in_order(clients: object) -> Iterable[tuple[object, object]]:
     if not isinstance(clients, Iterable) or isinstance(clients, str | bytes | Set):
         raise TypeError(
             f"a partition is made from a list or dict of index lists, not {reprlib.repr(clients)}"

@@ -53,12 +53,15 @@ class Partition(Sequence[IntArray]):
     _digest: str | None = None
     _extent: int | None = None
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(self, *arguments: object, **keywords: object) -> None:
         raise TypeError("use Partition.from_indices(...), or a scheme in torchfedshard.partition")
 
     @classmethod
     def from_indices(
-        cls, x: Iterable[object] | Mapping[object, object], *, allow_overlap: bool = False
+        cls,
+        x: Iterable[Iterable[int]] | Mapping[Any, Iterable[int]],
+        *,
+        allow_overlap: bool = False,
     ) -> "Partition":
         """Make a partition from a list of index lists, or a dict of them.
 

@@ -7,7 +7,6 @@ import hashlib
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -71,7 +70,7 @@ def build_entry(
 
 def _locate(
     cache_dir: Path, version: int, settings: dict[str, object]
-) -> tuple[Path, dict[str, Any]]:
+) -> tuple[Path, dict[str, object]]:
     """Return an entry's folder, and what its manifest says beside the checksums."""
     identity = {"format": "torchfedshard-cache", "version": version, "settings": settings}
     text = json.dumps(identity, sort_keys=True)

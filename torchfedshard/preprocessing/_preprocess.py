@@ -29,17 +29,17 @@ from torchfedshard.preprocessing._preprocessed import (
     client_name,
     open_split,
 )
-from torchfedshard.preprocessing._splits import Split, read_split
+from torchfedshard.preprocessing._splits import LabelledData, Split, read_split
 
 _FEW_CLASSES_BYTES = 4096
 
 
 def preprocess(
-    train: Any,
-    test: Any,
+    train: LabelledData,
+    test: LabelledData,
     *,
     partitioner: Callable[[Array], Partition],
-    valid: Any = None,
+    valid: LabelledData | None = None,
     keep_labels: Labels | None = None,
     flatten: bool = False,
     value_range: tuple[float, float] | None = (0, 255),

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
-from torchfedshard._core.labels import as_labels
-from torchfedshard._core.types import MapDataset
+from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.types import MapDataset, Numbers
 from torchfedshard.datasets._arrays.conversion import exact_array
 from torchfedshard.datasets._labels_of import samples_at
 from torchfedshard.datasets._reading.description import describe, locate_all
@@ -19,6 +19,9 @@ from torchfedshard.datasets._stored_labels import (
     stored_columns,
     stored_labels,
 )
+
+LabelledData = tuple[Numbers, Labels] | MapDataset[object]
+"""Items with their labels, or a dataset of such pairs."""
 
 _MAX_CHANNELS, _READ_TWICE = 4, 8
 _ITEM_NAMES = ("image", "img", "pixel_values", "data", "features", "x")
@@ -40,7 +43,7 @@ class Split:
         return replace(self, rows=self.rows[chosen], labels=self.labels[chosen])
 
 
-def read_split(source: Any, name: str) -> Split:
+def read_split(source: LabelledData, name: str) -> Split:
     """Images come as ``(N, C, H, W)``."""
     if isinstance(source, tuple | list) and len(source) == 2:
         return _split_of(name, *source)
@@ -105,7 +108,7 @@ def _refuse_random(dataset: MapDataset[object], rows: IntArray, name: str) -> No
             )
 
 
-def _plain_pair(dataset: MapDataset[object], sample: Any, name: str) -> tuple[Array, Any]:
+def _plain_pair(dataset: MapDataset[object], sample: Any, name: str) -> tuple[Array, object]:
     # A subclass of a torchvision dataset may return more than the pair, such as the index.
     has_more = hasattr(dataset, "target_transform") and type(sample) in (tuple, list)
     item, label = _pair_of(sample[:2] if has_more else sample, name)
@@ -123,7 +126,7 @@ def _single(labels: Any, dataset: Any, name: str) -> Array:
     return _as_plain_labels(labels, name)
 
 
-def _pair_of(sample: object, name: str) -> tuple[Any, Any]:
+def _pair_of(sample: object, name: str) -> tuple[object, object]:
     """Return the item and the label of a sample, or the arrays of those among stored columns."""
     if isinstance(sample, tuple | list) and len(sample) == 2:
         return sample[0], sample[1]

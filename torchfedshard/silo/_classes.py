@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from torch.utils.data import Dataset, Subset
@@ -14,6 +14,9 @@ from torchfedshard.datasets._reading.search import datasets_within
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
 from torchfedshard.silo._digests import digest_of
 
+_NumberedClass = tuple[str | None, str, str]
+"""A column, a class's number in it, and a digest of its name. JSON turns this into a list."""
+
 
 class Classes:
     """The numbered classes within a dataset: ``class_to_idx``, or a Hugging Face ``ClassLabel``."""
@@ -21,7 +24,7 @@ class Classes:
     def __init__(self, dataset: MapDataset[object]) -> None:
         self._dataset, self._numberings = dataset, _numberings_within(dataset)
 
-    def announcement(self, private: Array) -> list[list[Any]]:
+    def announcement(self, private: Array) -> list[_NumberedClass]:
         """Return each class's column, number and digest, unless all of it is private."""
         rows = []
         for column in dict.fromkeys(column for column, _ in self._numberings):
@@ -32,10 +35,10 @@ class Classes:
                     rest = Subset(whole, np.flatnonzero(~private).tolist())
                     free = set(map(str, labels_of(rest, column).ravel().tolist()))
                     pairs = [(number, name) for number, name in pairs if number in free]
-            rows += [[column, number, digest_of(name)] for number, name in dict.fromkeys(pairs)]
+            rows += [(column, number, digest_of(name)) for number, name in dict.fromkeys(pairs)]
         return rows
 
-    def check(self, announcements: list[list[list[Any]]]) -> None:
+    def check(self, announcements: list[list[_NumberedClass]]) -> None:
         """Raise if a rank gives a name or a number of this one another meaning."""
         own = [(column, *pair) for column, pairs in self._numberings for pair in pairs]
         known = {(column, number, digest_of(name)) for column, number, name in own}

@@ -1,7 +1,7 @@
 """What a rank holds after an exchange."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torchfedshard._core.arguments import check_map_style
 from torchfedshard._core.arrays import Array, IntArray, read_only
 from torchfedshard._core.lazy import lazy_property
 from torchfedshard._core.types import MapDataset
+from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._reading.rank_local import LocalData, local_data
 from torchfedshard.datasets._reading.silo_watch import note_opened, note_read
 from torchfedshard.silo._encoded_samples import EncodedSamples
@@ -130,14 +131,16 @@ class ExchangedDataset(SampleDataset):
     def __getstate__(self) -> tuple[object, Mapping[str, Array], dict[str, object]]:
         return self._samples.source, self._files, self._description
 
-    def __setstate__(self, state: tuple[Any, Mapping[str, Array], dict[str, Any]]) -> None:
+    def __setstate__(
+        self, state: tuple[MapDataset[object], Mapping[str, Array], dict[str, Any]]
+    ) -> None:
         source, self._files, self._description = state
         kept, parts = self._table("kept"), self._description["parts"]
         self._size = len(kept) + sum(parts)
         self._samples = (
             EncodedSamples(source, kept, self._files, parts, self._table("lengths"))
             if self._description["layout"] is None
-            else RowSamples(source, kept, self._files, sum(parts))
+            else RowSamples(cast(ArrayDataset, source), kept, self._files, sum(parts))
         )
         self._private: Array | None = None
         if "private" in self._files:

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -33,11 +33,17 @@ from torchfedshard.silo._repeatable import encoded_sample, refuse_random, spread
 _NUM_READS = 32
 
 
+class Fingerprint(TypedDict):
+    reads: list[int] | None
+    """The samples that were read, or ``None`` if all rows or file names are covered."""
+    crc32: int
+
+
 def digest_of_own_ids(ids: Labels | None, num_samples: int) -> str | None:
     return None if ids is None else digest_of_ids(ids, num_samples)
 
 
-def fingerprint_of(dataset: MapDataset[object], private: IntArray) -> dict[str, Any]:
+def fingerprint_of(dataset: MapDataset[object], private: IntArray) -> Fingerprint:
     """Cover all rows or file names. Else read some samples, and as many of the ``private`` ones."""
     if (listing := _listing(dataset)) is not None:
         return {"reads": None, "crc32": checksum_of(listing)}
@@ -50,7 +56,7 @@ def fingerprint_of(dataset: MapDataset[object], private: IntArray) -> dict[str, 
         raise TypeError(f"{error}; or pass ids=, by which the store knows its dataset") from None
 
 
-def has_fingerprint(dataset: MapDataset[object], fingerprint: dict[str, Any]) -> bool:
+def has_fingerprint(dataset: MapDataset[object], fingerprint: Fingerprint) -> bool:
     reads = fingerprint["reads"]
     pieces = _listing(dataset) if reads is None else _samples(dataset, reads)
     return pieces is not None and checksum_of(pieces) == fingerprint["crc32"]

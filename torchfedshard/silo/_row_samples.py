@@ -1,7 +1,6 @@
 """The samples of an ArrayDataset, which are sent and stored as the raw rows of its columns."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,15 +26,15 @@ _RUN_BYTES = 2**22
 """How much of a column is picked at once: progress is counted in these steps."""
 
 
-def layout_of(dataset: Any) -> list[list[object]] | None:
+def layout_of(dataset: object) -> list[list[object]] | None:
     """Return ``columns_of``, if the rows are what the dataset returns and so may be sent raw."""
-    columns = columns_of(dataset)
-    return columns if columns and dataset.batch_transform is None else None
+    is_plain = isinstance(dataset, ArrayDataset) and dataset.batch_transform is None
+    return columns_of(dataset) if is_plain else None
 
 
-def columns_of(dataset: Any) -> list[list[object]] | None:
+def columns_of(dataset: object) -> list[list[object]] | None:
     """Return the name, dtype and row shape of each column, if all are plain bytes."""
-    if reading_class(dataset) is not ArrayDataset:
+    if not isinstance(dataset, ArrayDataset) or reading_class(dataset) is not ArrayDataset:
         return None
     try:
         columns = named_columns(dataset.data, "data")

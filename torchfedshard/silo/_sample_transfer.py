@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from torchfedshard.silo._encoded_samples import EncodedSamples, encoded_sinks
 from torchfedshard.silo._encoded_senders import EncodedSender, Outgoing, encoded_senders
 from torchfedshard.silo._encoding.keys import keys_to_json
 from torchfedshard.silo._encoding.raw import bytes_of
-from torchfedshard.silo._fingerprint import fingerprint_of
+from torchfedshard.silo._fingerprint import Fingerprint, fingerprint_of
 from torchfedshard.silo._local_plan import LocalPlan
 from torchfedshard.silo._row_samples import RowSamples, RowSender, layout_of, row_sinks
 from torchfedshard.silo._storage.sinks import EncodedSink, RowSink, check_complete
@@ -48,7 +47,7 @@ class SampleTransfer:
         by_receiver = dict(enumerate(plan.after)) | {communicator.rank: self._staying[num_own:]}
         self._outgoing = {receiver: each for receiver, each in by_receiver.items() if len(each)}
 
-    def run(self, channel: Channel, writer: StoreWriter) -> dict[str, Any]:
+    def run(self, channel: Channel, writer: StoreWriter) -> dict[str, object]:
         """Fill ``writer``, and return the description that goes with its files. A collective."""
         communicator, samples = self._communicator, self._samples
         sending = [len(self._outgoing.get(rank, ())) for rank in range(communicator.size)]
@@ -151,7 +150,7 @@ class SampleTransfer:
         parts = [row.tobytes().hex() for row in communicator.swap_rows(rows)]
         return digest_of(parts) if communicator.rank == 0 else None
 
-    def _fingerprint(self) -> dict[str, Any] | None:
+    def _fingerprint(self) -> Fingerprint | None:
         if self._arguments.store is None or self._arguments.ids_digest is not None:
             return None
         kept = self._samples.kept

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import unquote
 
 import numpy as np
@@ -12,6 +12,9 @@ from torchfedshard._core.extras import import_extra
 from torchfedshard._formats.labels.columns import ColumnKey, choose_column
 from torchfedshard._formats.labels.limits import check_rows
 from torchfedshard._formats.labels.values import from_texts, joined
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -34,7 +37,7 @@ def read_arrow(paths: list[Path], column: ColumnKey, file_format: str, root: Pat
 
 def _read_file(
     path: Path, column: ColumnKey, file_format: str, keys: dict[str, str], rows_before: int
-) -> tuple[Any, int]:
+) -> tuple["pa.ChunkedArray", int]:
     """Return the column, or the one value that the file's folder gives it, and the rows."""
     arrow = import_extra("pyarrow", extra="parquet", purpose=f"Reading {file_format}")
     with path.open("rb") as file:  # Given a name, Arrow might take it for a URL.
@@ -60,7 +63,7 @@ def _read_file(
     return np.array(values.to_numpy()), num_rows
 
 
-def _parquet(file: BinaryIO) -> tuple[list[str], int, Callable[[str], Any]]:
+def _parquet(file: BinaryIO) -> tuple[list[str], int, Callable[[str], "pa.ChunkedArray"]]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file)
@@ -68,7 +71,7 @@ def _parquet(file: BinaryIO) -> tuple[list[str], int, Callable[[str], Any]]:
     return names, num_rows, lambda name: table.read([name], use_threads=False).column(name)
 
 
-def _ipc(path: Path) -> tuple[list[str], int, Callable[[str], Any]]:
+def _ipc(path: Path) -> tuple[list[str], int, Callable[[str], "pa.ChunkedArray"]]:
     """Feather is Arrow's file format. Hugging Face's ``.arrow`` files are its stream format."""
     from pyarrow import ipc, memory_map
 
@@ -76,7 +79,7 @@ def _ipc(path: Path) -> tuple[list[str], int, Callable[[str], Any]]:
     open_source = ipc.open_file if source.read_at(6, 0) == b"ARROW1" else ipc.open_stream
     names = open_source(source).schema.names
 
-    def read(position: int) -> Any:
+    def read(position: int) -> "pa.ChunkedArray":
         source.seek(0)
         options = ipc.IpcReadOptions(included_fields=[position], use_threads=False)
         return open_source(source, options=options).read_all().column(0)

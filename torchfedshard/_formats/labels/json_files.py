@@ -23,7 +23,7 @@ def read_json(path: Path, column: ColumnKey) -> Array:
         if next(documents, None) is not None:
             raise ValueError(f"{path} has several of LEAF's documents; save each as a file")
         wants_users = _LEAF_COLUMNS[choose_column(column, _LEAF_COLUMNS, path)] == "user"
-        values: list[Any] = []
+        values: list[object] = []
         for user, labels in _labels_by_user(first, path):
             values += [user] * len(labels) if wants_users else labels
     elif (second := next(documents, documents)) is not documents:
@@ -59,9 +59,9 @@ def _documents(path: Path) -> Iterator[Any]:
             raise ValueError(f"{path}{where} is not valid JSON: {error}") from None
 
 
-def _column_of(samples: Iterable[Any], column: ColumnKey, path: Path) -> list[Any]:
+def _column_of(samples: Iterable[Any], column: ColumnKey, path: Path) -> list[object]:
     """The first sample's keys are the columns. A sample that is no object is its own label."""
-    values: list[Any] = []
+    values: list[object] = []
     key = None
     for row, sample in enumerate(samples):
         if row == 0 and isinstance(sample, dict):
@@ -74,14 +74,14 @@ def _column_of(samples: Iterable[Any], column: ColumnKey, path: Path) -> list[An
     return values
 
 
-def _without_samples(entry: dict[str, object]) -> dict[str, Any]:
+def _without_samples(entry: dict[str, object]) -> dict[str, object]:
     """Let go of each user's ``x`` as soon as it is parsed: it is nearly all of the file."""
     if entry.keys() == {"x", "y"} and isinstance(entry["x"], list) and isinstance(entry["y"], list):
         entry["x"] = range(len(entry["x"]))
     return entry
 
 
-def _labels_by_user(document: Any, path: Path) -> list[tuple[Any, list[Any]]]:
+def _labels_by_user(document: Any, path: Path) -> list[tuple[object, list[object]]]:
     users = document.get("users")
     if not isinstance(users, list) or not isinstance(document.get("user_data"), dict):
         raise ValueError(

@@ -149,7 +149,7 @@ def _columns(fields: dict[str, Any]) -> dict[str, Column]:
     return columns
 
 
-def _shape(sizes: list[Any]) -> tuple[int, ...]:
+def _shape(sizes: list[int]) -> tuple[int, ...]:
     valid = all(type(size) is int and -1 <= size < 2**31 for size in sizes)
     if not valid or sizes.count(-1) > 1 or len(sizes) > 31:
         raise _BadHeaderError(f"its header has the shape {reprlib.repr(sizes)}")

@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ _CHUNK_ROWS = 2**14
 
 
 class MindRecordReader:
-    def __init__(self, files: Any) -> None:
+    def __init__(self, files: object) -> None:
         headers = read_headers(files)
         self._files = [RecordFile(header) for header in headers]
         self._first_rows = offsets_of(np.array([header.num_rows for header in headers]))

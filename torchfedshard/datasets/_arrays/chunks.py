@@ -13,7 +13,13 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.threads import thread_count
 from torchfedshard.datasets._arrays.collation import as_collated
 from torchfedshard.datasets._arrays.gather import indexer, table_of, upload
-from torchfedshard.datasets._arrays.tree import map_columns, named_columns, zip_columns
+from torchfedshard.datasets._arrays.tree import (
+    Batch,
+    Column,
+    map_columns,
+    named_columns,
+    zip_columns,
+)
 
 _BLOCK_BYTES = 64 << 10
 """Small batches lie side by side in blocks of this size, as allocating is slower than filling."""
@@ -22,9 +28,9 @@ _BLOCK_BYTES = 64 << 10
 class Arrays(NamedTuple):
     """Samples that are rows of arrays, so that one call can gather many batches."""
 
-    take: Callable[[IntArray, list[int]], Iterator[Any]]
+    take: Callable[[IntArray, list[int]], Iterator[Batch]]
     """From rows and the sizes of their batches to those batches. It runs no code of the user's."""
-    transform: Callable[[Any, int], Any] | None
+    transform: Callable[[Batch, int], Batch] | None
     """What each batch must then go through, with its size."""
     collate: Callable[[Any], Any]
     """The quickest function that does the work of ``as_collated`` on these batches."""
@@ -32,7 +38,7 @@ class Arrays(NamedTuple):
     on_host: bool
 
 
-def as_arrays(data: object, transform: Callable[[Any, int], Any] | None) -> Arrays | None:
+def as_arrays(data: object, transform: Callable[[Batch, int], Batch] | None) -> Arrays | None:
     """Return ``None`` if a column has a gradient: each training step may change it."""
     columns = [column for _, column in named_columns(data, "data")]
     tensors = [column for column in columns if isinstance(column, torch.Tensor)]
@@ -41,7 +47,7 @@ def as_arrays(data: object, transform: Callable[[Any, int], Any] | None) -> Arra
     devices, threads = {tensor.device for tensor in tensors if not tensor.is_cpu}, thread_count()
     row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in columns)
 
-    def take(rows: IntArray, sizes: list[int]) -> Iterator[Any]:
+    def take(rows: IntArray, sizes: list[int]) -> Iterator[Batch]:
         # Anew each time: spawning a worker moves a tensor to shared memory.
         tables = [table_of(column) for column in columns]
         plain = tuple(table for table in tables if table is not None)
@@ -49,7 +55,7 @@ def as_arrays(data: object, transform: Callable[[Any, int], Any] | None) -> Arra
         rows_on = {device: upload(rows, device) for device in devices}
         is_plain = (table is not None for table in tables)
 
-        def batches_of(column: object) -> Iterator[Any]:
+        def batches_of(column: object) -> Iterator[Column]:
             if next(is_plain):
                 return map(torch.from_numpy, next(gathered))
             if isinstance(column, torch.Tensor) and not column.is_cpu:

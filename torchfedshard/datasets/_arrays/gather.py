@@ -1,6 +1,6 @@
 """Chooses, once, the fastest way to read a batch from some arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,10 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.datasets._arrays.indices import as_rows
-from torchfedshard.datasets._arrays.tree import rebuilt
+from torchfedshard.datasets._arrays.indices import Rows, as_rows
+from torchfedshard.datasets._arrays.tree import Batch, rebuilt
 
-Gather = Callable[[Sequence[int] | IntArray], Any]
+Gather = Callable[[Rows], Batch]
 
 
 def gatherer(data: object) -> Gather:
@@ -58,13 +58,13 @@ def table_of(column: object) -> Array | None:
     return column.view(column.dtype.str) if is_plain else None  # As in as_tensor.
 
 
-def _native_gatherer(columns: list[object]) -> Gather:
+def _native_gatherer(columns: list[object]) -> Callable[[Rows], tuple[torch.Tensor, ...]]:
     tensors = [column for column in columns if isinstance(column, torch.Tensor)]
     take_rows, from_numpy, data_ptr = _native.take_rows, torch.from_numpy, torch.Tensor.data_ptr
     tables: tuple[Any, ...] = ()
     addresses = None
 
-    def gather(rows: Sequence[int] | IntArray) -> Any:
+    def gather(rows: Rows) -> tuple[torch.Tensor, ...]:
         nonlocal tables, addresses
         # Spawning a worker moves a tensor to shared memory, and leaves its array dangling.
         if (current := [*map(data_ptr, tensors)]) != addresses:

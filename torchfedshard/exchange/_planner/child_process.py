@@ -11,7 +11,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 
 class ChildProcess:
@@ -24,7 +24,9 @@ class ChildProcess:
     def is_started(self) -> bool:
         return self._process is not None
 
-    def call(self, function: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
+    def call(
+        self, function: Callable[..., object], *arguments: object, **keywords: object
+    ) -> object:
         if self._process is None:
             pipe = subprocess.PIPE
             self._process = subprocess.Popen([sys.executable, __file__], stdin=pipe, stdout=pipe)
@@ -48,7 +50,7 @@ class ChildProcess:
                 pass
 
 
-def _send(value: Any, pipe: Any) -> None:
+def _send(value: object, pipe: IO[bytes]) -> None:
     pickle.dump(value, pipe)
     pipe.flush()
 

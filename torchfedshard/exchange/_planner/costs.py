@@ -1,10 +1,10 @@
 """What the solver minimizes. A cell's final count is cut into *segments* of rising cost."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from torchfedshard._core.arrays import FloatArray, IntArray
+from torchfedshard._core.arrays import Array, FloatArray, IntArray
 
 # The aims in their order: a sample of surplus, a move, a missing cluster, an uneven fill.
 SURPLUS_COST, MOVE_COST, _MISSING_COST, _UNEVEN_COST = 1e6, 1e2, 5.0, 0.1
@@ -31,7 +31,7 @@ def surplus_alone(whole: IntArray, fraction: FloatArray) -> Segments:
 def all_aims(whole: IntArray, fraction: FloatArray) -> Segments:
     """Reward a cell's first sample most, then each by how far the cell is from its even count."""
     whole, fraction = whole.ravel(), fraction.ravel()
-    segments: list[tuple[Any, Any]] = [(np.minimum(whole, 1), -_MISSING_COST)]
+    segments: list[tuple[Array | float, Array | float]] = [(np.minimum(whole, 1), -_MISSING_COST)]
     num_steps = min(max(_MAX_FILL_SEGMENTS // len(whole), 2), 48)
     logarithm = np.log(np.maximum(whole, 1))
     for step in range(1, num_steps + 1):
@@ -41,6 +41,6 @@ def all_aims(whole: IntArray, fraction: FloatArray) -> Segments:
     return _stacked([*segments, (np.inf, SURPLUS_COST)], whole.size)
 
 
-def _stacked(segments: list[tuple[Any, Any]], num_cells: int) -> Segments:
+def _stacked(segments: list[tuple[Array | float, Array | float]], num_cells: int) -> Segments:
     ends = np.array([np.broadcast_to(end, num_cells) for end, _ in segments])
     return Segments(ends, np.array([np.broadcast_to(cost, num_cells) for _, cost in segments]))

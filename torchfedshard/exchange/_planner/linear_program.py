@@ -5,11 +5,11 @@ The first variables are the flows of a ``Network``. The others are the cells' se
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, linprog, milp
+from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, linprog, milp
 
 from torchfedshard._core.arrays import FloatArray, IntArray
 from torchfedshard.exchange._planner.costs import (
@@ -141,7 +141,7 @@ class _Program:
         flows = solved(result).x[: self.num_flows]
         return Optimum(flows, float(result.fun), -result.ineqlin.marginals)
 
-    def branch(self, lower: FloatArray, upper: FloatArray) -> Any:
+    def branch(self, lower: FloatArray, upper: FloatArray) -> OptimizeResult:
         """Search for whole flows within these bounds. The result's ``x`` may be ``None``."""
         num_flows = self.num_flows
         return self.solver(
@@ -186,7 +186,7 @@ def _roundings(flows: FloatArray, network: Network, program: _Program) -> Iterat
 
 def _rounded(
     lower: FloatArray, upper: FloatArray, costs: FloatArray, network: Network, solver: Solver
-) -> Any:
+) -> OptimizeResult:
     """Round the flows at the least cost, within every limit but ``max_moves``.
 
     That is a minimum-cost flow, and so every vertex is whole.

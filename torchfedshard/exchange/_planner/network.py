@@ -5,12 +5,12 @@ leaves and what arrives, and routes are chosen later.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from torchfedshard._core.arrays import FloatArray, IntArray
+from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard.exchange._planner.limits import Limits
 
 
@@ -38,7 +38,7 @@ class Network:
     growth: IntArray
     capped: sparse.sparray
     caps: IntArray
-    cap_names: Any
+    cap_names: Array
     """The user's limit behind each cap, if any."""
 
     @classmethod
@@ -58,7 +58,7 @@ class Network:
             balances = by_client @ changes
 
         moved, sent = leaving.T @ np.ones(held.size), by_client @ leaving
-        rows: list[tuple[Any, Any, Any]] = []
+        rows: list[tuple[sparse.sparray, Array | list[float], Array | list[str]]] = []
         if limits.max_moves is not None:
             rows.append((sparse.csr_matrix(moved), [limits.max_moves], ["max_moves"]))
         if limits.max_sent is not None:

@@ -5,9 +5,13 @@ A solve gets half a second in this process. One that needs more starts again in 
 
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from torchfedshard._core.arrays import Array
 from torchfedshard.exchange._planner.child_process import ChildProcess
+
+if TYPE_CHECKING:
+    from scipy.optimize import OptimizeResult
 
 _SECONDS_IN_PROCESS = 0.5
 """It decides where a solve runs, and never its result."""
@@ -20,7 +24,9 @@ class Solver(NamedTuple):
 
     child: ChildProcess
 
-    def __call__(self, function: Callable[..., Any], costs: Any, **keywords: Any) -> Any:
+    def __call__(
+        self, function: Callable[..., object], costs: Array, **keywords: Any
+    ) -> "OptimizeResult":
         if not self.child.is_started and len(costs) <= _MAX_VARIABLES_IN_PROCESS:
             options = keywords.get("options", {}) | {"time_limit": _SECONDS_IN_PROCESS}
             start = time.perf_counter()
@@ -30,7 +36,7 @@ class Solver(NamedTuple):
         return self.child.call(function, costs, **keywords)
 
 
-def solved(result: Any) -> Any:
+def solved(result: "OptimizeResult") -> "OptimizeResult":
     if not result.success:
         raise RuntimeError(f"HiGHS could not plan the exchange: {result.message}")
     return result

@@ -24,7 +24,7 @@ import torch
 from torchfedshard._core.arrays import Array
 from torchfedshard.silo._encoding import images
 from torchfedshard.silo._encoding.padding import in_field_order
-from torchfedshard.silo._encoding.raw import ArraySpec, Piece, as_shape, pieces_of
+from torchfedshard.silo._encoding.raw import ArraySpec, Piece, TensorOrArray, as_shape, pieces_of
 
 _MAX_DEPTH = 64
 _SCALARS = frozenset({type(None), bool, int, float})
@@ -208,7 +208,7 @@ class _Decoder:
     def _values(self, items: list[object]) -> list[Any]:
         return items if _SCALARS.issuperset(map(type, items)) else list(map(self.value, items))
 
-    def _array(self, dtype: object, shape: list[int]) -> object:
+    def _array(self, dtype: object, shape: list[int]) -> TensorOrArray:
         spec = ArraySpec.from_json(dtype, shape)
         return spec.holding(self.take(spec.nbytes).copy())
 

@@ -19,7 +19,7 @@ def without_padding(data: Array, dtype: DType) -> Array:
     return cleared.reshape(-1)
 
 
-def in_field_order(array: object) -> Any:
+def in_field_order(array: Any) -> Any:
     """Return ``array``, or a packed copy if its fields overlap or are out of order in memory.
 
     NumPy has no description for such a type, which ``table[["b", "a"]]`` has.
