@@ -1,10 +1,11 @@
 """What the loader's defaults cost: seeded draws, a concatenation, and turns over a long subset."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, random_split
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, random_split
 
 import torchfedshard as tfs
 from benchmarks.harness import Row, agree, import_peer, measure
@@ -16,6 +17,7 @@ STOCK = "a stock `DataLoader`"
 
 def run(scale: float) -> Iterator[Row]:
     yield _seeded_draws(max(32, round(2_000 * scale)))
+    yield from _cheap_samples(random_samples(max(64, round(6_400 * scale)), 20))
     data = random_samples(round(10**6 * scale), 16)
     yield from _concatenation(data)
     yield _turns(data)
@@ -30,6 +32,28 @@ def _seeded_draws(size: int) -> Row:
     times = measure(work, repeats=41, budget=15)
     name = "An epoch of 2,000 rotated Fashion-MNIST images at batch 32, with seeded draws"
     return Row(name, STOCK, times["ours"], times["stock"], within=1.03)
+
+
+class _OwnTensors(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+    """About the cheapest class that a user writes. A loader cannot know that it draws nothing."""
+
+    def __init__(self, inputs: torch.Tensor, labels: torch.Tensor) -> None:
+        self.inputs, self.labels = inputs, labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.inputs[index], self.labels[index]
+
+
+def _cheap_samples(data: tuple[torch.Tensor, torch.Tensor]) -> Iterator[Row]:
+    dataset = _OwnTensors(*data)
+    for size in (64, 10):
+        ours, stock = tfs.ShardLoader(dataset, size), DataLoader(dataset, size, shuffle=True)
+        times = measure({"ours": partial(drain, ours), "stock": partial(drain, stock)}, repeats=41)
+        name = f"An epoch of your own class that only indexes two tensors, batch {size}"
+        yield Row(name, STOCK, times["ours"], times["stock"])
 
 
 def _concatenation(data: tuple[torch.Tensor, torch.Tensor]) -> Iterator[Row]:

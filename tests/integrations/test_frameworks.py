@@ -269,7 +269,7 @@ def test_under_accelerate_each_rank_resumes_with_its_own_draws(two_ranks):
 
 def test_a_peek_that_fabric_counts_costs_nothing_of_a_loaded_epoch(two_ranks):
     for rank, report in enumerate(two_ranks):
-        assert report["fabric look"] == unbroken(rank, epochs=range(2))[2:]
+        assert report["fabric peek"] == unbroken(rank, epochs=range(2))[2:]
 
 
 @pytest.mark.parametrize("name", FITS)

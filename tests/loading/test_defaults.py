@@ -51,7 +51,7 @@ def test_padded_and_uneven_ranks_read_every_sample():
 
 
 @every_loader
-def test_each_pass_reads_a_new_epoch_until_the_user_steers(make):
+def test_each_pass_reads_a_new_epoch_until_the_user_sets_one(make):
     loader = make(range(100), 10, seed=3)
     assert [read(loader), read(islice(loader, 2))] == [order(0, seed=3), order(1, seed=3)[:20]]
     counted = [batch for _, batch in zip(range(len(loader)), loader, strict=False)]
@@ -79,7 +79,7 @@ def test_balanced_passes_reach_all_of_a_common_label():
     assert len({index for _ in range(15) for index in read(loader)}) == 1_000
 
 
-def test_a_look_on_one_rank_leaves_the_ranks_in_step():
+def test_a_peek_on_one_rank_leaves_the_ranks_in_step():
     loaders = [tfs.ShardLoader(range(100), 10, sampler=Sampler(100, 2, r)) for r in range(2)]
     for _ in range(3):
         kept = iter(loaders[0])
@@ -88,7 +88,7 @@ def test_a_look_on_one_rank_leaves_the_ranks_in_step():
         assert loaders[0].state_dict() == loaders[1].state_dict()
 
 
-def test_torchs_sampler_is_advanced_too_until_its_user_steers():
+def test_torchs_sampler_is_advanced_too_until_its_user_sets_one():
     sampler, epochs = DistributedSampler(range(9), 1, 0), []
     loader = tfs.ShardLoader(range(9), 3, sampler=sampler)
     for named in (None, None, 5, None):
@@ -160,7 +160,7 @@ def test_under_a_sampler_without_epochs_the_user_may_set_the_datasets():
     assert read(tfs.ShardLoader(dataset, 2, sampler=[0, 1])) == [7, 7]
 
 
-def test_passes_reshuffle_a_dataset_but_evaluation_and_looks_leave_it():
+def test_passes_reshuffle_a_dataset_but_evaluation_and_peeks_leave_it():
     dataset = tfs.ReshuffledDataset(tfs.ArrayDataset(np.arange(12)), 1.0)
     training, testing = tfs.ShardLoader(dataset, 3), tfs.ShardLoader(dataset, 5, train=False)
     for epoch in range(3):

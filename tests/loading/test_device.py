@@ -98,9 +98,11 @@ def test_arrays_on_the_device_are_gathered_there(device, options):
         seen.append(batch.device.type)
         return batch
 
+    transformed = tfs.ArrayDataset(resident, batch_transform=noted)
+    seen.clear()  # If torchvision is imported, building the dataset has tried the transform once.
     for dataset in (
         tfs.ArrayDataset(resident),
-        tfs.ArrayDataset(resident, batch_transform=noted),
+        transformed,
         Subset(tfs.ArrayDataset(resident), range(-20, 0)),
     ):
         batches = list(tfs.ShardLoader(dataset, 6, train=False, **options))

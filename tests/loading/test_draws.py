@@ -86,12 +86,12 @@ def test_ranks_that_seed_alike_draw_differently_and_peers_alike():
 
 
 def test_no_pass_repeats_the_draws_of_another():
-    steered = new_loader(seed=1)
-    steered.set_epoch(3)
+    one_epoch = new_loader(seed=1)
+    one_epoch.set_epoch(3)
     foreign = new_loader(seed=2, sampler=RandomSampler(DATASET))
-    assert_fresh(*(read(each) for each in (steered, steered, foreign, foreign)))
+    assert_fresh(*(read(each) for each in (one_epoch, one_epoch, foreign, foreign)))
     assert_fresh(*(read(new_loader(seed=None)) for _ in range(3)))
-    first, second = zip(*zip(steered, steered, strict=True), strict=True)
+    first, second = zip(*zip(one_epoch, one_epoch, strict=True), strict=True)
     assert_fresh(read(first[1:]), read(second))
 
 

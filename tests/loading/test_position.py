@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,27 +60,27 @@ def second_loader(loader):
     return tfs.ShardLoader(range(SIZE), 7, sampler=loader.sampler)
 
 
-def steer_a_second_loader(loader):
+def set_a_second_loaders_epoch(loader):
     other = second_loader(loader)
     other.set_epoch(9)
     next(iter(other))
 
 
 TOUCHES = {
-    "a look at the sampler": lambda loader: next(iter(loader.sampler)),
+    "a peek at the sampler": lambda loader: next(iter(loader.sampler)),
     "the whole sampler": lambda loader: list(loader.sampler),
     "a second loader": lambda loader: list(second_loader(loader)),
-    "a second loader's epoch": steer_a_second_loader,
+    "a second loader's epoch": set_a_second_loaders_epoch,
 }
-INNER_PASSES = {"a look": lambda loader: next(iter(loader)), "a whole pass": list}
+INNER_PASSES = {"a peek": lambda loader: next(iter(loader)), "a whole pass": list}
 
 
-@pytest.mark.parametrize("steers", [False, True])
+@pytest.mark.parametrize("sets_epoch", [False, True])
 @pytest.mark.parametrize("touch", TOUCHES | INNER_PASSES)
-def test_nothing_inside_the_loop_moves_its_position(touch, steers):
+def test_nothing_inside_the_loop_moves_its_position(touch, sets_epoch):
     loader, seen = new_loader(), []
     for epoch in range(2):
-        if steers:
+        if sets_epoch:
             loader.set_epoch(epoch)
         for step, batch in enumerate(loader, start=1):
             seen.append(batch.tolist())
@@ -186,6 +187,36 @@ def test_a_forgotten_iterator_does_not_hold_the_position_for_ever():
     assert (loader.sampler.epoch, saved_at(loader.state_dict())) == (3, (3, 0))
 
 
+def rules_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs/loader.md").read_text()
+    table = page.partition("| The loops read |\n|---|---|---|\n")[2].partition("\n\n")[0]
+    return [row.lower().strip(" |").split(" | ")[1:] for row in table.splitlines()]
+
+
+def test_the_examples_in_the_manuals_table_of_rules():
+    peeks = {"a peek": 1, "three peeks": 3}
+    loads = {"load within epoch 5": 2, "load at the end of epoch 5": STEPS}
+    answers = {"nothing": [], "the rest of 5": epoch_of(5)[2:]}
+    rules = rules_in_the_manual()
+    assert len(rules) == 9
+    for calls, expected in rules:
+        loader, seen = new_loader(), []
+        for call in calls.split(", "):
+            if call == "a loop":
+                seen.append(lists(loader))
+            elif call == "a new loader":
+                loader = new_loader(sampler=loader.sampler)
+            elif call in peeks:
+                for _ in range(peeks[call]):
+                    next(iter(loader))
+            elif call in loads:
+                loader.load_state_dict(state_at(5, loads[call]))
+            else:
+                loader.set_epoch(int(call.removeprefix("`set_epoch(").removesuffix(")`")))
+        epochs = expected.split(", ")
+        assert seen == [answers[e] if e in answers else epoch_of(int(e)) for e in epochs], calls
+
+
 def test_step_counts_on_after_a_resume():
     loader = new_loader()
     loader.load_state_dict(state_at(1, 4))
@@ -286,7 +317,7 @@ class Model:
 
     def __init__(self, place=(0, 0)):
         self.saved = self.next = self.endless = place
-        self.is_steered = self.has_looked = False
+        self.epoch_was_set = self.has_peeked = False
         self.loaded = place if place[1] else None
 
     def reached(self, epoch, step):
@@ -294,22 +325,22 @@ class Model:
         self.saved = self.endless = (epoch + step // STEPS, step % STEPS)
         if step == STEPS or (self.loaded and self.loaded[0] != epoch):
             self.loaded = None
-        self.next = self.start_of(epoch) if self.is_steered else (epoch + 1, 0)
-        self.has_looked = False
+        self.next = self.start_of(epoch) if self.epoch_was_set else (epoch + 1, 0)
+        self.has_peeked = False
 
     def start_of(self, epoch):
         return self.loaded if self.loaded and self.loaded[0] == epoch else (epoch, 0)
 
-    def looked(self):
+    def peeked(self):
         epoch, step = self.next
-        if self.has_looked:
+        if self.has_peeked:
             self.reached(epoch, step + 1)
         else:
             self.saved, self.endless = (epoch + (step + 1) // STEPS, (step + 1) % STEPS), self.next
-        self.has_looked = True
+        self.has_peeked = True
 
     def set_epoch(self, epoch):
-        self.is_steered = True
+        self.epoch_was_set = True
         self.saved = self.next = self.endless = self.start_of(epoch)
 
 
@@ -345,16 +376,16 @@ def test_any_sequence_of_calls_follows_the_model(seed):
     dataset = rng.choice([Faulty(), tfs.ArrayDataset(np.arange(SIZE))])
     loader, model = new_loader(dataset), Model()
     for _ in range(25):
-        call = rng.choice(["whole", "some", "look", "forever", "set_epoch", "touch", "restart"])
+        call = rng.choice(["whole", "some", "peek", "forever", "set_epoch", "touch", "restart"])
         epoch, step = model.next
         if call == "whole":
             assert lists(loader) == epoch_of(epoch)[step:]
             model.reached(epoch, STEPS)
         elif call == "some":
             read_some(loader, model, rng)
-        elif call == "look":
+        elif call == "peek":
             assert next(iter(loader)).tolist() == epoch_of(epoch)[step]
-            model.looked()
+            model.peeked()
         elif call == "forever":
             (epoch, step), count = model.endless, rng.randint(1, 9)
             coming = [batch for e in range(epoch, epoch + 3) for batch in epoch_of(e)]

@@ -173,14 +173,14 @@ def loading_at(consumed, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_loaded_position_outlasts_a_look_through_a_stock_loader(workers):
+def test_a_loaded_position_outlasts_a_peek_through_a_stock_loader(workers):
     sampler, state, loader = loading_at(6, workers)
     sampler.load_state_dict(state)
     next(iter(loader))
     assert [batch.item() for batch in loader] == [6, 7, 8, 9, 10, 11]
 
 
-def test_a_look_whose_workers_read_to_the_end_is_warned_of():
+def test_a_peek_whose_workers_read_to_the_end_is_warned_of():
     sampler, state, loader = loading_at(11, workers=1)
     sampler.load_state_dict(state)
     next(iter(loader))

@@ -11,7 +11,10 @@ from torchfedshard.sampling._token_sampler import sampler_within
 
 def sampler_of(loader: object) -> DistributedShardSampler | None:
     """Return the sampler behind a loader's batches, if it is ours."""
-    return sampler_within(getattr(loader, "batch_sampler", None))
+    if (batch_sampler := getattr(loader, "batch_sampler", None)) is not None:
+        return sampler_within(batch_sampler)
+    sampler = getattr(loader, "sampler", None)  # The loader has batch_size=None.
+    return sampler if isinstance(sampler, DistributedShardSampler) else sampler_within(sampler)
 
 
 def loading_options(loader: DataLoader[object]) -> dict[str, Any]:

@@ -74,6 +74,8 @@ def prepare(
         return PreparedLoader(accelerator, loader, sampler)
     if not isinstance(loader, ShardLoader):
         options = loading_options(loader) | {"batch_sampler": loader.batch_sampler}
+        if loader.batch_sampler is None:
+            options |= {"batch_size": None, "sampler": loader.sampler}
         loader = rebuilt_as(ShardLoader, loader, dataset=loader.dataset, **options)
     _set_micro_batch(accelerator, loader.batch_sampler)
     prepared = _TrainingLoader(accelerator, loader, sampler)

@@ -4,6 +4,7 @@ import inspect
 import multiprocessing
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.context import BaseContext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch.utils.data import TensorDataset, default_collate
 
+from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets import _file_dataset, _mindrecord_dataset
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.tree import named_columns
@@ -41,22 +43,29 @@ def refuse_sampler_options(options: Mapping[str, object]) -> None:
 
 
 def reading_arguments(
-    dataset: Any, columns: Columns, dtype: DTypes, options: dict[str, Any]
+    dataset: MapDataset[object], columns: Columns, dtype: DTypes, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Return ``DataLoader``'s arguments about reading, of which ``options`` are the user's."""
-    if (options.get("num_workers") or options.get("pin_memory")) and (
-        device := _device_of(dataset)
-    ):
-        _refuse_forked_workers(options, device)
-        options["pin_memory"] = False  # Only host memory can be pinned.
+    if options["num_workers"] or options["pin_memory"]:
+        device = _device_of(dataset)
+        if device is not None:
+            _refuse_forked_workers(
+                options["multiprocessing_context"], options["num_workers"], device
+            )
+            options["pin_memory"] = False  # Only host memory can be pinned.
 
-    collate = _collate_for(dataset, columns, dtype, options.get("collate_fn"))
-    if collate.columns is not None and (narrowed := _NARROWED.get(type(dataset))):
-        dataset = narrowed(dataset, collate.columns)
-    return options | {"dataset": dataset, "collate_fn": collate}
+    collate_fn = options["collate_fn"]
+    if collate_fn is not None and not callable(collate_fn):
+        raise TypeError(f"collate_fn must be a function, not {reprlib.repr(collate_fn)}")
+    if columns is not None or dtype is not None:
+        collate_fn = _collate_for(dataset, columns, dtype, collate_fn)
+    kept = as_collate(collate_fn).columns
+    if kept is not None and (narrowed := _NARROWED.get(type(dataset))):
+        dataset = narrowed(dataset, kept)
+    return options | {"dataset": dataset, "collate_fn": collate_fn}
 
 
-def _device_of(dataset: Any) -> torch.device | None:
+def _device_of(dataset: object) -> torch.device | None:
     """Return the device of the dataset's arrays, if any is off the host."""
     for part in datasets_within(dataset):
         if isinstance(part, ArrayDataset | TensorDataset):
@@ -67,29 +76,26 @@ def _device_of(dataset: Any) -> torch.device | None:
     return None
 
 
-def _refuse_forked_workers(options: dict[str, Any], device: torch.device) -> None:
-    context = options.get("multiprocessing_context") or multiprocessing
-    method = context if isinstance(context, str) else context.get_start_method(allow_none=True)
-    if (
-        options.get("num_workers")
-        and (method or multiprocessing.get_all_start_methods()[0]) == "fork"
-    ):
+def _refuse_forked_workers(
+    context: BaseContext | str | None, num_workers: int, device: torch.device
+) -> None:
+    if isinstance(context, str):
+        method: str | None = context
+    else:
+        method = (context or multiprocessing).get_start_method(allow_none=True)
+    if num_workers and (method or multiprocessing.get_all_start_methods()[0]) == "fork":
         raise ValueError(
             f"dataset has arrays on {device}, which the forked processes of "
-            f"num_workers={options['num_workers']} cannot read; leave num_workers out, and the "
+            f"num_workers={num_workers} cannot read; leave num_workers out, and the "
             "batches are gathered on that device"
         )
 
 
 def _collate_for(dataset: Any, columns: Any, dtype: Any, collate_fn: Any) -> Collate:
-    if collate_fn is not None and not callable(collate_fn):
-        raise TypeError(f"collate_fn must be a function, not {reprlib.repr(collate_fn)}")
+    """Check ``columns`` and ``dtype`` against a sample, and return what applies them."""
     if columns is not None:
-        columns = (
-            [columns]
-            if isinstance(columns, str) or not isinstance(columns, Iterable)
-            else list(columns)
-        )
+        is_single = isinstance(columns, str) or not isinstance(columns, Iterable)
+        columns = [columns] if is_single else list(columns)
         if not columns:
             raise ValueError("columns is empty; name at least one, or pass None for all")
     if isinstance(dtype, Mapping):
@@ -112,12 +118,10 @@ def _collate_for(dataset: Any, columns: Any, dtype: Any, collate_fn: Any) -> Col
             sample = dict.fromkeys(columns) if isinstance(sample, Mapping) else columns
         if names_dtypes:
             check_names(list(dtype), sample, "dtype")
-    if columns is None and dtype is None:
-        return as_collate(collate_fn)
     return Collate(columns, dtype, None if collate_fn is default_collate else collate_fn, padded)
 
 
-def _as_dtype(value: Any, name: str) -> torch.dtype:
+def _as_dtype(value: object, name: str) -> torch.dtype:
     dtype = getattr(torch, value, None) if isinstance(value, str) else value
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         dtype = getattr(torch, np.dtype(dtype).name, None)

@@ -20,6 +20,7 @@ from torchfedshard.datasets._reading.silo_watch import num_reads, split_error
 from torchfedshard.datasets._reading.wrapped_reader import reader_from
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice
+from torchfedshard.loading._own_generators import OwnGenerators
 from torchfedshard.loading._seeds import with_seed
 
 _T = TypeVar("_T")
@@ -51,6 +52,7 @@ class Batcher:
         description = describe(dataset)
         self.reader, self._collate = reader_from(dataset, description), collate
         self._draws = collate.collate_fn is not None or self.reader.draws()
+        self._own_generators = OwnGenerators(dataset, collate.collate_fn)
         self._fused: Fused | None = None
         self.why_not_fused = "it has a collate_fn"
         if collate.collate_fn is None:
@@ -153,6 +155,7 @@ class Batcher:
 
     def _run_users_code(self, seed: int, work: Callable[..., _T], *arguments: object) -> _T:
         """Call ``work`` with the generators seeded, and watch whether it reads a silo's dataset."""
+        self._own_generators.seed(seed)
         if self._split_among == 1:
             return with_seed(seed, work, *arguments)
         reads_before = num_reads()

@@ -1,8 +1,8 @@
 """Hands the epoch to the datasets and the foreign samplers that want to know it."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 from torchfedshard._core.arrays import MAX_INDEX
 from torchfedshard.datasets._reading.rank_local import local_data
@@ -10,38 +10,47 @@ from torchfedshard.datasets._reading.search import datasets_within
 from torchfedshard.sampling._positions.position import Batches, Position, Steps
 
 
-def set_dataset_epoch(dataset: Any, epoch: int, *, collectives: bool) -> None:
-    """Call ``set_epoch`` of the outermost datasets that have it. A silo's is a collective."""
+class _HasEpoch(Protocol):
+    def set_epoch(self, epoch: int, /) -> object: ...
+
+
+def set_dataset_epoch(dataset: object, epoch: int, *, collectives: bool) -> None:
+    """Call ``set_epoch`` of the outermost datasets that have it.
+
+    That of a silo's dataset is a collective, and is left out unless ``collectives`` is true.
+    """
     for each in datasets_within(dataset, stop=_has_set_epoch):
         if _has_set_epoch(each) and (collectives or local_data(each) is None):
-            each.set_epoch(epoch)  # type: ignore[attr-defined]
+            each.set_epoch(epoch)
 
 
-def _has_set_epoch(dataset: Any) -> bool:
+def _has_set_epoch(dataset: object) -> TypeGuard[_HasEpoch]:
     return hasattr(type(dataset), "set_epoch")
 
 
 class ForeignBatches(Batches):
-    """Those of a sampler that is not ours. A position in them is good only within a process."""
+    """The batches of a sampler that is not ours. A position in them holds only in this process."""
 
     size = world_size = 1
 
-    def __init__(self, batch_sampler: Any) -> None:
+    def __init__(self, batch_sampler: Iterable[object]) -> None:
         self._batch_sampler, self._epoch = batch_sampler, 0
-        candidates = batch_sampler, getattr(batch_sampler, "sampler", None)
-        self._sampler = next((each for each in candidates if hasattr(each, "set_epoch")), None)
+        candidates: list[Any] = [batch_sampler, getattr(batch_sampler, "sampler", None)]
+        with_epoch = (each for each in candidates if hasattr(each, "set_epoch"))
+        self._sampler: _HasEpoch | None = next(with_epoch, None)
 
-    def read(self, start: Position) -> Iterator[Any]:
+    def read(self, start: Position) -> Iterator[object]:
         return islice(self._batch_sampler, start.taken, None)
 
     def steps(self, start: Position) -> Steps:
         inner = getattr(self._batch_sampler, "sampler", self._batch_sampler)
-        is_sized = isinstance(self._batch_sampler, Sized) and isinstance(inner, Sized)
-        left = (len(self._batch_sampler) if is_sized else MAX_INDEX) - start.taken
+        left = MAX_INDEX - start.taken
+        if isinstance(self._batch_sampler, Sized) and isinstance(inner, Sized):
+            left = len(self._batch_sampler) - start.taken
         return Steps(left, left)
 
     def shows_epoch(self) -> bool:
-        """Only then can it be seen whether the user sets the sampler's epoch."""
+        """Return whether the sampler has an ``epoch``, which shows when the user has set it."""
         return isinstance(getattr(self._sampler, "epoch", None), int)
 
     def epoch_of_user(self) -> int | None:

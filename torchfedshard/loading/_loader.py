@@ -7,11 +7,12 @@ from multiprocessing.context import BaseContext
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_convert
 
 from torchfedshard._core.arguments import as_flag, as_int, check_map_style
 from torchfedshard._core.types import MapDataset
 from torchfedshard._distributed.ranks import Group
+from torchfedshard.datasets._arrays.indices import as_list
 from torchfedshard.loading._arguments import (
     Columns,
     DTypes,
@@ -27,6 +28,7 @@ from torchfedshard.loading._iterator import BatchIterator, Numbered, SizedBatchI
 from torchfedshard.loading._prefetch import prefetched
 from torchfedshard.loading._read_path import ReadPath, choose_path
 from torchfedshard.loading._seeds import batch_seeds, pass_key
+from torchfedshard.loading._unbatched import ByKey, of_one_sample
 from torchfedshard.loading._workers import Task, Workers
 from torchfedshard.sampling._batches import ShardBatches
 from torchfedshard.sampling._positions import rules
@@ -34,7 +36,12 @@ from torchfedshard.sampling._positions.calls import EpochCall
 from torchfedshard.sampling._positions.passes import Pass
 from torchfedshard.sampling._positions.position import Position
 from torchfedshard.sampling._positions.tracker import Tracker
-from torchfedshard.sampling._sampler import DistributedShardSampler, tracker_of
+from torchfedshard.sampling._sampler import (
+    DistributedShardSampler,
+    is_ours,
+    sharding_of,
+    tracker_of,
+)
 from torchfedshard.sampling._token_sampler import batches_of
 
 _L = TypeVar("_L", bound="Loader")
@@ -69,12 +76,15 @@ class Loader(DataLoader[Any]):
         **loader_options: object,
     ) -> None:
         check_map_style(dataset)
+        dataset = cast(MapDataset[object], dataset)
         refuse_sampler_options(loader_options)
         self._device, self._train = as_device(device), as_flag(train, "train")
         if pin_memory is None:  # With workers, torch pins on a thread of its own.
             pin_memory = bool(num_workers and self._device and self._device.type == "cuda")
+        if batch_size is None and batch_sampler is None and collate_fn is None:
+            collate_fn = default_convert
         order = IndexOrder(
-            dataset=cast(MapDataset[object], dataset),
+            dataset=dataset,
             batch_size=batch_size,
             shuffle=shuffle,
             sampler=sampler,
@@ -97,12 +107,13 @@ class Loader(DataLoader[Any]):
         options |= order.loader_arguments(self._seed)
         super().__init__(**reading_arguments(dataset, columns, dtype, options))
 
-        self._sampler = getattr(self.batch_sampler, "sampler", self.batch_sampler)
+        keys = self.sampler if self.batch_sampler is None else self.batch_sampler
+        self._sampler = getattr(keys, "sampler", keys)
         """The sampler whose indices are batched, which may be the user's."""
-        self._batches = batches_of(self.batch_sampler) or ForeignBatches(self.batch_sampler)
+        self._foreign = None if self._our_batches() else ForeignBatches(keys)
         self._tracker = Tracker(shuffles=False)
-        if isinstance(self._sampler, DistributedShardSampler) and self._is_ours:
-            self._tracker = tracker_of(self._sampler)
+        if self._foreign is None:
+            self._tracker = tracker_of(cast(DistributedShardSampler, self._sampler))
         self._cursor = self._tracker.new_cursor(trains=self._train)
         self._persistent: Workers | None = None
         self._dataset_epoch: int | None = None
@@ -110,14 +121,22 @@ class Loader(DataLoader[Any]):
         """Whether this rank has fewer steps than another, and may have left the others behind."""
 
     @property
-    def _is_ours(self) -> bool:
-        return isinstance(self._batches, ShardBatches)
+    def _batches(self) -> ShardBatches | ForeignBatches:
+        """The batches as they are now. A script may change ``batch_sampler.batch_size``."""
+        return self._foreign or cast(ShardBatches, self._our_batches())
+
+    def _our_batches(self) -> ShardBatches | None:
+        if self.batch_sampler is not None:
+            return batches_of(self.batch_sampler)
+        if is_ours(self.sampler):
+            return ShardBatches(sharding_of(self.sampler))
+        return batches_of(self.sampler)
 
     @property
     def step(self) -> int:
         """How many batches of this epoch have been read, for ``enumerate(loader, loader.step)``."""
         if (running := self._cursor.running()) is not None:
-            return max(0, self._batches.step_at(running.start) + running.steps)
+            return max(0, running.batches.step_at(running.start) + running.steps)
         return max(0, self._batches.step_at(self._cursor.upcoming().start.position))
 
     def set_epoch(self, epoch: int) -> None:
@@ -196,7 +215,7 @@ class Loader(DataLoader[Any]):
         self._runs_ahead |= self._is_short(this)
 
     def _is_short(self, this: Pass) -> bool:
-        own, longest = self._batches.steps(this.start)
+        own, longest = this.batches.steps(this.start)
         return own < longest
 
     def _set_dataset_epoch(self, epoch: int, *, collectives: bool) -> None:
@@ -208,13 +227,21 @@ class Loader(DataLoader[Any]):
         passes = this.passes if self._train else rules.PassCount(this.start.epoch)
         return pass_key(self._seed.value, self._sampler, this.start.epoch, passes)
 
-    def _read(self, this: Pass, skipped: int) -> Numbered:
-        """Start to load the batches of a pass, after the first ``skipped``."""
-        batches = self._batches
+    def _indices(self, this: Pass, skipped: int) -> Iterator[Any]:
+        """Yield the indices of each batch of a pass, after the first ``skipped``."""
+        batches = this.batches
         indices = batches.read(batches.after(this.start, skipped) if skipped else this.start)
         if isinstance(batches, ShardBatches) and batches.sharding.data.is_reshuffled:
             indices = batches.sharding.data.while_unchanged(indices)
-        batcher = self._batcher()
+        if self.batch_sampler is None and not is_ours(self.sampler):
+            # With batch_size=None, even a whole batch from a batch sampler is one key.
+            keys = map(as_list, indices) if isinstance(batches, ShardBatches) else indices
+            return ([key] for key in keys)
+        return indices
+
+    def _read(self, this: Pass, skipped: int) -> Numbered:
+        """Start to load the batches of a pass, after the first ``skipped``."""
+        batches, indices, batcher = this.batches, self._indices(this, skipped), self._batcher()
         # A foreign sampler may choose by what the loop has seen, so it is not asked ahead.
         if isinstance(batches, ShardBatches) and (find := batcher.reader.block_finder()):
             indices = prefetched(indices, find, self.num_workers * (self.prefetch_factor or 0))
@@ -243,8 +270,10 @@ class Loader(DataLoader[Any]):
         batches, split_among = self._batches, 1
         if isinstance(batches, ShardBatches) and batches.sharding.data.is_split_unasked:
             split_among = batches.sharding.ranks.world_size
-        dataset = cast(MapDataset[object], self.dataset)
-        return Batcher(dataset, as_collate(self.collate_fn), split_among)
+        dataset, collate = cast(MapDataset[object], self.dataset), as_collate(self.collate_fn)
+        if self.batch_sampler is None:
+            dataset, collate = ByKey(dataset), of_one_sample(collate)
+        return Batcher(dataset, collate, split_among)
 
     def _path(self, batcher: Batcher) -> ReadPath:
         return choose_path(

@@ -3,12 +3,11 @@
 import multiprocessing
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.loading._batcher import Batcher
 from torchfedshard.loading._epochs import set_dataset_epoch
@@ -44,7 +43,7 @@ class Workers:
 
     def __init__(
         self,
-        loader: DataLoader[Any],
+        loader: DataLoader[object],
         batcher: Batcher,
         epoch: int | None,
         *,
@@ -56,7 +55,7 @@ class Workers:
         options = {name: getattr(loader, name) for name in names}
         options["worker_init_fn"] = _WorkerStart(options.get("worker_init_fn"))
         self._loader = DataLoader(
-            _TaskRunner(batcher.reader.dataset, batcher.renewal(), epoch),
+            _TaskRunner(loader.dataset, batcher.renewal(), epoch),
             batch_size=None,
             sampler=self._tasks,
             collate_fn=_same,
@@ -64,7 +63,7 @@ class Workers:
             **options,
         )
 
-    def read(self, tasks: Iterator[Task], pass_key: int) -> Iterator[tuple[int, Any]]:
+    def read(self, tasks: Iterator[Task], pass_key: int) -> Iterator[tuple[int, object]]:
         self._tasks.upcoming = tasks
         self._generator.manual_seed(pass_key)  # Each worker's `get_worker_info().seed` follows.
         before = set(multiprocessing.active_children())
@@ -86,17 +85,17 @@ class _Tasks:
         return self.upcoming
 
 
-class _TaskRunner(Dataset[tuple[int, Any]]):
+class _TaskRunner(Dataset[tuple[int, object]]):
     """The dataset of the stock loader: its keys are tasks, and its samples are whole batches."""
 
     def __init__(
-        self, dataset: MapDataset[object], new_batcher: Callable[[], Batcher], epoch: int | None
+        self, dataset: object, new_batcher: Callable[[], Batcher], epoch: int | None
     ) -> None:
         self.dataset, self._epoch = dataset, epoch
         self._new_batcher = new_batcher
         self._latest: tuple[int, Batcher] | None = None
 
-    def __getitem__(self, task: Task) -> tuple[int, Any]:
+    def __getitem__(self, task: Task) -> tuple[int, object]:
         if self._latest is None or self._latest[0] != task.pass_key:
             # A persistent worker has its own copy of the dataset, which needs the new epoch too.
             if task.epoch is not None and task.epoch != self._epoch and get_worker_info():

@@ -269,7 +269,7 @@ def tensor_parallel(has_group, **options):
     )
 
 
-def fabric_counting_a_look():
+def fabric_counting_a_peek():
     fabric = L.Fabric(accelerator="cpu", strategy="ddp", devices=dist.get_world_size())
     fabric.launch()
     loader = fabric.setup_dataloaders(own := shard_loader())
@@ -320,7 +320,7 @@ def first_launch():
         yield with_drawn_seeds(name, stops)
     yield "lightning twice", fitting_twice()
     yield "lightning without seeds", from_stored_without_seeds()
-    yield "fabric look", fabric_counting_a_look()
+    yield "fabric peek", fabric_counting_a_peek()
     yield "lightning overfitting", overfitting()
     yield "lightning refusals", refusals()
 

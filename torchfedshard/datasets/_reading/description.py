@@ -81,15 +81,22 @@ def describe(dataset: MapDataset[object]) -> Description:
     """Unwrap ``dataset``. No sample is read."""
     leaves: list[Leaf] = []
     wrappers: list[Wrapper] = []
+    return Description(leaves, wrappers, _unwrap(dataset, (), leaves, wrappers))
 
-    def unwrap(current: MapDataset[object], outer: tuple[Wrapper, ...]) -> _Branch | int:
-        if (wrapper := wrapper_of(current)) is None:
-            leaves.append(Leaf(current, outer))
-            return len(leaves) - 1
-        wrappers.append(wrapper)
-        return _Branch(wrapper, [unwrap(each, (wrapper, *outer)) for each in wrapper.inner()])
 
-    return Description(leaves, wrappers, unwrap(dataset, ()))
+def _unwrap(
+    dataset: MapDataset[object],
+    outer: tuple[Wrapper, ...],
+    leaves: list[Leaf],
+    wrappers: list[Wrapper],
+) -> _Branch | int:
+    """Return the node of ``dataset``, and add what it holds to ``leaves`` and ``wrappers``."""
+    if (wrapper := wrapper_of(dataset)) is None:
+        leaves.append(Leaf(dataset, outer))
+        return len(leaves) - 1
+    wrappers.append(wrapper)
+    children = [_unwrap(each, (wrapper, *outer), leaves, wrappers) for each in wrapper.inner()]
+    return _Branch(wrapper, children)
 
 
 def _parts_below(
