@@ -12,6 +12,7 @@ SUITES = (
     "grouping",
     "partitioning",
     "loading",
+    "datasets",
     "speed",
     "fused",
     "defaults",

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import torchfedshard as tfs
+from torchfedshard import ClusterIndex
 
 SIZE = 700_001  # Enough for five threads.
 
@@ -108,3 +109,82 @@ def test_threads_work_after_a_fork():
         timeout=60,
     )
     assert list(loader) == [7]
+
+
+RNG = np.random.default_rng(0)
+NUMBERS = RNG.integers(6, size=300) * 7 - 3
+SHARDS = tfs.partition.dirichlet(NUMBERS, 4, alpha=0.5)
+
+
+def exchanged(labels):
+    result = tfs.exchange_samples(range(300), labels, max_moves=0)
+    return result.clusters.tolist()
+
+
+def balanced_turns(labels):
+    return [list(turn.sampler) for turn in tfs.ClientSchedule(SHARDS, 2, balance=labels).round(0)]
+
+
+USES_OF_LABELS = {
+    "iid": lambda labels: tfs.partition.iid(labels, 3),
+    "dirichlet": lambda labels: tfs.partition.dirichlet(labels, 3, alpha=0.3, min_size=70),
+    "sorted_shards": lambda labels: tfs.partition.sorted_shards(labels, 3),
+    "from_counts": lambda labels: tfs.partition.from_counts(
+        labels, np.ones((2, len(set(labels))), int)
+    ),
+    "unbalanced_shards": lambda labels: tfs.partition.unbalanced_shards(
+        labels, 3, size_exponent=1, sorted_fraction=0.5
+    ),
+    "client_dirichlet": lambda labels: tfs.partition.client_dirichlet(labels, 3, alpha=0.3),
+    "pathological": lambda labels: tfs.partition.pathological(labels, 6, classes_per_client=2),
+    "by_id": lambda labels: tfs.partition.by_id(labels),
+    "matching": lambda labels: tfs.partition.matching(SHARDS, labels, labels),
+    "counts": lambda labels: SHARDS.counts(labels).tolist(),
+    "skew": SHARDS.skew,
+    "summary": SHARDS.summary,
+    "plan_exchange": lambda labels: tfs.plan_exchange(SHARDS, labels, max_moves=30).apply(seed=1),
+    "exchange_samples": exchanged,
+    "balance": lambda labels: list(tfs.DistributedShardSampler(300, balance=labels)),
+    "its state": lambda labels: tfs.DistributedShardSampler(300, balance=labels).state_dict(),
+    "turns": balanced_turns,
+    "ClusterIndex": lambda labels: [
+        ClusterIndex(labels)[key].tolist() for key in sorted(set(labels))
+    ],
+}
+
+
+@pytest.mark.parametrize("use", USES_OF_LABELS)
+@pytest.mark.parametrize(
+    "labels", [NUMBERS, list(map(str, NUMBERS)), NUMBERS > 5], ids=["int", "str", "bool"]
+)
+def test_it_goes_wherever_labels_go(labels, use):
+    index = ClusterIndex(labels)
+    for _ in range(2):  # No call may change the index.
+        assert USES_OF_LABELS[use](index) == USES_OF_LABELS[use](labels)
+    assert np.asarray(index).tolist() == list(labels)
+
+
+def test_a_partition_with_a_client_for_each_cluster():
+    shards = tfs.Partition.from_indices(ClusterIndex(["b", "a", "b"]))
+    assert [members.tolist() for members in shards] == [[1], [0, 2]]
+    with pytest.raises(ValueError, match="at least one client"):
+        tfs.Partition.from_indices(ClusterIndex([]))
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        (tfs.plan_exchange(SHARDS, NUMBERS, max_moves=1), r"its \.apply\(\)"),
+        (ClusterIndex(NUMBERS), r"Partition.from_indices\(index\)"),
+    ],
+    ids=["exchange", "index"],
+)
+def test_advice_on_what_is_not_yet_a_partition(given, advice):
+    with pytest.raises(TypeError, match=advice):
+        tfs.DistributedShardSampler(300, partition=given)
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.ndarray.tolist])
+def test_advice_on_embeddings(form):
+    with pytest.raises(ValueError, match="For embeddings, cluster them first"):
+        ClusterIndex(form(RNG.normal(size=(5, 8))))

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from torchfedshard._core.arguments import as_int, plain_scalar
 from torchfedshard._core.arrays import Array, IntArray, read_only
-from torchfedshard._core.grouping import group
+from torchfedshard._core.grouping import Encoding, Grouping, code_type, encode, group
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.lazy import lazy_property
 from torchfedshard._core.types import Label, SupportsArray
@@ -14,6 +15,10 @@ from torchfedshard._core.types import Label, SupportsArray
 
 class ClusterIndex:
     """Groups sample positions by label, in one stable native pass.
+
+    Pass it wherever labels go, such as to a partition scheme, ``plan_exchange`` or ``balance=``.
+    The results are the same as with the labels, which are then grouped only once. It iterates over
+    its distinct labels, like a dict, while ``np.asarray(index)`` gives the label of each sample.
 
     Args:
         labels: One label per sample: integers, whole-valued floats, bools or strings, in a list,
@@ -34,7 +39,7 @@ class ClusterIndex:
     """
 
     def __init__(self, labels: Labels, *, num_threads: int | None = None) -> None:
-        self.__setstate__(group(as_labels(labels), num_threads))
+        self.__setstate__(grouping_of(labels, num_threads=num_threads))
 
     @property
     def keys(self) -> Array:
@@ -85,6 +90,11 @@ class ClusterIndex:
     def __len__(self) -> int:
         return len(self._keys)
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a ClusterIndex does not keep its labels, so they must be copied")
+        return np.asarray(self._keys[self._codes], dtype)
+
     def __repr__(self) -> str:
         return f"ClusterIndex({len(self._order):,} samples, {len(self):,} keys)"
 
@@ -96,5 +106,26 @@ class ClusterIndex:
         self._counts = read_only(np.diff(self._offsets))
 
     @lazy_property
+    def _codes(self) -> Array:
+        numbers = np.arange(len(self), dtype=code_type(len(self)))
+        codes = np.empty(len(self._order), numbers.dtype)
+        codes[self._order] = np.repeat(numbers, self._counts)
+        return read_only(codes)
+
+    @lazy_property
     def _places(self) -> dict[Label, int]:
         return {key: place for place, key in enumerate(self)}
+
+
+def grouping_of(labels: Labels, name: str = "labels", num_threads: int | None = None) -> Grouping:
+    """Check and group labels, unless a ``ClusterIndex`` has. The arrays may be read-only."""
+    if isinstance(labels, ClusterIndex):
+        return Grouping(labels._keys, labels._offsets, labels._order)
+    return group(as_labels(labels, name), num_threads)
+
+
+def encoding_of(labels: Labels, name: str = "labels") -> Encoding:
+    """Like ``grouping_of``, for the code of each sample's label."""
+    if isinstance(labels, ClusterIndex):
+        return Encoding(labels._keys, labels._codes)
+    return encode(as_labels(labels, name))

@@ -17,6 +17,10 @@ _MULTI_HOT_ADVICE = (
     "For multi-hot rows, use partition.multilabel_dirichlet, and pass multilabel=True to a "
     "partition's counts, skew, summary and plot"
 )
+_FEATURES_ADVICE = (
+    "For embeddings, cluster them first, such as with scikit-learn's KMeans, and pass each "
+    "sample's cluster. For class scores, pass their argmax"
+)
 _KINDS: tuple[tuple[str, tuple[type, ...]], ...] = (
     ("bool", (bool, np.bool_)),
     ("number", (int, float, np.integer, np.floating)),
@@ -73,6 +77,8 @@ def loaded(values: Any, name: str) -> Any:
 
 def _advice_on_rows(name: str, rows: Array) -> str:
     is_table = rows.ndim == 2 and rows.dtype.kind in "biuf"
+    if is_table and not np.isin(rows, (0, 1)).all():
+        return _FEATURES_ADVICE
     if is_table and (np.count_nonzero(rows == 1, axis=1) > 1).any():
         return _MULTI_HOT_ADVICE  # An argmax would lose labels.
     return f"For one-hot rows, pass {name}.argmax(1). {_MULTI_HOT_ADVICE}"
@@ -133,9 +139,12 @@ def _plain_values(items: list[Any], name: str) -> list[Any]:
             item = item.tolist()
         if isinstance(item, list | tuple):
             if len(item) != 1:
+                advice = f"For one-hot rows, pass their argmax. {_MULTI_HOT_ADVICE}"
+                if any(isinstance(value, float) and not value.is_integer() for value in item):
+                    advice = _FEATURES_ADVICE
                 raise ValueError(
                     f"{name} must be one-dimensional, but row {row} has {len(item)} values. "
-                    f"For one-hot rows, pass their argmax. {_MULTI_HOT_ADVICE}"
+                    f"{advice}"
                 )
             item = item[0]
         if type(item) not in kind_by_type:

@@ -8,8 +8,9 @@ import numpy as np
 
 from torchfedshard._core.arguments import as_flag
 from torchfedshard._core.arrays import Array, IntArray, offsets_of, to_numpy
-from torchfedshard._core.grouping import code_type
-from torchfedshard._core.labels import as_labels, loaded
+from torchfedshard._core.cluster_index import encoding_of
+from torchfedshard._core.grouping import Encoding, code_type
+from torchfedshard._core.labels import Labels, loaded
 
 _EXPECTED = "labels must be a samples x labels table of 0 and 1"
 _FOR_LISTS = "for lists of label numbers, build it with scikit-learn's MultiLabelBinarizer"
@@ -31,8 +32,8 @@ class MultiHot:
         return len(self.offsets) - 1
 
 
-def as_labels_or_table(labels: object, multilabel: bool) -> Array | MultiHot:
-    return as_multi_hot(labels) if as_flag(multilabel, "multilabel") else as_labels(labels)
+def as_labels_or_table(labels: Labels, multilabel: bool) -> Encoding | MultiHot:
+    return as_multi_hot(labels) if as_flag(multilabel, "multilabel") else encoding_of(labels)
 
 
 def as_multi_hot(labels: object) -> MultiHot:

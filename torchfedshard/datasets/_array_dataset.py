@@ -12,9 +12,8 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import plain_scalar
 from torchfedshard.datasets._arrays.chunks import Arrays, as_arrays
-from torchfedshard.datasets._arrays.collation import ONLY_TENSORS
 from torchfedshard.datasets._arrays.conversion import as_columns
-from torchfedshard.datasets._arrays.gather import as_tensor, gatherer
+from torchfedshard.datasets._arrays.gather import as_tensor, gatherer, row_reader
 from torchfedshard.datasets._arrays.indices import Indices, Rows, as_rows, outside_error
 from torchfedshard.datasets._arrays.memory_maps import MappedView
 from torchfedshard.datasets._arrays.tree import (
@@ -87,10 +86,12 @@ class ArrayDataset(Dataset[Any]):
         return self._size
 
     def __getitem__(self, index: int | slice | Indices) -> Any:
-        if type(index) is int:  # What a stock loader passes, so it comes before the checks.
-            batch = self._batch([index])
-            is_flat = type(batch) is tuple and ONLY_TENSORS.issuperset(map(type, batch))
-            return tuple(map(_first, batch)) if is_flat else map_columns(_first, batch)
+        # A stock loader passes an int for every sample, so this case comes before the checks.
+        if type(index) is int and self._read_row is not None:
+            try:
+                return self._read_row(index)
+            except IndexError:
+                raise outside_error(np.array([index]), self._size) from None
         if isinstance(index, slice):
             return self._batch(np.arange(*index.indices(self._size), dtype=np.int64))
         if isinstance(index, tuple):
@@ -98,7 +99,7 @@ class ArrayDataset(Dataset[Any]):
         index = plain_scalar(index)
         if hasattr(index, "__len__"):
             return self._batch(as_rows(index))
-        return map_columns(_first, self._batch(as_rows([index])))
+        return map_columns(_first, self._batch([index] if type(index) is int else as_rows([index])))
 
     def __repr__(self) -> str:
         columns = ", ".join(
@@ -113,7 +114,7 @@ class ArrayDataset(Dataset[Any]):
             return view if view is not None and view.is_current() else column
 
         state = vars(self) | {"_data": map_columns(picklable, self._data)}
-        del state["_views"], state["_gather"]
+        del state["_views"], state["_gather"], state["_read_row"]
         return state
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -136,6 +137,7 @@ class ArrayDataset(Dataset[Any]):
         self._data, self._size = data, len(first)
         self._views = {id(column): MappedView.of(column) for _, column in columns}
         self._gather = gatherer(data)
+        self._read_row = row_reader(data) if self._batch_transform is None else None
 
     def _batch(self, rows: Rows) -> Batch:
         try:

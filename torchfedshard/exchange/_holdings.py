@@ -6,7 +6,8 @@ import numpy as np
 
 from torchfedshard._core.arguments import as_weights
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
-from torchfedshard._core.grouping import Encoding, code_type, encode
+from torchfedshard._core.cluster_index import encoding_of
+from torchfedshard._core.grouping import Encoding, code_type
 from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard._core.types import Mask
 from torchfedshard.partition._cells import Cells
@@ -33,7 +34,7 @@ class Holdings:
         private: Mask | None = None,
     ) -> "Holdings":
         partition = as_partition(partition)
-        found, codes = encode(as_labels(clusters, "clusters"))
+        found, codes = encoding_of(clusters, "clusters")
         if keys is not None:
             found, codes = _renumbered(Encoding(found, codes), as_labels(keys, "keys"))
         member_codes = at_members(partition, codes, "clusters")

@@ -14,9 +14,10 @@ from torchfedshard._core.arrays import (
     offsets_of,
     read_only,
 )
+from torchfedshard._core.cluster_index import ClusterIndex, encoding_of, grouping_of
 from torchfedshard._core.files import PathLike
-from torchfedshard._core.grouping import Encoding, encode, gather
-from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.grouping import Encoding, gather
+from torchfedshard._core.labels import Labels
 from torchfedshard._core.multi_hot import MultiHot, as_labels_or_table
 from torchfedshard._core.seeds import as_seed
 from torchfedshard.partition._cells import Cells
@@ -59,14 +60,15 @@ class Partition(Sequence[IntArray]):
     @classmethod
     def from_indices(
         cls,
-        x: Iterable[Iterable[int]] | Mapping[Any, Iterable[int]],
+        x: Iterable[Iterable[int]] | Mapping[Any, Iterable[int]] | ClusterIndex,
         *,
         allow_overlap: bool = False,
     ) -> "Partition":
-        """Make a partition from a list of index lists, or a dict of them.
+        """Make a partition from a list of index lists, a dict of them, or a ``ClusterIndex``.
 
         A dict's clients come in sorted key order, and keys that are all digits sort as numbers.
-        The order within a client is kept, and a client may be empty.
+        The order within a client is kept, and a client may be empty. A ``ClusterIndex`` gives a
+        client for each of its keys.
 
         Args:
             x: The clients' indices. They are copied.
@@ -83,6 +85,9 @@ class Partition(Sequence[IntArray]):
             [2, 1]
         """
         overlap = as_flag(allow_overlap, "allow_overlap")
+        if isinstance(x, ClusterIndex) and len(x):
+            _, offsets, order = grouping_of(x)
+            return from_flat(order.copy(), offsets.copy(), cls)
         return from_flat(*flatten_index_lists(x, allow_overlap=overlap), cls)
 
     @classmethod
@@ -198,7 +203,8 @@ class Partition(Sequence[IntArray]):
         if labels is None:
             return summary
         checked = as_labels_or_table(labels, multilabel)
-        return with_classes(summary, cells_of(self, checked)[1], len(checked))
+        size = len(checked.codes if isinstance(checked, Encoding) else checked)
+        return with_classes(summary, cells_of(self, checked)[1], size)
 
     def plot(
         self,
@@ -299,7 +305,7 @@ class Partition(Sequence[IntArray]):
             if 0 < fraction < 1:
                 held_out = with_both_sides(self._offsets, ids, held_out, seed)
         else:
-            ids = at_members(self, encode(as_labels(groups, "groups")).codes, "groups")
+            ids = at_members(self, encoding_of(groups, "groups").codes, "groups")
             held_out = choose_held_out_groups(self._offsets, ids, codes, fraction, seed)
         offsets = offsets_of(held_out)[self._offsets]
         return (
@@ -385,15 +391,15 @@ def at_members(partition: Partition, values: Array, name: str) -> Array:
 
 
 def encode_members(partition: Partition, labels: Labels) -> Encoding:
-    keys, codes = encode(as_labels(labels))
+    keys, codes = encoding_of(labels)
     return Encoding(keys, at_members(partition, codes, "labels"))
 
 
-def cells_of(partition: Partition, labels: Array | MultiHot) -> tuple[Array, Cells]:
+def cells_of(partition: Partition, labels: Encoding | MultiHot) -> tuple[Array, Cells]:
     """Return the sorted distinct labels, and each client's counts of them."""
-    if not isinstance(labels, MultiHot):
-        keys, codes = encode_members(partition, labels)
-        return keys, Cells.tally(codes, partition.offsets, len(keys))
+    if isinstance(labels, Encoding):
+        codes = at_members(partition, labels.codes, "labels")
+        return labels.keys, Cells.tally(codes, partition.offsets, len(labels.keys))
     sizes = at_members(partition, labels.sizes, "labels")
     places = concatenated_ranges(labels.offsets[partition.indices], sizes)
     offsets = offsets_of(sizes)[partition.offsets]
@@ -402,9 +408,12 @@ def cells_of(partition: Partition, labels: Array | MultiHot) -> tuple[Array, Cel
 
 
 def as_partition(value: object, name: str = "partition") -> Partition:
-    if not isinstance(value, Partition):
-        raise TypeError(
-            f"{name} must be a Partition, not {type(value).__name__}; "
-            "wrap index lists in Partition.from_indices(...)"
-        )
-    return value
+    if isinstance(value, Partition):
+        return value
+    if hasattr(value, "apply") and hasattr(value, "num_moved"):  # An Exchange, from a later layer.
+        remedy = "pass its .apply(), which is the partition after the exchange"
+    elif isinstance(value, ClusterIndex):
+        remedy = "split it with a scheme, or pass Partition.from_indices(index)"
+    else:
+        remedy = "wrap index lists in Partition.from_indices(...)"
+    raise TypeError(f"{name} must be a Partition, not {type(value).__name__}; {remedy}")

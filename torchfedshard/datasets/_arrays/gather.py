@@ -1,7 +1,6 @@
 """Chooses, once, the fastest way to read a batch from some arrays."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ import torch
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard.datasets._arrays.indices import Rows, as_rows
-from torchfedshard.datasets._arrays.tree import Batch, rebuilt
+from torchfedshard.datasets._arrays.tree import Batch, parts_of, rebuilt
 
 Gather = Callable[[Rows], Batch]
 
@@ -58,23 +57,54 @@ def table_of(column: object) -> Array | None:
     return column.view(column.dtype.str) if is_plain else None  # As in as_tensor.
 
 
+def row_reader(data: object) -> Callable[[int], object] | None:
+    """Return a function that copies one sample, if ``data`` is plain arrays in one container.
+
+    A stock loader calls it for every sample, and it takes half the time of a batch of one.
+    """
+    is_container = isinstance(data, tuple | dict)
+    columns = list(parts_of(data)) if is_container else [data]
+    if any(table_of(column) is None for column in columns):
+        return None
+    current_tables, from_numpy = _tables_of(columns), torch.from_numpy
+
+    def read_columns(row: int) -> tuple[torch.Tensor, ...]:
+        return tuple([from_numpy(table[row, ...].copy()) for table in current_tables()])
+
+    if type(data) is tuple:
+        return read_columns
+    if is_container:
+        return lambda row: rebuilt(data, read_columns(row))
+    return lambda row: read_columns(row)[0]
+
+
 def _native_gatherer(columns: list[object]) -> Callable[[Rows], tuple[torch.Tensor, ...]]:
-    tensors = [column for column in columns if isinstance(column, torch.Tensor)]
-    take_rows, from_numpy, data_ptr = _native.take_rows, torch.from_numpy, torch.Tensor.data_ptr
-    tables: tuple[Any, ...] = ()
-    addresses = None
+    current_tables, take_rows, from_numpy = _tables_of(columns), _native.take_rows, torch.from_numpy
 
     def gather(rows: Rows) -> tuple[torch.Tensor, ...]:
-        nonlocal tables, addresses
-        # Spawning a worker moves a tensor to shared memory, and leaves its array dangling.
-        if (current := [*map(data_ptr, tensors)]) != addresses:
-            tables, addresses = tuple(map(table_of, columns)), current
         try:
-            return take_rows(tables, rows, from_numpy)
+            return take_rows(current_tables(), rows, from_numpy)
         except (TypeError, ValueError):  # The rows are not plain ints, or are a strided array.
-            return take_rows(tables, as_rows(rows).copy(), from_numpy)
+            return take_rows(current_tables(), as_rows(rows).copy(), from_numpy)
 
     return gather
+
+
+def _tables_of(columns: list[object]) -> Callable[[], tuple[Array, ...]]:
+    """Return a function that views the columns as arrays, and renews the views when it must."""
+    tensors = [column for column in columns if isinstance(column, torch.Tensor)]
+    data_ptr = torch.Tensor.data_ptr
+    tables: tuple[Array, ...] = ()
+    addresses = None
+
+    def current_tables() -> tuple[Array, ...]:
+        nonlocal tables, addresses
+        # Spawning a worker moves a tensor to shared memory, and leaves its array dangling.
+        if (current := list(map(data_ptr, tensors))) != addresses:
+            tables, addresses = tuple(np.asarray(table_of(each)) for each in columns), current
+        return tables
+
+    return current_tables
 
 
 def indexer(column: object) -> Gather:

@@ -4,14 +4,15 @@ import numpy as np
 
 from torchfedshard._core.arguments import as_int, as_weights
 from torchfedshard._core.arrays import IntArray, offsets_of
+from torchfedshard._core.cluster_index import grouping_of
 from torchfedshard._core.draws import apportion, even_split, shuffled_within
 from torchfedshard._core.grouping import Grouping, group
-from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.labels import Labels
 from torchfedshard.partition._partition import Partition, from_flat
 
 
 def classes_of(labels: Labels, name: str = "labels") -> Grouping:
-    classes = group(as_labels(labels, name))
+    classes = grouping_of(labels, name)
     if len(classes.order) == 0:
         raise ValueError(f"{name} is empty, so there is nothing to partition")
     return classes

@@ -6,9 +6,10 @@ import numpy as np
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import Array, FloatArray, IntArray, group_numbers, sums_by
+from torchfedshard._core.cluster_index import encoding_of
 from torchfedshard._core.draws import apportion, random_order, shuffled
 from torchfedshard._core.grouping import group
-from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.labels import Labels
 from torchfedshard._core.seeds import as_seed, derive_key
 from torchfedshard.partition._cells import Cells
 from torchfedshard.partition._partition import Partition, as_partition, cells_of
@@ -53,7 +54,7 @@ def matching(
             f"min_size={min_size} for {len(p)} clients needs {len(p) * min_size} samples, but "
             f"other_labels has {len(classes.order)}; lower min_size"
         )
-    cells = _common_cells(p, as_labels(labels), classes.keys, seed)
+    cells = _common_cells(p, labels, classes.keys, seed)
     targets = _closest_targets(cells, classes.counts)
     rows = np.bincount(cells.client, targets, minlength=len(p)).astype(np.float64)
     sizes = apportion(round(_sum(rows)), rows, derive_key(seed, "matching sizes"))
@@ -73,9 +74,9 @@ def matching(
     return deal_classes(classes, owners[group(codes).order], len(p), key)
 
 
-def _common_cells(p: Partition, labels: Array, other_keys: Array, seed: int) -> Cells:
+def _common_cells(p: Partition, labels: Labels, other_keys: Array, seed: int) -> Cells:
     """Return the counts of ``p`` by the other set's classes. A random order breaks later ties."""
-    keys, cells = cells_of(p, labels)
+    keys, cells = cells_of(p, encoding_of(labels))
     code_of = {key: code for code, key in enumerate(other_keys.tolist())}
     codes = np.array([code_of.get(key, -1) for key in keys.tolist()], dtype=np.int64)[cells.code]
     kept = np.flatnonzero(codes >= 0)
