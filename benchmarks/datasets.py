@@ -49,10 +49,12 @@ def _datasets(inputs: torch.Tensor, labels: torch.Tensor, folder: Path) -> dict[
     table = pyarrow.table({"inputs": rows, "label": labels.numpy()})
     parquet.write_table(table, folder / "rows.parquet", row_group_size=1000)
     arrays = tfs.ArrayDataset((inputs, labels))
+    everything = tfs.exchange_samples(arrays, labels, max_moves=0, pool_size=len(labels))
     return {
         "an `ArrayDataset`": arrays,
         "a `FileDataset`": tfs.FileDataset(folder / "rows.parquet", cache_dir=folder),
         "a silo's result": tfs.exchange_samples(arrays, labels, max_moves=0),
+        "a silo's pool, all of it arrivals": everything.gather_pool(),
         "an `AuditedDataset`": tfs.AuditedDataset(arrays),
     }
 

@@ -1,10 +1,11 @@
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Self
 
+_T = TypeVar("_T")
 _Ints = NDArray[np.int64]
 _Floats = NDArray[np.float64]
 
@@ -221,8 +222,14 @@ def read_packed(
     file: NDArray[np.uint8], values: _Ints, item_size: int
 ) -> tuple[NDArray[Any], _Ints]: ...
 def take_rows(
-    tables: tuple[NDArray[Any], ...], rows: Sequence[int] | _Ints, wrap: Callable[[Any], Any]
-) -> tuple[Any, ...]: ...
+    tables: tuple[NDArray[np.generic], ...],
+    rows: Sequence[int] | _Ints,
+    wrap: Callable[[NDArray[np.generic]], _T],
+) -> tuple[_T, ...]: ...
+def take_row(
+    tables: tuple[NDArray[np.generic], ...], row: int, wrap: Callable[[NDArray[np.generic]], _T]
+) -> tuple[_T, ...]: ...
+def count_rows(counts: _Ints, rows: int | _Ints) -> None: ...
 def take_batches(
     tables: tuple[NDArray[Any], ...], rows: _Ints, offsets: _Ints, threads: int
 ) -> list[list[NDArray[Any]]]: ...

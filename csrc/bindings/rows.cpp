@@ -1,6 +1,7 @@
 // Reading chosen rows of arrays.
 #include "../kernels/rows.h"
 
+#include <atomic>
 #include <string_view>
 #include <utility>
 
@@ -55,6 +56,13 @@ class Table {
     return {std::move(out), copy};
   }
 
+  py::array copy_of_row(int64_t row) const {
+    const uint8_t* from = data_ + place_of(row, num_rows_) * width_;
+    py::array out(dtype_, std::vector<py::ssize_t>(shape_.begin() + 1, shape_.end()));
+    std::memcpy(out.mutable_data(), from, width_);
+    return out;
+  }
+
   Span<const uint8_t> bytes() const { return {data_, num_rows_ * width_}; }
 
   bool has_rows_like(const Table& other) const {
@@ -80,6 +88,13 @@ py::tuple take_rows(const py::tuple& tables, const py::object& rows, const py::o
     batch[i] = wrap(prepared.first);
   }
   return batch;
+}
+
+// Returns wrap(table[row, ...].copy()) for each table. It keeps the GIL, since a row is short.
+py::tuple take_row(const py::tuple& tables, int64_t row, const py::object& wrap) {
+  py::tuple sample(tables.size());
+  for (size_t i = 0; i < tables.size(); ++i) sample[i] = wrap(Table(tables[i]).copy_of_row(row));
+  return sample;
 }
 
 // Returns a list for each table: table[batch] for each batch of `rows`, in an array of its own.
@@ -153,10 +168,25 @@ void copy_rows(const py::array& table, const py::array& rows, const py::array& o
   without_gil([&] { gather_rows(from.data, from.size / width, width, chosen, to.data); });
 }
 
+// Adds 1 to counts[row] for one row, or for each of an array's. Other processes may be adding to
+// the same mapped counts at the same time.
+void count_rows(const py::array& counts, const py::object& rows) {
+  using Count = std::atomic<int64_t>;
+  static_assert(sizeof(Count) == sizeof(int64_t) && Count::is_always_lock_free);
+  const auto table = span_of<int64_t>(counts);
+  const auto add = [&](int64_t row) {
+    reinterpret_cast<Count&>(table[place_of(row, table.size)]).fetch_add(1);
+  };
+  if (py::isinstance<py::int_>(rows)) return add(rows.cast<int64_t>());
+  for (const int64_t row : rows_in(rows)) add(row);
+}
+
 }  // namespace
 
 void bind_rows(py::module_& module) {
   module.def("take_rows", take_rows, py::arg("tables"), py::arg("rows"), py::arg("wrap"));
+  module.def("take_row", take_row, py::arg("tables"), py::arg("row"), py::arg("wrap"));
+  module.def("count_rows", count_rows, array_arg("counts"), py::arg("rows"));
   module.def("take_batches", take_batches, py::arg("tables"), array_arg("rows"),
              array_arg("offsets"), py::arg("threads"));
   module.def("take_from_tables", take_from_tables, py::arg("tables"), array_arg("owners"),

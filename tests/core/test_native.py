@@ -302,6 +302,8 @@ VALID_CALLS = {
     "draw_subsets": (ints(0, 2, 5), ints(0, 1, 3), 1),
     "pack_by_size": (ints(3, 1, 2), 2),
     "take_rows": (np.ones((3, 40)), ints(2, -3)),
+    "take_row": (np.ones((3, 40)), -3),
+    "count_rows": (ints(0, 0, 0), ints(2, -3, 2)),
     "take_batches": (np.ones((3, 40)), ints(2, -3, 1), ints(0, 1, 3), 2),
     "take_from_tables": (np.ones((3, 40)), ints(0, 0), ints(2, -3)),
     "take_texts": (ints(0, 2, 9), RECORDS, ints(1, -1, 0), ints(0, 0), ints(2, -2), False),
@@ -371,8 +373,8 @@ def test_damaged_arguments_raise_or_return(name):
         copies = [
             a.copy() if isinstance(a, np.ndarray) and a.base is None else a for a in arguments
         ]
-        if name == "take_rows":
-            return _native.take_rows((copies[0],), copies[1], np.sum)
+        if name in ("take_row", "take_rows"):
+            return getattr(_native, name)((copies[0],), copies[1], np.sum)
         if name == "take_texts":
             copies[:3] = [(tuple(copies[:3]),)]
         if name in ("take_batches", "take_from_tables"):

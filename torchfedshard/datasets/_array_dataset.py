@@ -87,11 +87,8 @@ class ArrayDataset(Dataset[Any]):
 
     def __getitem__(self, index: int | slice | Indices) -> Any:
         # A stock loader passes an int for every sample, so this case comes before the checks.
-        if type(index) is int and self._read_row is not None:
-            try:
-                return self._read_row(index)
-            except IndexError:
-                raise outside_error(np.array([index]), self._size) from None
+        if type(index) is int and self._read_row is not None and 0 <= index < self._size:
+            return self._read_row(index)
         if isinstance(index, slice):
             return self._batch(np.arange(*index.indices(self._size), dtype=np.int64))
         if isinstance(index, tuple):

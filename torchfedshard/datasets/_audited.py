@@ -44,12 +44,12 @@ class AuditedDataset(Dataset[Sample]):
     It works under any loader or framework. A read counts when the sample is loaded, which workers
     do ahead of the training loop, so take a report between epochs.
 
-    Every load counts: a tail rule's repeats, a look at the first batch, and the one sample that a
+    Every load counts: a tail rule's repeats, a peek at the first batch, and the one sample that a
     loader reads to check ``columns``. Indices are those of ``dataset``, so wrap the whole dataset,
     and put a ``Subset`` or a ``PaddedDataset`` outside; placeholders read sample 0 unless it has a
     ``padded_sample``. Copies and child processes share the count, and a stored pickle starts its
-    own. The counts take 8 bytes a sample on each rank, in a mapped temporary file without a name,
-    under a POSIX file lock.
+    own. The counts take 8 bytes a sample on each rank, in a mapped temporary file without a name.
+    Windows is not supported.
 
     Args:
         dataset: A map-style dataset.
@@ -150,7 +150,7 @@ class AuditedDataset(Dataset[Sample]):
         if indices.dtype.kind == "b":
             indices = np.flatnonzero(indices)
         if indices.dtype.kind in "iu":  # A column's name reads no sample, nor does a placeholder.
-            self._counts.add(indices[indices < size])
+            self._counts.add(indices[indices < size].astype(np.int64))
 
 
 @describes(AuditedDataset)

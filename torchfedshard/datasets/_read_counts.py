@@ -5,18 +5,19 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing import reduction
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._distributed.ranks import has_process_group
 
-_T = TypeVar("_T")
 _COUNT = np.dtype(np.int64)
 # By process id, since a forked process may inherit a lock that another thread held.
 _THREAD_LOCKS: dict[int, threading.Lock] = {}
@@ -30,18 +31,26 @@ class ReadCounts:
     """
 
     def __init__(self, size: int) -> None:
+        if not hasattr(os, "lockf"):
+            raise ValueError(
+                "AuditedDataset is not supported on Windows, where workers cannot share a file "
+                "that has no name; audit the job on Linux or macOS"
+            )
         with tempfile.TemporaryFile() as file:
             self._open(size, os.dup(file.fileno()), os.getpid(), 0)
 
     def add(self, indices: IntArray | int) -> None:
-        self._locked(self._add, indices)
+        """Count atomically, because two workers may read one sample at the same time."""
+        if (row := self._row()) >= len(self._table):
+            self._map(row + 1)
+        _native.count_rows(self._table[row], indices)
 
     def totals(self) -> IntArray:
-        totals: IntArray = self._locked(lambda: self._own_rows().sum(axis=0))
+        totals: IntArray = self._own_rows().sum(axis=0)
         return totals
 
     def reset(self) -> None:
-        self._locked(lambda: self._own_rows().fill(0))
+        self._own_rows().fill(0)
 
     def __deepcopy__(self, memo: object) -> "ReadCounts":
         return self  # What a framework reads from its own copy is still read by the job.
@@ -55,14 +64,6 @@ class ReadCounts:
         self._table: Array = np.empty((0, size), _COUNT)
         weakref.finalize(self, os.close, descriptor)
 
-    def _add(self, indices: IntArray | int) -> None:
-        if (row := self._row()) >= len(self._table):
-            self._map(row + 1)
-        if isinstance(indices, int):
-            self._table[row, indices] += 1
-        else:
-            np.add.at(self._table[row], indices, 1)
-
     def _row(self) -> int:
         if not has_process_group():  # As in a spawned worker.
             return self._inherited_row
@@ -70,28 +71,31 @@ class ReadCounts:
         return 0 if reader == self._creator else 1 + dist.get_rank()
 
     def _own_rows(self) -> Array:
-        """A rank's row; or, outside a process group, those of the ranks that it started too."""
+        """Return this rank's row. Outside a process group, add those of the ranks it started."""
         row = self._row() if has_process_group() else None
         self._map(1 + (row or 0))
         return self._table if row is None else self._table[row : row + 1]
 
     def _map(self, min_rows: int) -> None:
+        """Map the whole file, after growing it to ``min_rows`` if it is shorter."""
         width = max(self.size, 1)  # An empty file cannot be mapped.
-        length = max(os.fstat(self._descriptor).st_size, min_rows * width * _COUNT.itemsize)
-        if length > len(self._table) * width * _COUNT.itemsize:
-            os.ftruncate(self._descriptor, length)
-            counts = np.frombuffer(mmap.mmap(self._descriptor, length), _COUNT)
-            self._table = counts.reshape(-1, width)[:, : self.size]
+        with self._locked():
+            length = max(os.fstat(self._descriptor).st_size, min_rows * width * _COUNT.itemsize)
+            if length > len(self._table) * width * _COUNT.itemsize:
+                os.ftruncate(self._descriptor, length)
+                counts = np.frombuffer(mmap.mmap(self._descriptor, length), _COUNT)
+                self._table = counts.reshape(-1, width)[:, : self.size]
 
-    def _locked(self, work: Callable[..., _T], *arguments: object) -> _T:
-        """Two workers may read one sample at once. The system frees a killed worker's lock.
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Keep other processes from resizing the file. The system frees a killed process's lock.
 
-        The locks of ``filelock`` belong to an open file, which all workers share here.
+        ``filelock`` would not do: its locks belong to an open file, which all workers share here.
         """
         with _THREAD_LOCKS.setdefault(os.getpid(), threading.Lock()):
             os.lockf(self._descriptor, os.F_LOCK, 0)
             try:
-                return work(*arguments)
+                yield
             finally:
                 os.lockf(self._descriptor, os.F_ULOCK, 0)
 

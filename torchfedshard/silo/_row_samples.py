@@ -1,6 +1,6 @@
 """The samples of an ArrayDataset, which are sent and stored as the raw rows of its columns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -8,6 +8,8 @@ import torch
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.datasets._array_dataset import ArrayDataset, as_batch_of
+from torchfedshard.datasets._arrays.chunks import Arrays, as_arrays
+from torchfedshard.datasets._arrays.gather import row_reader, table_of
 from torchfedshard.datasets._arrays.tree import Batch, map_columns, named_columns, samples_of
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
 from torchfedshard.datasets._reading.readers import reading_class
@@ -58,6 +60,9 @@ class RowSamples:
             _Column(own, kept, files.get(column_file(number), np.empty(0, np.uint8)), num_arrived)
             for number, (_, own) in enumerate(named_columns(source.data, "data"))
         ]
+        columns = iter(self.columns)
+        arrived = map_columns(lambda _: next(columns).arrived_table(), source.data)
+        self._read_arrival = row_reader(arrived) if source.batch_transform is None else None
 
     def draws(self) -> bool:
         return self.source.batch_transform is not None
@@ -71,7 +76,23 @@ class RowSamples:
     def read(self, position: int) -> object:
         if position < len(self.kept):
             return self.source[int(self.kept[position])]
+        if self._read_arrival is not None:
+            return self._read_arrival(position - len(self.kept))
         return self.read_many(np.array([position]))[0]
+
+    def arrays(self, check: Callable[[IntArray], IntArray]) -> Arrays | None:
+        """Return a way to gather several batches at once. ``check`` turns rows into positions."""
+        of_source = as_arrays(self.source.data, None)
+        if of_source is None or not of_source.on_host or self.draws():
+            return None
+
+        def take(rows: IntArray, sizes: list[int]) -> Iterator[Batch]:
+            chunk = as_arrays(self.read_batch(check(rows)), None)
+            assert chunk is not None
+            return chunk.take(np.arange(len(rows)), sizes)
+
+        # A chunk is copied twice, and both copies should stay in the cache.
+        return of_source._replace(take=take, row_bytes=2 * of_source.row_bytes)
 
     def read_many(self, positions: IntArray) -> list[object]:
         return samples_of(self.read_batch(positions))
@@ -122,6 +143,12 @@ class _Column:
         spec = ArraySpec(self._spec.dtype, (len(positions), *self._spec.shape))
         values = spec.holding(self._bytes(positions))
         return values.to(self._own.device) if isinstance(values, torch.Tensor) else values
+
+    def arrived_table(self) -> Array | None:
+        """View the arrivals as an array like the rank's own, if that is a plain one."""
+        if (own := table_of(self._own)) is None or self._arrived.size == 0:
+            return None
+        return self._arrived.view(own.dtype).reshape(-1, *own.shape[1:])
 
     def pieces(self, positions: IntArray) -> Iterator[Array | RowSelection]:
         if self.width == 0:

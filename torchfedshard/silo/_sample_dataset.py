@@ -8,6 +8,7 @@ from torch.utils.data import Dataset
 
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import MAX_INDEX, IntArray
+from torchfedshard.datasets._arrays.chunks import Arrays
 from torchfedshard.datasets._arrays.indices import Rows, outside_error, rows_within
 from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
@@ -24,7 +25,8 @@ class SampleDataset(Dataset[Any]):
         return self._size
 
     def __getitem__(self, index: int) -> Any:
-        index = as_int(index, "index", minimum=-MAX_INDEX)
+        if type(index) is not int:  # A stock loader passes an int for every sample.
+            index = as_int(index, "index", minimum=-MAX_INDEX)
         if not -self._size <= index < self._size:
             raise outside_error(np.array([index]), self._size)
         self._note_read(index)
@@ -54,6 +56,10 @@ class _SampleReader(Reader):
         if not isinstance(samples, RowSamples) or len(rows) == 0:
             return None
         return samples.read_batch(self._noted(rows))
+
+    def arrays(self) -> Arrays | None:
+        samples = self.dataset._samples
+        return samples.arrays(self._noted) if isinstance(samples, RowSamples) else None
 
     def draws(self) -> bool:
         return self.dataset._samples.draws()

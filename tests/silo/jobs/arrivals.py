@@ -52,7 +52,7 @@ def check_one_random_sample_among_many_is_refused(rank, world_size, folder):
         pass_on(dataset, store=folder)
     assert list(folder.iterdir()) == []
     data = tfs.ReshuffledDataset(dataset, 1)
-    with closing(data), pytest.raises(ValueError, match=f"{REMEDY}|only that rank"):
+    with closing(data), pytest.raises(ValueError, match=f"{REMEDY}|see that rank's log"):
         list(map(data.set_epoch, range(9)))
 
 

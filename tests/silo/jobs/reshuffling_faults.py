@@ -37,7 +37,7 @@ def check_bad_arguments_reach_every_rank(rank, ranks, folder):
         (TypeError, "map-style", {"dataset": iter([1]) if rank else [1]}),
     ]:
         with pytest.raises(
-            error, match=f"{message}|on rank 1: .* only that rank" if rank == 0 else message
+            error, match=f"{message}|on rank 1: .* see that rank's log" if rank == 0 else message
         ):
             tfs.ReshuffledDataset(**{"dataset": range(8), "fraction": 0.5} | options)
     assert list(folder.iterdir()) == [folder / "file"]

@@ -66,10 +66,10 @@ def row_reader(data: object) -> Callable[[int], object] | None:
     columns = list(parts_of(data)) if is_container else [data]
     if any(table_of(column) is None for column in columns):
         return None
-    current_tables, from_numpy = _tables_of(columns), torch.from_numpy
+    current_tables, take_row, from_numpy = _tables_of(columns), _native.take_row, torch.from_numpy
 
     def read_columns(row: int) -> tuple[torch.Tensor, ...]:
-        return tuple([from_numpy(table[row, ...].copy()) for table in current_tables()])
+        return take_row(current_tables(), row, from_numpy)
 
     if type(data) is tuple:
         return read_columns

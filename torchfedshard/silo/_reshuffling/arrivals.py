@@ -37,11 +37,18 @@ class RowArrivals:
         self._files = [DiskFile(folder / column_file(n)).create() for n in range(len(self._widths))]
         self._num_mapped = 0
 
+    def read(self, start: int, length: int) -> object:
+        """Return the sample of one row of the table."""
+        if length == 0:
+            return self._source[start]
+        samples = self._covering(start + 1)
+        return samples.read(len(samples.kept) + start)
+
     def read_batch(self, rows: IntArray) -> Batch:
-        return self._covering(rows).read_batch(self._positions(rows))
+        return self._covering(_num_needed(rows)).read_batch(self._positions(rows))
 
     def read_many(self, rows: IntArray) -> list[object]:
-        return self._covering(rows).read_many(self._positions(rows))
+        return self._covering(_num_needed(rows)).read_many(self._positions(rows))
 
     def streams(self, positions: dict[int, IntArray]) -> dict[int, Stream]:
         """Return a stream for each receiver, of the samples at its positions in the source."""
@@ -65,9 +72,8 @@ class RowArrivals:
     def _positions(self, rows: IntArray) -> IntArray:
         return rows[:, START] + rows[:, LENGTH] * len(self._samples.kept)
 
-    def _covering(self, rows: IntArray) -> RowSamples:
-        """Return the samples, with the files mapped as far as these rows of the table reach."""
-        needed = int(((rows[:, START] + 1) * rows[:, LENGTH]).max())
+    def _covering(self, needed: int) -> RowSamples:
+        """Return the samples, with at least ``needed`` arrivals mapped."""
         if needed > self._num_mapped:
             files = {
                 column_file(number): file.mapped(needed * width)[: needed * width]
@@ -85,6 +91,11 @@ class EncodedArrivals:
         """``is_declared`` says whether the user passed ``private``."""
         self._source, self._folder, self._is_declared = source, folder, is_declared
         self._file = DiskFile(folder / "samples").create()
+
+    def read(self, start: int, length: int) -> object:
+        if length == 0:
+            return self._source[start]
+        return decode(self._file.mapped(start + length)[start : start + length])
 
     def read_many(self, rows: IntArray) -> list[object]:
         positions = rows[rows[:, LENGTH] == 0, START].tolist()
@@ -123,6 +134,11 @@ class EncodedArrivals:
         for at in np.flatnonzero(targets != starts).tolist():
             sample = data[starts[at] : starts[at] + lengths[at]].copy()
             self._file.write(sample, lengths[at : at + 1], targets[at : at + 1])
+
+
+def _num_needed(rows: IntArray) -> int:
+    """Return how far into the arrivals these rows of the table reach."""
+    return int(((rows[:, START] + 1) * rows[:, LENGTH]).max())
 
 
 def _own_rows(source: ArrayDataset) -> RowSamples:

@@ -21,7 +21,7 @@ from torchfedshard._core.types import MapDataset, Mask
 from torchfedshard._distributed.communicator import Communicator, SideCommunicator
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._array_dataset import ArrayDataset
-from torchfedshard.datasets._arrays.indices import Rows, rows_within
+from torchfedshard.datasets._arrays.indices import Rows, outside_error, rows_within
 from torchfedshard.datasets._arrays.tree import Batch, named_columns
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, Need
 from torchfedshard.datasets._reading.rank_local import LocalData, local_data
@@ -183,7 +183,13 @@ class ReshuffledDataset(Dataset[Any]):
         return int(self._owners.sizes[self._rank])
 
     def __getitem__(self, index: int) -> Any:
-        return self._arrivals.read_many(self._rows([as_int(index, "index", minimum=-MAX_INDEX)]))[0]
+        self._check_open()
+        index, size = as_int(index, "index", minimum=-MAX_INDEX), len(self._table) - 1
+        if not -size <= index < size:
+            raise outside_error(np.array([index]), size)
+        number, start, length = self._table[index % size].tolist()
+        note_read(self._private if self._has_private else None, number)
+        return self._arrivals.read(start, length)
 
     def __iter__(self) -> Iterator[Any]:
         # Python's default would take an IndexError inside the source for the end.
