@@ -12,7 +12,14 @@ import torch
 from torchfedshard._core.arrays import Array, IntArray, concatenated_ranges, offsets_of
 from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.gather import upload
-from torchfedshard.datasets._arrays.tree import map_columns, named_columns, parts_of, rebuilt
+from torchfedshard.datasets._arrays.tree import (
+    Batch,
+    Column,
+    map_columns,
+    named_columns,
+    parts_of,
+    rebuilt,
+)
 from torchfedshard.loading._batcher import Batcher
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice
@@ -67,7 +74,7 @@ def stacked_steps(
 ) -> Iterator[CohortStep]:
     """Read ``steps``. For each client, ``seeds`` yields the seeds of its batches."""
     batcher = Batcher(dataset, Collate(ragged_remedy=_RAGGED_REMEDY))
-    batches: Iterator[Any]
+    batches: Iterator[Batch]
     if not batcher.reader.draws() and (arrays := batcher.arrays()) is not None:
         indices = (rows.indices.ravel() for rows in steps)
         batches = map(_by_client, batcher.read_ahead(arrays, indices, repeat(0), device), steps)
@@ -79,19 +86,20 @@ def stacked_steps(
         yield CohortStep(batch, upload(rows.mask, device), clients[: len(rows.mask)].copy())
 
 
-def _by_client(batch: Any, rows: StepRows) -> Any:
+def _by_client(batch: Batch, rows: StepRows) -> Batch:
     """Give all clients' rows, which were gathered as one batch, an axis for the clients."""
     count, size = rows.mask.shape
 
-    def cut(column: Any) -> Any:
+    def cut(column: Column) -> Column:
         if isinstance(column, torch.Tensor):
             return column.view(count, size, *column.shape[1:])
         return [list(column[start : start + size]) for start in range(0, len(column), size)]
 
-    return map_columns(cut, batch)
+    stacked: Batch = map_columns(cut, batch)
+    return stacked
 
 
-def _read_step(batcher: Batcher, streams: list[Iterator[int]], rows: StepRows) -> Any:
+def _read_step(batcher: Batcher, streams: list[Iterator[int]], rows: StepRows) -> Batch:
     """Read each client's real rows as a batch, so no transform mixes clients or sees padding."""
     seeds = list(map(next, streams[: len(rows.mask)]))
     if batcher.is_native:
@@ -105,21 +113,22 @@ def _read_step(batcher: Batcher, streams: list[Iterator[int]], rows: StepRows) -
     return _stacked(batches, rows.mask.shape[1], "batch")
 
 
-def _with_padding(batch: Any, offsets: IntArray, mask: Array) -> Any:
+def _with_padding(batch: Batch, offsets: IntArray, mask: Array) -> Batch:
     """Fill up each client's rows, which begin at ``offsets``, with its first."""
     if mask.all():
         return batch
     places = (offsets[:-1, None] + np.arange(mask.shape[1]) * mask).ravel()
 
-    def take(column: Any) -> Any:
+    def take(column: Column) -> Column:
         if isinstance(column, torch.Tensor):
             return column.index_select(0, upload(places, column.device))
         return [column[place] for place in places.tolist()]
 
-    return map_columns(take, batch)
+    padded: Batch = map_columns(take, batch)
+    return padded
 
 
-def _stacked(batches: list[Any], size: int, name: str) -> Any:
+def _stacked(batches: list[Any], size: int, name: str) -> Batch:
     first = batches[0]
     if isinstance(first, torch.Tensor):
         if len(shapes := {tuple(column.shape[1:]) for column in batches}) > 1:
@@ -137,7 +146,8 @@ def _stacked(batches: list[Any], size: int, name: str) -> Any:
         )
     keys = first if isinstance(first, Mapping) else range(len(first))
     parts = [_stacked([each[key] for each in batches], size, f"{name}[{key!r}]") for key in keys]
-    return rebuilt(first, parts)
+    stacked: Batch = rebuilt(first, parts)
+    return stacked
 
 
 def _padded(column: torch.Tensor, size: int) -> torch.Tensor:
@@ -146,6 +156,6 @@ def _padded(column: torch.Tensor, size: int) -> torch.Tensor:
     return torch.cat([column, column[:1].expand(size - len(column), *column.shape[1:])])
 
 
-def _device_of(batch: Any) -> torch.device:
+def _device_of(batch: Batch) -> torch.device:
     columns = (column for _, column in named_columns(batch, "batch"))
     return next((c.device for c in columns if isinstance(c, torch.Tensor)), torch.device("cpu"))

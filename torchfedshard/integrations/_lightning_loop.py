@@ -1,8 +1,11 @@
 """Reads and corrects the counters of Lightning's fit loop, for which it has no public calls."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torchfedshard.loading._shard_loader import ShardLoader
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class BatchesDone(NamedTuple):
@@ -25,7 +28,7 @@ def batches_done(trainer: Any) -> BatchesDone:
     return BatchesDone(done, steps.total.processed, has_ended)
 
 
-def skip_batches(trainer: Any, count: int) -> None:
+def skip_batches(trainer: "Trainer", count: int) -> None:
     """Add ``count``, which may be negative, to the batches that the epoch is said to have had."""
     trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(count)
 

@@ -120,7 +120,7 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         """Set the epoch of the next pass."""
         (self._loader if isinstance(self._loader, Loader) else self.sampler).set_epoch(epoch)
 
-    def _deliver(self, batches: Iterable[object]) -> Iterator[Any]:
+    def _deliver(self, batches: Iterable[object]) -> Iterator[object]:
         accelerator = self._accelerator
         self.begin()
         self.remainder = self._num_in_last_step

@@ -9,7 +9,7 @@ import reprlib
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from torchfedshard._core.arguments import as_choice, as_client, as_flag
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.extras import import_extra
 from torchfedshard.partition._partition import Partition, as_partition, extent_of
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from flwr_datasets.partitioner import Partitioner as FlowerPartitioner
 
 __all__ = ["Partitioner", "to_partition"]
 
@@ -71,7 +75,7 @@ class Partitioner(_flower.Partitioner):  # type: ignore[name-defined,misc]
         """How many clients there are."""
         return len(self._partition_and_positions()[0])
 
-    def load_partition(self, partition_id: int) -> Any:
+    def load_partition(self, partition_id: int) -> "Dataset":
         """Return a client's rows as a ``datasets.Dataset``, in the order of the partition."""
         partition, positions = self._partition_and_positions()
         return self.dataset.select(positions[partition[as_client(partition_id, len(partition))]])
@@ -100,7 +104,7 @@ class Partitioner(_flower.Partitioner):  # type: ignore[name-defined,misc]
         return self._split
 
 
-def to_partition(partitioner: Any, *, original_order: bool = True) -> Partition:
+def to_partition(partitioner: "FlowerPartitioner", *, original_order: bool = True) -> Partition:
     """Return the clients of any Flower partitioner that splits rows.
 
     Args:
@@ -132,7 +136,9 @@ def to_partition(partitioner: Any, *, original_order: bool = True) -> Partition:
             "the partitioner has no dataset yet; set its .dataset, or take it from a "
             'FederatedDataset as .partitioners["train"]'
         )
-    partitioner.load_partition(0)  # It now draws its clients, and may sort its dataset.
+    partitioner.load_partition(
+        0
+    )  # The partitioner now draws its clients, and may sort its dataset.
     dataset = partitioner.dataset
     numbers = np.arange(dataset.data.num_rows)
     if not as_flag(original_order, "original_order"):
@@ -141,11 +147,11 @@ def to_partition(partitioner: Any, *, original_order: bool = True) -> Partition:
         raise ValueError(
             f"{_ORDER_LOST}, or pass original_order=False for indices into partitioner.dataset"
         )
-    # A partitioner tells only rows, not indices. So a copy of it gets rows that have their number.
+    # A partitioner returns rows and not their indices. So a copy of it gets numbered rows.
     numbered = type(dataset)(
         dataset.data.table.append_column(_ROW, [numbers]),
         indices_table=dataset._indices,
-        fingerprint=secrets.token_hex(8),  # Or it would hash the whole table.
+        fingerprint=secrets.token_hex(8),  # Without one, the whole table is hashed.
     )
     twin = copy.deepcopy(partitioner, {id(dataset): numbered})
     clients = []
@@ -160,14 +166,14 @@ def to_partition(partitioner: Any, *, original_order: bool = True) -> Partition:
     return Partition.from_indices(clients, allow_overlap=True)
 
 
-def _stored_rows(dataset: Any) -> IntArray:
+def _stored_rows(dataset: "Dataset") -> IntArray:
     """Return each row's place in the Arrow table, which a shuffle or a sort leaves as it is."""
     if dataset._indices is None:  # Hugging Face has no public name for this mapping.
         return np.arange(len(dataset), dtype=np.int64)
     return np.asarray(dataset._indices.column(0)).astype(np.int64)
 
 
-def _has_original_order(dataset: Any) -> bool:
+def _has_original_order(dataset: "Dataset") -> bool:
     """Tell whether the dataset has each row of its table once, and the table is the loaded one."""
     size = dataset.data.num_rows
     if not np.array_equal(np.sort(_stored_rows(dataset)), np.arange(size)):

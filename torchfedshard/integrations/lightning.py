@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from torchfedshard.integrations import _lightning_loop
 from torchfedshard.integrations._loaders import sampler_of
 from torchfedshard.loading._loader import DrawnSeeds, adopt_seeds, drawn_seeds_of, has_own_draw
 from torchfedshard.loading._shard_loader import ShardLoader
+from torchfedshard.sampling._positions.state import State
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -40,7 +42,7 @@ class _Progress:
     """How many batches of the epoch were trained on."""
     total_batches: int
     ended: bool
-    loaders: list[dict[str, Any]]
+    loaders: Sequence[State]
     seeds: _SeedsByRank | None
     """``None`` in a checkpoint of version 1, when the order of every unseeded loader had seed 0."""
     version: int = _FORMAT_VERSION
@@ -113,7 +115,7 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
         _lightning_loop.count_samples_as_floats(trainer)
 
     def on_save_checkpoint(
-        self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]
+        self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, object]
     ) -> None:
         if self._progress is None:
             return

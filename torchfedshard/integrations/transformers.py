@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from accelerate.data_loader import BatchSamplerShard
+from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, SequentialSampler
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput
 
 from torchfedshard._core.arguments import as_choice, check_version
 from torchfedshard.datasets._reading.rank_local import local_data_within
@@ -49,7 +51,7 @@ class ShardTrainer(Trainer):
         [{'input': tensor([0, 1])}, {'input': tensor([2, 3])}]
     """
 
-    gather_function: Callable[..., Any]
+    gather_function: Callable[..., object]
 
     def __init__(
         self, *args: Any, sampler_options: Mapping[str, Any] | None = None, **kwargs: Any
@@ -63,7 +65,7 @@ class ShardTrainer(Trainer):
         self.sampler_options = dict(sampler_options or {})
         self.add_callback(ShardResumeCheck)
 
-    def get_train_dataloader(self) -> DataLoader[Any]:
+    def get_train_dataloader(self) -> DataLoader[object]:
         """Return this rank's loader, with the Trainer's batch size, collator and workers."""
         if self.accelerator.split_batches:
             raise ValueError(
@@ -92,13 +94,17 @@ class ShardTrainer(Trainer):
             **loading_options(stock),
         )
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+    def get_resumed_dataloader(
+        self, dataloader: DataLoader[object], num_batches: int
+    ) -> DataLoader[object]:
         """Return the loader itself, which has been moved to the checkpoint's position."""
         if isinstance(dataloader, _EqualEpochs):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(
+        self, dataloader: DataLoader[object], *args: Any, **kwargs: Any
+    ) -> EvalLoopOutput:
         """Run the Trainer's loop, and score each batch as a single process would."""
         is_split = isinstance(getattr(dataloader, "batch_sampler", None), BatchSamplerShard)
         if is_split and any(len(s.sizes) > 1 for _, s in local_data_within(dataloader.dataset)):
@@ -117,7 +123,7 @@ class ShardTrainer(Trainer):
             self.args.average_tokens_across_devices = averages
 
     def prediction_step(
-        self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
+        self, model: Module, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> Any:
         """Leave the repeats with which Accelerate fills a short last batch out of its loss."""
         step = super().prediction_step
@@ -189,7 +195,11 @@ class ShardResumeCheck(TrainerCallback):
     """
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
     ) -> None:
         loader, saved = kwargs["train_dataloader"], _saved_by_callbacks(state).get(_KEY)
         if not isinstance(loader, _EqualEpochs) or not state.global_step or args.ignore_data_skip:
@@ -219,7 +229,11 @@ class ShardResumeCheck(TrainerCallback):
             )
 
     def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        **kwargs: object,
     ) -> None:
         if isinstance(loader := kwargs["train_dataloader"], _EqualEpochs):
             _saved_by_callbacks(state)[_KEY] = {"version": _VERSION, "loader": loader.state_dict()}

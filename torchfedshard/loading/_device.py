@@ -36,16 +36,16 @@ def as_device(device: Device) -> torch.device | None:
 
 
 class _Sent(NamedTuple):
-    batch: Any
+    batch: object
     in_flight: list[torch.Tensor]
-    """Its tensors that the copy stream writes."""
+    """The batch's tensors that the copy stream is writing."""
     arrival: torch.cuda.Event | None
 
 
 class OnDevice(Iterator[Any]):
     """Yields ``batches`` on ``device``. With ``ahead``, the next is sent before each is yielded."""
 
-    def __init__(self, batches: Iterator[Any], device: torch.device, *, ahead: bool) -> None:
+    def __init__(self, batches: Iterator[object], device: torch.device, *, ahead: bool) -> None:
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         self._batches, self._device, self._ahead = batches, device, ahead
@@ -62,7 +62,7 @@ class OnDevice(Iterator[Any]):
             try:
                 raise self._next
             finally:
-                self._next = None  # Its traceback holds this iterator, and so the workers.
+                self._next = None  # The traceback would keep this iterator and the workers alive.
         sent = self._next
         batch = self._receive(sent)
         try:
@@ -74,7 +74,7 @@ class OnDevice(Iterator[Any]):
     def _send(self) -> _Sent:
         device, in_flight = self._device, []
 
-        def move(value: Any) -> Any:
+        def move(value: Any) -> object:
             if device.type != "cuda" or not _is_plain_host_tensor(value):
                 return value.to(device)
             # torch does not reuse pinned memory until the copies from it have ended.
@@ -86,14 +86,14 @@ class OnDevice(Iterator[Any]):
         batch = _moved(next(self._batches), move)
         return _Sent(batch, in_flight, _copy_stream(device).record_event() if in_flight else None)
 
-    def _receive(self, sent: _Sent) -> Any:
+    def _receive(self, sent: _Sent) -> object:
         if sent.arrival is not None:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_event(sent.arrival)
             for tensor in sent.in_flight:
-                # Or, once freed, a later copy could overwrite it while this stream still reads it.
+                # Otherwise a later copy could reuse its memory while this stream still reads it.
                 tensor.record_stream(stream)
-            # So each queued step holds its batch, and the host must not run far ahead.
+            # Each queued step thus keeps its batch's memory, so the host must not run far ahead.
             self._steps.append(stream.record_event())
             if len(self._steps) > _MAX_QUEUED_STEPS:
                 self._steps.popleft().synchronize()
@@ -102,18 +102,18 @@ class OnDevice(Iterator[Any]):
 
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each device, since torch keeps freed memory apart for each stream."""
+    """Return the device's one copy stream. Memory that a stream frees serves only that stream."""
     return torch.cuda.Stream(device)
 
 
-def _is_plain_host_tensor(value: Any) -> bool:
+def _is_plain_host_tensor(value: object) -> bool:
     if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
         return False
     # An expanded tensor cannot be pinned, since its elements overlap.
     return not (value.requires_grad or value.is_nested or value.is_quantized or 0 in value.stride())
 
 
-def _moved(value: Any, move: Callable[[Any], Any]) -> Any:
+def _moved(value: Any, move: Callable[[object], object]) -> object:
     """Apply ``move`` to each tensor, and each object with a ``to`` method, in a nested batch."""
     if callable(getattr(type(value), "to", None)) and not isinstance(value, dict | UserDict):
         return move(value)
@@ -121,6 +121,6 @@ def _moved(value: Any, move: Callable[[Any], Any]) -> Any:
         return refilled(value, [_moved(part, move) for part in parts])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
-        for field in dataclasses.fields(value):  # As its own constructor does, if it is frozen.
+        for field in dataclasses.fields(value):  # The dataclass may be frozen.
             object.__setattr__(value, field.name, _moved(getattr(value, field.name), move))
     return value

@@ -1,7 +1,7 @@
 """A loader's iterator, which counts the batches that the loop receives."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 from torchfedshard.sampling._positions import rules
 from torchfedshard.sampling._positions.cursor import Cursor
@@ -11,7 +11,7 @@ from torchfedshard.sampling._positions.tracker import Tracker
 _EPOCHS_AHEAD = 64
 """How many epochs may lie between what a wrapper has fetched and what its loop has finished."""
 
-Numbered = Iterator[tuple[int, Any]]
+Numbered = Iterator[tuple[int, object]]
 """Batches, each with how many steps its pass has taken once it is received."""
 
 
@@ -29,7 +29,7 @@ class PassReader(Protocol):
     def _survives_other_pass(self) -> bool: ...
 
 
-class BatchIterator(Iterator[Any]):
+class BatchIterator(Iterator[object]):
     """Begins its pass at the first ``next``, since frameworks set the epoch after ``iter``."""
 
     def __init__(self, loader: PassReader, *, endless: bool) -> None:
@@ -42,7 +42,7 @@ class BatchIterator(Iterator[Any]):
         self._num_tried = 0
         """How many batches of the pass had been received or had failed, at its last error."""
 
-    def __next__(self) -> Any:
+    def __next__(self) -> object:
         this, batches = self._pass, self._batches
         if this is None or batches is None or this is not self._tracker.undisturbed:
             this, batches = self._prepare_step()

@@ -33,14 +33,15 @@ def rank_key(seed: int, sampler_numbers: list[int], epoch: int, passes: PassCoun
 
 def batch_seeds(key: int, first_step: int) -> Iterator[int]:
     """Yield the seeds of a pass's batches."""
-    # The rest of an epoch on other ranks can be longer than a whole one, and so begin below 0.
+    # After a resume on other ranks, the rest of an epoch can have more steps than a whole epoch.
+    # Its first step is then negative.
     return map(partial(derive_key, key, "batch"), (step % 2**64 for step in count(first_step)))
 
 
 def with_seed(seed: int, work: Callable[..., _T], *arguments: object) -> _T:
     """Call ``work`` with the generators of torch, NumPy and Python seeded, and put them back.
 
-    Outside the main thread nothing is seeded, because the other threads share those generators.
+    Outside the main thread they are left alone, because the other threads use them too.
     """
     if threading.current_thread() is not threading.main_thread():
         return work(*arguments)

@@ -34,9 +34,9 @@ class ShardLoader(Loader):
     loop starts at the same batch.
 
     The global generators of torch, NumPy and ``random`` are seeded for each batch and then put
-    back, and so are not shifted for the model. So ranks draw differently, workers make no
-    difference, and a resumed run draws as an unbroken one. Outside the main thread, nothing is
-    seeded.
+    back. So ranks draw differently, workers make no difference, and a resumed run draws as an
+    unbroken one. Outside the main thread, those generators are left alone. The transforms of
+    Albumentations and MONAI are seeded for each batch too.
 
     Building it never communicates with other ranks. Without workers, it gathers several batches of
     an ``ArrayDataset`` at once, so change the arrays only between epochs. It fuses torchvision's
@@ -176,7 +176,8 @@ def _read_state(state: State) -> _Saved:
         point = json.loads(state["point"])
         passes = seed = None
         if version >= 2:
-            passes = PassCount(*(as_int(count, "passes") for count in point["passes"]))
+            furthest, repeats = point["passes"]
+            passes = PassCount(as_int(furthest, "passes"), as_int(repeats, "passes"))
         if version >= 3 and point["seed"] is not None:
             seed = as_seed(point["seed"])
         return _Saved(dict(point["sampler"]), point["only_for_rank"], passes, seed)

@@ -18,7 +18,11 @@ Line = Callable[[int, int], Iterator[IntArray]]
 
 
 class ElasticRest:
-    """Replays the earlier ``segments``. ``sources_on`` gives the sources at any world size."""
+    """Finds the unread samples by replaying what the ranks read in the earlier ``segments``.
+
+    ``whole`` is the plan of an unbroken epoch, and ``sources_on`` gives the sources on any number
+    of ranks.
+    """
 
     def __init__(
         self,
@@ -28,10 +32,8 @@ class ElasticRest:
         segments: tuple[Segment, ...],
     ) -> None:
         self._whole, self._order, self._epoch, self._segments = whole, whole.order, epoch, segments
-        self._all_sources = [
-            *(sources_on(segment.world_size) for segment in segments),
-            whole.sources,
-        ]
+        self._all_sources = [sources_on(segment.world_size) for segment in segments]
+        self._all_sources.append(whole.sources)
         is_shared = whole.sources.partition is None
         self._own, sizes = self._stretches() if is_shared else self._dealt()
         self._length = even_stretch(sizes[whole.number], whole.source.readers, whole.reader).length
@@ -43,7 +45,7 @@ class ElasticRest:
         return self._lengths.after(taken // self._whole.ranks.world_size)
 
     def read(self, epoch: int, taken: int, count: int) -> Iterator[IndexChunk]:
-        """A short rank repeats from its whole source, since it may have nothing unread."""
+        """Yield ``count`` indices: the unread ones, and then repeats from the whole source."""
         world_size = self._whole.ranks.world_size
         steps = taken // world_size
         unread = max(0, min(count, self._length - steps))
@@ -53,7 +55,7 @@ class ElasticRest:
         yield from self._whole.read(epoch, repeated * world_size, count - unread)
 
     def _stretches(self) -> tuple[Line, list[int]]:
-        """Put what the ranks left end to end, and give each new rank a stretch of that.
+        """Put the ranks' unread samples end to end, and give each new rank a stretch of that.
 
         That keeps blocks together, and needs no table.
         """

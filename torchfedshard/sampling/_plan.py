@@ -15,14 +15,14 @@ from torchfedshard.sampling._stages.source import Sources
 from torchfedshard.sampling._stages.split import RankSlice, Share, even_stretch, slice_of
 from torchfedshard.sampling._stages.tail import Lengths, lengths_of, refuse_empty
 
-_TOLERATED_SHARE = 0.1
+_TOLERATED_FRACTION = 0.1
 
 IndexChunk = tuple[IntArray, IntArray | None]
 """Places, and the table that holds their dataset indices; ``None`` if they are the indices."""
 
 
 class EpochPlan:
-    """In any epoch, once all ranks together have ``taken`` any number of indices."""
+    """Says what this rank reads of any epoch, after all ranks together have ``taken`` indices."""
 
     def __init__(self, sources: Sources, order: Order, ranks: Ranks) -> None:
         self.sources, self.order, self.ranks = sources, order, ranks
@@ -38,7 +38,7 @@ class EpochPlan:
 
     def lengths(self, taken: int = 0) -> Lengths:
         """Return the lengths of what is left of an epoch."""
-        # `start` is not 0 only where a position in a shared source was saved at another world size.
+        # `start` is 0, unless the position was saved on another number of ranks.
         steps, start = divmod(taken, self.ranks.world_size)
         return (self._lengths_from(start) if start else self._whole).after(steps)
 
@@ -49,7 +49,7 @@ class EpochPlan:
         steps, start = divmod(taken, self.ranks.world_size)
         if self.order.blocks is None:
             draws, table = self._draws
-            share = Share(self._slice(start), self.order.steps(self.source, draws, epoch))
+            share = Share(self._slice(start), self.order.maps(self.source, draws, epoch))
         else:
             share = self.order.shares(self.sources, self.source, epoch)(self.reader)
             table = None if self.sources.partition is None else self.sources.partition.indices
@@ -57,7 +57,7 @@ class EpochPlan:
             yield places, table
 
     def warn_of_costly_tail(self) -> None:
-        """For a tail rule that the user did not name, on sources of unequal size."""
+        """Warn if the tail rule repeats or leaves out many samples, as the sources are unequal."""
         options, world_size = self.order.options, self.ranks.world_size
         if len(self.sizes) == 1 or options.num_samples is not None:
             return
@@ -65,7 +65,7 @@ class EpochPlan:
         reads, draws = each * world_size, sum(self.sizes.tolist())
         worst = int(own[np.abs(own - each).argmax()])
         is_costly_for_one = abs(each - worst) > max(1, min(each, worst))
-        if is_costly_for_one or abs(reads - draws) > max(world_size, _TOLERATED_SHARE * draws):
+        if is_costly_for_one or abs(reads - draws) > max(world_size, _TOLERATED_FRACTION * draws):
             rule = "short ranks repeat theirs" if reads > draws else "long ranks leave some out"
             warn(
                 f"the ranks hold unequal numbers of samples, and {rule}: an epoch has {reads:,} "
@@ -80,7 +80,7 @@ class EpochPlan:
         draws, members = self.order.draw.over(self.source), self.source.members
         if draws.entries is not None:
             members = draws.entries if members is None else gather(members, draws.entries)
-        return Draws(draws.steps), members
+        return Draws(draws.maps), members
 
     def _slice(self, start: int) -> RankSlice:
         size, readers = int(self.sizes[self.number]), self.source.readers

@@ -1,11 +1,10 @@
 """The sampler: gives each rank its indices, epoch by epoch."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Any, Literal, TypeGuard, TypeVar
 
 import numpy as np
-from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from torchfedshard import _native
@@ -23,6 +22,7 @@ from torchfedshard.sampling._positions.tracker import Tracker
 from torchfedshard.sampling._sharding import Sharding
 from torchfedshard.sampling._stages.blocks import DEFAULT_WINDOW
 from torchfedshard.sampling._stages.data import Data
+from torchfedshard.sampling._stages.draws.base import Proportions, Weights
 from torchfedshard.sampling._stages.draws.choice import draw_for
 from torchfedshard.sampling._stages.options import Default, Options
 from torchfedshard.sampling._stages.order import Order
@@ -101,8 +101,8 @@ class DistributedShardSampler(DistributedSampler[int]):
         local_sizes: Sequence[int] | Array | None = None,
         balance: Labels | None = None,
         max_repeats: int | None = MAX_REPEATS,
-        weights: Sequence[float] | Array | Tensor | None = None,
-        proportions: Mapping[Any, float] | Sequence[float] | Array | Tensor | None = None,
+        weights: Weights | None = None,
+        proportions: Proportions | None = None,
         epoch_size: int | None = None,
         blocks: int | Sequence[int] | Array | None = None,
         block_window: int = DEFAULT_WINDOW,
@@ -217,7 +217,7 @@ class DistributedShardSampler(DistributedSampler[int]):
         return self._sharding.plan(self.epoch).lengths().total
 
     def __iter__(self) -> Iterator[int]:
-        # Nothing happens before the first `next`: loaders make iterators that they never use.
+        # The pass begins at the first `next`, since loaders make iterators that they never use.
         counter = np.zeros(1, dtype=np.int64)
         iterator = _IndexIterator(self._chunks(counter), counter)
         iterator.on_restore = self._tracker.note_torchdata_restore

@@ -21,7 +21,7 @@ from torchfedshard.sampling._stages.tokens.steps import Queue, RankBatches, Toke
 
 
 class TokenBatches(ShardBatches):
-    """Its positions count batches. Sample ``i`` has the length ``budget.lengths[codes[i]]``."""
+    """Positions in these count batches. Sample ``i`` has length ``budget.lengths[codes[i]]``."""
 
     in_batches = True
 
@@ -80,7 +80,7 @@ class TokenBatches(ShardBatches):
 
         own = steps.of_rank(sharding.ranks.rank)
         if sharding.data.is_local and self.world_size > 1:
-            # The others' lengths are unknown, but no rank has more batches than samples.
+            # The other ranks' lengths are unknown, but no rank has more batches than samples.
             return own._replace(longest=plan.lengths().longest)
         if options.tail == "repeat" and len(own.starts) < own.longest:
             # This rank has no sample to pack, so it repeats from its source.
@@ -101,7 +101,7 @@ class TokenBatches(ShardBatches):
             source = sources.source(number)
             count = longest * source.readers
             if options.tail != "repeat" or count < size + source.readers:
-                count = min(count, size)  # Such repeats only even out the source's own readers.
+                count = min(count, size)  # Packing evens out a source's ranks without repeats.
             if sharding.data.is_local and number != sharding.ranks.rank:
                 count = 0
             if count and (is_cut_by_rank or order.blocks is not None):

@@ -25,7 +25,7 @@ BlockSizes: TypeAlias = int | Sequence[int] | Array
 DEFAULT_WINDOW = Default(8)
 _MAX_BLOCKS = 2**28
 _VOTES = 15
-"""So many draws of a block say which part it belongs to."""
+"""How many of a block's draws are looked up to decide which part of a mixture it belongs to."""
 
 
 class ByBlock:
@@ -40,14 +40,14 @@ class ByBlock:
         return {"blocks": self._draw.data.digest(layout), "block_window": self._window}
 
     def needs_items(self, source: Source) -> bool:
-        """Whether the draws must be listed. Those of a whole dataset follow from its blocks."""
+        """Return whether the draws must be listed. A whole dataset's follow from its blocks."""
         is_whole = self._draw.is_once and source.members is None
         return not is_whole or self._blocks.block_of is not None
 
     def arranged(
         self, sources: Sources, source: Source, epoch: int, items: IntArray | None
     ) -> Windows:
-        """Arrange these draws of ``source``, or each of its samples."""
+        """Arrange ``items``, the draws of ``source``. ``None`` stands for each sample once."""
         if items is None:
             draws = BlockedDraws(self._offsets, None, np.zeros_like(self._offsets[1:]))
         else:
@@ -58,7 +58,7 @@ class ByBlock:
         return Windows(draws, source, self._window, key)
 
     def _current_blocks(self) -> Blocks:
-        """A reshuffled dataset is asked again, since its indices change blocks with the epoch."""
+        """Return the blocks. Those of a reshuffled dataset change from epoch to epoch."""
         data = self._draw.data
         if data.is_reshuffled and self._blocks.block_of is not None:
             return data.blocks() or self._blocks

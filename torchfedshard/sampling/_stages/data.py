@@ -1,13 +1,13 @@
 """What a sampler knows of its dataset: its length, its sources, and whose it is."""
 
-from collections.abc import Iterator, Sized
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
 from torchfedshard._core.arguments import as_int
-from torchfedshard._core.arrays import MAX_INDEX, IntArray
+from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray
 from torchfedshard._core.labels import as_labels
 from torchfedshard._distributed.ranks import Ranks, confirm_ranks
 from torchfedshard.datasets._client_mark import holds_one_client
@@ -18,14 +18,27 @@ from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.partition._partition import Partition
 from torchfedshard.sampling._positions.state import Settings, digest
 from torchfedshard.sampling._stages.options import Options, refuse_beside
-from torchfedshard.sampling._stages.source import Sources, partition_sources, shared_source
+from torchfedshard.sampling._stages.source import (
+    PartitionByNumber,
+    Sources,
+    partition_sources,
+    shared_source,
+)
 
 _T = TypeVar("_T")
+LocalSizes: TypeAlias = Sequence[int] | Array
 
 
 class Data:
+    """``dataset`` is anything with a length, or the number of samples."""
+
     def __init__(
-        self, dataset: Any, ranks: Ranks, options: Options, partition: Any, local_sizes: Any
+        self,
+        dataset: Any,
+        ranks: Ranks,
+        options: Options,
+        partition: PartitionByNumber | None,
+        local_sizes: LocalSizes | None,
     ) -> None:
         _refuse_sampler(dataset)
         self.dataset, self.size, self.ranks = dataset, _length_of(dataset), ranks
@@ -34,7 +47,7 @@ class Data:
         if found and partition is None and local_sizes is None and ranks.world_size > 1:
             local_sizes = _implied_local_sizes(found, self.size)
         self._changing = [silo for _, silo in found if silo.set_epoch is not None]
-        # Those of a smaller or larger group number their ranks in another way.
+        # A silo's dataset from a group of another size numbers its ranks in another way.
         self._silos = [silo for _, silo in found if len(silo.sizes) == ranks.world_size]
 
         self.is_local = local_sizes is not None
@@ -52,9 +65,9 @@ class Data:
                     "num_padded": options.num_padded > 0,
                 },
             )
-        self._local_sizes = self._checked_sizes(local_sizes) if self.is_local else None
+        self._local_sizes = None if local_sizes is None else self._checked_sizes(local_sizes)
         self.is_split_unasked = False
-        """Whether the ranks share out the samples only because that is the default."""
+        """Whether the ranks split the samples only because that is the default."""
 
     def split_by_default(self) -> None:
         """Note that the user gave no ``num_replicas``. Raise if a split may then be a mistake."""
@@ -89,19 +102,24 @@ class Data:
             return shared_source(self.size, self._num_padded, world_size)
         return partition_sources(partition, self.size, world_size)
 
-    def digest(self, array: Any) -> bool | str:
-        """Name what describes the samples. That of a rank's own dataset differs among the ranks."""
+    def digest(self, array: Array) -> bool | str:
+        """Return what a state holds of ``array``, which has a value for each sample.
+
+        That is its digest, or only ``True`` if each rank has its own dataset and so its own array.
+        """
         return self.is_local or digest(array)
 
     def settings(self) -> Settings:
         sizes = self._local_sizes
         exchanges = " ".join(silo.exchange for silo in self._silos if silo.exchange)
-        return {
+        settings: Settings = {
             "dataset_size": self.size if sizes is None else None,
             "local_sizes": None if sizes is None else digest(sizes),
             "balance": None if sizes is None else False,
-            **({"exchange": exchanges} if exchanges else {}),
         }
+        if exchanges:
+            settings["exchange"] = exchanges
+        return settings
 
     def check(self) -> None:
         """Raise if the job is no longer the one that the sampler was built for."""
@@ -121,7 +139,7 @@ class Data:
             )
 
     def reshuffle(self, epoch: int) -> None:
-        """Make a reshuffled dataset hold the samples of ``epoch``. For one, it is a collective."""
+        """Make a reshuffled dataset hold the samples of ``epoch``, which is a collective."""
         for silo in self._changing:
             assert silo.set_epoch is not None
             silo.set_epoch(epoch)
@@ -142,9 +160,9 @@ class Data:
         owners = (silo.rank for silo in self._silos)
         return next((rank for rank in owners if rank not in (None, self.ranks.rank)), None)
 
-    def _checked_sizes(self, local_sizes: Any) -> IntArray:
+    def _checked_sizes(self, local_sizes: LocalSizes) -> IntArray:
         sizes, rank = _as_local_sizes(local_sizes, self.ranks), self.ranks.rank
-        # Another rank's dataset is left to `check`, through which all ranks can hear of it.
+        # If the dataset is another rank's, `check` raises instead, which check_ranks tells all.
         if sizes[rank] != self.size and self._other_owner() is None:
             raise ValueError(
                 f"local_sizes[{rank}] is {sizes[rank]}, but this rank's dataset has {self.size} "
@@ -166,7 +184,7 @@ def _implied_local_sizes(found: list[tuple[int, LocalData]], num_samples: int) -
     return sizes
 
 
-def _as_local_sizes(local_sizes: Any, ranks: Ranks) -> IntArray:
+def _as_local_sizes(local_sizes: LocalSizes, ranks: Ranks) -> IntArray:
     sizes = as_labels(local_sizes, "local_sizes")
     if len(sizes) != ranks.world_size:
         raise ValueError(
@@ -177,7 +195,7 @@ def _as_local_sizes(local_sizes: Any, ranks: Ranks) -> IntArray:
     return sizes.astype(np.int64)
 
 
-def _length_of(dataset: Any) -> int:
+def _length_of(dataset: object) -> int:
     if isinstance(dataset, Sized) and getattr(dataset, "ndim", 1) != 0:
         return len(dataset)
     if not hasattr(dataset, "__index__"):
@@ -187,8 +205,8 @@ def _length_of(dataset: Any) -> int:
     return as_int(dataset, "dataset")
 
 
-def _refuse_sampler(dataset: Any) -> None:
-    """Only the length of ``dataset`` counts, so a sampler in its place would lose what it draws."""
+def _refuse_sampler(dataset: object) -> None:
+    """Raise if ``dataset`` is a sampler. Only its length would count, and not what it draws."""
     if isinstance(dataset, SequentialSampler | RandomSampler):
         if len(dataset) == len(dataset.data_source):
             return

@@ -11,7 +11,7 @@ from torchfedshard._core.arrays import IntArray
 from torchfedshard.sampling._stages.blocks import DEFAULT_WINDOW, BlockSizes, by_block
 from torchfedshard.sampling._stages.draws.base import Draw, Draws
 from torchfedshard.sampling._stages.source import Source, Sources
-from torchfedshard.sampling._stages.split import Share, Step, applied, slice_of
+from torchfedshard.sampling._stages.split import IndexMap, Share, applied, slice_of
 
 MAX_LISTED = 2**31
 """The most draws of an epoch that are put in a table."""
@@ -46,12 +46,13 @@ class Order:
                 "a smaller epoch_size"
             )
 
-    def steps(self, source: Source, draws: Draws, epoch: int) -> list[Step]:
-        """Return the steps from a position in the shuffled source to a place in its draws."""
-        # Blocks shuffle by themselves, but where they are cut, a sample's repeats must be apart.
+    def maps(self, source: Source, draws: Draws, epoch: int) -> list[IndexMap]:
+        """Return the maps from a position in the shuffled source to a place in its draws."""
+        # Arranging by block shuffles already. If samples repeat, they are shuffled first anyway, so
+        # that a sample's repeats do not all go to one rank when a block is cut between ranks.
         if not self.options.shuffle or (self.blocks is not None and self.draw.is_once):
-            return draws.steps(epoch)
-        return [self._shuffle(source, epoch), *draws.steps(epoch)]
+            return draws.maps(epoch)
+        return [self._shuffle(source, epoch), *draws.maps(epoch)]
 
     def items(
         self, sources: Sources, source: Source, epoch: int, count: int | None = None
@@ -61,24 +62,24 @@ class Order:
         if size == 0 or count == 0:
             return np.zeros(0, np.int64)
         positions = _native.positions(0, 1, size, size if count is None else count)
-        return applied(self._item_steps(sources, source, epoch), positions)
+        return applied(self._item_maps(sources, source, epoch), positions)
 
     def shares(self, sources: Sources, source: Source, epoch: int) -> Callable[[int], Share]:
         """Return a function from a rank's place among the source's readers to its items."""
         if self.blocks is not None:
             items = self.items(sources, source, epoch) if self.blocks.needs_items(source) else None
             return self.blocks.arranged(sources, source, epoch, items).share
-        size, steps = self.draw.size(source), self._item_steps(sources, source, epoch)
-        return lambda reader: Share(slice_of(size, source.readers, reader, self.options), steps)
+        size, maps = self.draw.size(source), self._item_maps(sources, source, epoch)
+        return lambda reader: Share(slice_of(size, source.readers, reader, self.options), maps)
 
-    def _item_steps(self, sources: Sources, source: Source, epoch: int) -> list[Step]:
+    def _item_maps(self, sources: Sources, source: Source, epoch: int) -> list[IndexMap]:
         draws = self.draw.over(source)
         tables = (draws.entries, sources.items_of(source))
         lookups = [_lookup(table) for table in tables if table is not None]
-        return self.steps(source, draws, epoch) + lookups
+        return self.maps(source, draws, epoch) + lookups
 
-    def _shuffle(self, source: Source, epoch: int) -> Step:
-        """The shuffles of torch and MindSpore add the epoch to the seed, so ours of them do too."""
+    def _shuffle(self, source: Source, epoch: int) -> IndexMap:
+        """Return the epoch's shuffle. Those of torch and MindSpore add the epoch to the seed."""
         size, seed = self.draw.size(source), self.options.seed + epoch
         if self.options.order == "torch":
             generator = torch.Generator(device="cpu").manual_seed(seed % 2**64)
@@ -88,5 +89,5 @@ class Order:
         return _native.Permutation(size, self.options.key("order", epoch, source.stream)).apply
 
 
-def _lookup(table: IntArray) -> Step:
+def _lookup(table: IntArray) -> IndexMap:
     return partial(_native.gather, table, threads=1)

@@ -1,8 +1,9 @@
 """The source stage: which samples a rank draws from."""
 
 import heapq
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from torchfedshard._core.arrays import (
 )
 from torchfedshard._core.grouping import group
 from torchfedshard.partition._partition import Partition, as_partition, extent_of, members_of
+
+PartitionByNumber: TypeAlias = Partition | Callable[[int], Partition]
+"""A partition, or a function that gives one for each epoch or round."""
 
 
 class Source(NamedTuple):
@@ -89,7 +93,7 @@ def shared_source(num_samples: int, num_padded: int, world_size: int) -> Sources
     return Sources(np.array([size], np.int64), np.array([world_size], np.int64))
 
 
-def partition_at(partition: Any, number: int) -> Partition:
+def partition_at(partition: PartitionByNumber, number: int) -> Partition:
     """Return the partition of an epoch or a round, where ``partition`` may be a function of it."""
     if callable(partition):
         return as_partition(partition(number), f"partition({number})")
@@ -116,7 +120,7 @@ def partition_sources(partition: Partition, num_samples: int, world_size: int) -
 
 def _readers_by_size(sizes: list[int], world_size: int) -> list[int]:
     """Give each client a rank, and each further rank to the client with most samples a rank."""
-    # No client ends below its share of the further ranks, so the count can start there.
+    # Each client ends with at least its fraction of the further ranks, so the loop starts there.
     spare, total = world_size - len(sizes), max(1, sum(sizes))
     readers = [max(1, size * spare // total) for size in sizes]
     busiest = sorted((-size / readers[client], client) for client, size in enumerate(sizes))

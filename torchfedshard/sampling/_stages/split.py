@@ -12,8 +12,8 @@ from torchfedshard.sampling._stages.options import Options
 CHUNK_SIZE = 16384
 """Long enough to hide the Python between chunks, and short enough to stay in cache."""
 
-Step = Callable[[IntArray], IntArray]
-"""Maps one chunk of positions to the next step's. It may overwrite the chunk."""
+IndexMap = Callable[[IntArray], IntArray]
+"""One link in the chain from positions in an order to samples. It may overwrite its argument."""
 
 
 class RankSlice(NamedTuple):
@@ -23,29 +23,29 @@ class RankSlice(NamedTuple):
     step: int
     length: int
     period: int
-    """A rank that reads on beyond its slice wraps round at this position."""
+    """If a rank reads past its slice, its positions wrap round at this one."""
 
 
 class Share(NamedTuple):
-    """What one rank reads of a source: its positions, and the steps that lead on from them."""
+    """What one rank reads of a source: its positions, and the maps from those to samples."""
 
     positions: RankSlice
-    steps: list[Step]
+    maps: list[IndexMap]
 
     def read(self, skipped: int, count: int) -> Iterator[IntArray]:
         first, step, _, period = self.positions
         for done in range(0, count, CHUNK_SIZE):
             start = (first + (skipped + done) * step) % period
             size = min(CHUNK_SIZE, count - done)
-            yield applied(self.steps, _native.positions(start, step, period, size))
+            yield applied(self.maps, _native.positions(start, step, period, size))
 
     def joined(self, skipped: int, count: int) -> IntArray:
         return np.concatenate([np.zeros(0, np.int64), *self.read(skipped, count)])
 
 
-def applied(steps: list[Step], positions: IntArray) -> IntArray:
-    for step in steps:
-        positions = step(positions)
+def applied(maps: list[IndexMap], positions: IntArray) -> IntArray:
+    for index_map in maps:
+        positions = index_map(positions)
     return positions
 
 
@@ -60,7 +60,10 @@ def slice_of(size: int, readers: int, reader: int, options: Options, start: int 
 
 
 def even_stretch(size: int, readers: int, reader: int, offset: int = 0) -> RankSlice:
-    """MindRecord's rule: the longer stretches begin at reader ``offset`` and go on cyclically."""
+    """Return one of ``readers`` runs of positions, whose lengths differ by at most one.
+
+    As in MindRecord, the longer runs go to reader ``offset`` and those after it, wrapping round.
+    """
     length, longer = divmod(size + offset, readers)
     first = reader * length + min(reader, longer) - min(reader, offset)
     return RankSlice(first, 1, length + (reader < longer) - (reader < offset), size)

@@ -9,15 +9,18 @@ class Lengths(NamedTuple):
     read: int
     """How many positions this rank reads. Beyond its slice, they wrap round the order."""
     total: int
-    """Those, and then its placeholders."""
+    """Those positions plus this rank's placeholders."""
     longest: int
     """The largest ``total`` on any rank."""
 
     def capped(self, cap: int | None) -> "Lengths":
-        return self if cap is None else Lengths(*(min(length, cap) for length in self))
+        if cap is None:
+            return self
+        return Lengths(min(self.read, cap), min(self.total, cap), min(self.longest, cap))
 
     def after(self, steps: int) -> "Lengths":
-        return Lengths(*(max(0, length - steps) for length in self))
+        read, total, longest = (max(0, length - steps) for length in self)
+        return Lengths(read, total, longest)
 
 
 def lengths_of(length: int, draws: IntArray, readers: IntArray, tail: str) -> Lengths:

@@ -13,7 +13,7 @@ from torchfedshard import _native
 from torchfedshard._core.arrays import IntArray, offsets_of
 from torchfedshard._core.draws import random_order
 from torchfedshard.sampling._stages.source import Source
-from torchfedshard.sampling._stages.split import RankSlice, Share, Step
+from torchfedshard.sampling._stages.split import IndexMap, RankSlice, Share
 
 
 class BlockedDraws(NamedTuple):
@@ -26,7 +26,7 @@ class BlockedDraws(NamedTuple):
 
 
 class Windows:
-    """One epoch of a source. Without ``key``, nothing is shuffled."""
+    """One epoch of a source, in windows of a few blocks. Without ``key``, nothing is shuffled."""
 
     def __init__(
         self, draws: BlockedDraws, source: Source, window: int, key: Callable[..., int] | None
@@ -39,11 +39,12 @@ class Windows:
         self._edges = offsets_of(np.diff(draws.offsets)[blocks])
         self._shifts = draws.offsets[blocks] - self._edges[:-1]
         self._lane_edges = np.unique(self._edges[offsets_of(np.bincount(draws.lanes))])
-        # A block of each further lane may reach into the next window, and two must fit a cache.
+        # A block of each further lane may reach into the next window. So a window starts fewer new
+        # blocks, and two windows still fit into the cache.
         self._new_blocks = window - (len(self._lane_edges) - 1) // 2
 
     def share(self, reader: int) -> Share:
-        """A short rank goes back over what it has just read, so it needs no further block."""
+        """Return a rank's share. Past its end it is read backwards, which needs no other block."""
         return self._arranged(reader)[0]
 
     def windows(self, reader: int) -> list[IntArray]:
@@ -68,15 +69,15 @@ class Windows:
         shifts = starts + self._shifts[self._edges.searchsorted(starts, "right") - 1] - edges[:-1]
 
         last = int(edges[-1]) - 1
-        steps: list[Step] = [lambda at: np.where(at <= last, at, last - (at - last - 1))]
+        maps: list[IndexMap] = [lambda at: np.where(at <= last, at, last - (at - last - 1))]
         if self._key is not None:
-            # With a slot for each member, this draw permutes each window.
+            # A balanced draw with as many slots as members shuffles each window on its own.
             turns, key = np.zeros_like(bounds[1:]), self._key("windows", reader)
-            steps.append(_native.BalancedDraw(bounds, bounds, turns, key).apply)
-        steps.append(lambda at: at + shifts[edges.searchsorted(at, "right") - 1])
+            maps.append(_native.BalancedDraw(bounds, bounds, turns, key).apply)
+        maps.append(lambda at: at + shifts[edges.searchsorted(at, "right") - 1])
         if self._items is not None:
-            steps.append(self._items.take)
-        return Share(positions, steps), bounds
+            maps.append(self._items.take)
+        return Share(positions, maps), bounds
 
     def _cut(self, stretches: list[tuple[int, int]]) -> tuple[IntArray, IntArray, IntArray]:
         """Cut stretches of the line into pieces, each within one block and one window.

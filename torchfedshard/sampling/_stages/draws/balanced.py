@@ -1,7 +1,6 @@
 """``balance=``: every label of the source is drawn equally often."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard._core.draws import capped_even_split
 from torchfedshard._core.grouping import gather, group
+from torchfedshard._core.labels import Labels
 from torchfedshard.sampling._positions.state import Settings
 from torchfedshard.sampling._stages.data import Data
 from torchfedshard.sampling._stages.draws.base import (
@@ -19,11 +19,13 @@ from torchfedshard.sampling._stages.draws.base import (
 )
 from torchfedshard.sampling._stages.options import Options
 from torchfedshard.sampling._stages.source import Source, Sources
-from torchfedshard.sampling._stages.split import Step
+from torchfedshard.sampling._stages.split import IndexMap
 
 
 class BalancedDraw(RandomDraw):
-    def __init__(self, data: Data, options: Options, labels: Any, max_repeats: Any) -> None:
+    def __init__(
+        self, data: Data, options: Options, labels: Labels, max_repeats: int | None
+    ) -> None:
         super().__init__(data, options, "balance")
         self._codes, self._max_repeats = encoded_balance(labels, data.size).codes, None
         if max_repeats is not None:
@@ -45,12 +47,12 @@ class BalancedDraw(RandomDraw):
     def over(self, source: Source) -> Draws:
         codes = self._codes if source.members is None else self.parts_of(source.members)
         _, offsets, entries = group(codes)
-        return Draws(partial(self._steps, source, offsets), entries)
+        return Draws(partial(self._maps, source, offsets), entries)
 
     def parts_of(self, indices: IntArray) -> Array:
         return gather(self._codes, indices)
 
-    def _steps(self, source: Source, label_offsets: IntArray, epoch: int) -> list[Step]:
+    def _maps(self, source: Source, label_offsets: IntArray, epoch: int) -> list[IndexMap]:
         size, counts = self.size(source), np.diff(label_offsets)
         repeats = min(self._max_repeats or size, size)
         # No label can use more than `size`, and stopping there keeps the product in range.

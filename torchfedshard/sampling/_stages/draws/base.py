@@ -1,33 +1,37 @@
-"""Every sample once, or a stretch of an endless round of them, and what other draws share."""
+"""The draw stage, which says how often each sample comes. This file has the default draw."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from torch import Tensor
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, FloatArray, IntArray, group_numbers
 from torchfedshard._core.grouping import Encoding, encode
-from torchfedshard._core.labels import as_labels
+from torchfedshard._core.labels import Labels, as_labels
 from torchfedshard.sampling._positions.state import Settings
 from torchfedshard.sampling._stages.data import Data
 from torchfedshard.sampling._stages.options import Options, refuse_beside
 from torchfedshard.sampling._stages.source import Source, Sources
-from torchfedshard.sampling._stages.split import Step
+from torchfedshard.sampling._stages.split import IndexMap
+
+Weights: TypeAlias = Sequence[float] | Array | Tensor
+Proportions: TypeAlias = Mapping[int, float] | Mapping[str, float] | Weights
 
 
 class Draws(NamedTuple):
     """The draws of one source. Each has a *slot*, from 0 up."""
 
-    steps: Callable[[int], list[Step]]
-    """From the epoch to the steps that lead from its slots to places in ``entries``."""
+    maps: Callable[[int], list[IndexMap]]
+    """Returns an epoch's maps, which lead from its slots to places in ``entries``."""
     entries: IntArray | None = None
     """The source's entry at each place; ``None`` if it is the place."""
 
 
 class Draw:
-    """Every sample once or, with ``epoch_size``, the next stretch of an endless round."""
+    """Draws every sample once. With ``epoch_size``, each epoch goes on where the last stopped."""
 
     def __init__(self, data: Data, options: Options) -> None:
         self.data, self.options = data, options
@@ -61,16 +65,18 @@ class Draw:
         epoch_size = self.options.epoch_size
         return sources.sizes if epoch_size is None else np.sign(sources.sizes) * epoch_size
 
-    def _turns(self, source: Source, epoch: int) -> list[Step]:
+    def _turns(self, source: Source, epoch: int) -> list[IndexMap]:
         if self.is_once:
             return []
         size, first = source.size, epoch * self.size(source) % source.size
-        steps: list[Step] = [lambda slots: (slots + (first - size)) % size]  # In range at any size.
-        # Which samples share an epoch matters only if some are drawn more often than others.
+        maps: list[IndexMap] = [
+            lambda slots: (slots + (first - size)) % size
+        ]  # In range at any size.
+        # If an epoch draws some samples more often than others, a fixed shuffle picks which.
         if self.options.shuffle and self.size(source) % size:
             key = self.options.key("round", 0, source.stream)
-            steps.append(_native.Permutation(size, key).apply)
-        return steps
+            maps.append(_native.Permutation(size, key).apply)
+        return maps
 
 
 class RandomDraw(Draw):
@@ -87,8 +93,8 @@ class RandomDraw(Draw):
         super().__init__(data, options)
 
 
-def encoded_balance(labels: Any, dataset_size: int) -> Encoding:
-    # A schedule encodes once for all its samplers.
+def encoded_balance(labels: Labels, dataset_size: int) -> Encoding:
+    # A ClientSchedule encodes its labels once, and passes that to all its samplers.
     encoding = labels if isinstance(labels, Encoding) else encode(as_labels(labels, "balance"))
     if len(encoding.codes) != dataset_size:
         raise ValueError(

@@ -1,17 +1,21 @@
 """Picks the draw that a sampler's keywords ask for."""
 
-from typing import Any
-
+from torchfedshard._core.labels import Labels
 from torchfedshard.sampling._stages.data import Data
 from torchfedshard.sampling._stages.draws.balanced import BalancedDraw
-from torchfedshard.sampling._stages.draws.base import Draw
+from torchfedshard.sampling._stages.draws.base import Draw, Proportions, Weights
 from torchfedshard.sampling._stages.draws.mixture import MixtureDraw
 from torchfedshard.sampling._stages.draws.weighted import WeightedDraw
 from torchfedshard.sampling._stages.options import Default, Options, refuse_beside
 
 
 def draw_for(
-    data: Data, options: Options, balance: Any, max_repeats: Any, weights: Any, proportions: Any
+    data: Data,
+    options: Options,
+    balance: Labels | None,
+    max_repeats: int | None,
+    weights: Weights | None,
+    proportions: Proportions | None,
 ) -> Draw:
     if weights is not None:
         others = {"balance": balance is not None, "proportions": proportions is not None}

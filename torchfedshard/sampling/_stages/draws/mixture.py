@@ -1,17 +1,18 @@
-"""``proportions=``: each part has a set share of the epoch, and its members take turns."""
+"""``proportions=``: each part has a set fraction of the epoch, and its samples take turns."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, FloatArray, IntArray, offsets_of
 from torchfedshard._core.grouping import gather, group
+from torchfedshard._core.labels import Labels
 from torchfedshard.sampling._positions.state import Settings, digest
 from torchfedshard.sampling._stages.data import Data
 from torchfedshard.sampling._stages.draws.base import (
     Draws,
+    Proportions,
     RandomDraw,
     encoded_balance,
     refuse_weightless,
@@ -24,14 +25,16 @@ from torchfedshard.sampling._stages.draws.parts import (
 )
 from torchfedshard.sampling._stages.options import Options, refuse_beside
 from torchfedshard.sampling._stages.source import Source, Sources
-from torchfedshard.sampling._stages.split import Step
+from torchfedshard.sampling._stages.split import IndexMap
 
 _BITS = 64
-"""After the point, in fixed-point numbers of draws."""
+"""Numbers of draws are in fixed point, with this many bits after the point."""
 
 
 class MixtureDraw(RandomDraw):
-    def __init__(self, data: Data, options: Options, proportions: Any, balance: Any) -> None:
+    def __init__(
+        self, data: Data, options: Options, proportions: Proportions, balance: Labels | None
+    ) -> None:
         super().__init__(data, options, "proportions")
         why = "members take turns across epochs, so they must stay the same"
         refuse_beside("proportions", why, {"a partition function": callable(data.partition)})
@@ -64,16 +67,16 @@ class MixtureDraw(RandomDraw):
             parts, offsets, entries = group(self._codes)
         else:
             parts, offsets = np.flatnonzero(np.diff(self._offsets)), np.unique(self._offsets)
-        return Draws(partial(self._steps, source, self._weights[parts], offsets), entries)
+        return Draws(partial(self._maps, source, self._weights[parts], offsets), entries)
 
     def parts_of(self, indices: IntArray) -> Array:
         if self._codes is None:
             return self._offsets.searchsorted(indices, "right") - 1
         return gather(self._codes, indices)
 
-    def _steps(
+    def _maps(
         self, source: Source, weights: FloatArray, offsets: IntArray, epoch: int
-    ) -> list[Step]:
+    ) -> list[IndexMap]:
         edges = _edges(weights, self.size(source))
         shift = self.options.key("mixture quotas", 0, source.stream)
         before, after = (_draws_before(e, edges, shift) for e in (epoch, epoch + 1))

@@ -1,8 +1,7 @@
-"""The parts of a mixture, labels or those of a ``ConcatDataset``, and the weight of each."""
+"""The parts of a mixture, and their weights. A part is a label, or a ``ConcatDataset``'s part."""
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
@@ -10,9 +9,10 @@ from torch.utils.data import ConcatDataset, Subset
 from torchfedshard._core.arguments import as_number, as_weights, plain_scalar
 from torchfedshard._core.arrays import Array, FloatArray, IntArray
 from torchfedshard.datasets._reading.search import datasets_within
+from torchfedshard.sampling._stages.draws.base import Proportions
 
 
-def weights_by_label(proportions: Any) -> dict[Any, float]:
+def weights_by_label(proportions: Proportions) -> dict[object, float]:
     if not isinstance(proportions, Mapping):
         raise TypeError(
             "with balance, proportions must be a dict from label to weight, not "
@@ -24,8 +24,8 @@ def weights_by_label(proportions: Any) -> dict[Any, float]:
     }
 
 
-def label_weights(weights: dict[Any, float], labels: Array, is_local: bool) -> FloatArray:
-    """Return the weight of each of ``labels``. A rank's own dataset may lack some of the others."""
+def label_weights(weights: dict[object, float], labels: Array, is_local: bool) -> FloatArray:
+    """Return the weight of each of ``labels``. A rank's own dataset need not have every label."""
     present = dict.fromkeys(labels.tolist())
     if not is_local and (unknown := [label for label in weights if label not in present]):
         raise ValueError(
@@ -40,7 +40,7 @@ def label_weights(weights: dict[Any, float], labels: Array, is_local: bool) -> F
     return np.array([weights[label] for label in present], dtype=np.float64)
 
 
-def part_offsets(dataset: Any, dataset_size: int) -> IntArray:
+def part_offsets(dataset: object, dataset_size: int) -> IntArray:
     """Return where the parts begin and end. A wrapper of the same length keeps the indices."""
     within = datasets_within(dataset, stop=lambda each: isinstance(each, ConcatDataset | Subset))
     found = {tuple(each.cumulative_sizes) for each in within if isinstance(each, ConcatDataset)}
@@ -52,7 +52,7 @@ def part_offsets(dataset: Any, dataset_size: int) -> IntArray:
     return np.array([0, *ends], dtype=np.int64)
 
 
-def part_weights(proportions: Any, offsets: IntArray, is_local: bool) -> FloatArray:
+def part_weights(proportions: Proportions, offsets: IntArray, is_local: bool) -> FloatArray:
     if isinstance(proportions, Mapping):
         raise TypeError(
             "proportions is a dict, which needs balance=labels; for the parts of a ConcatDataset, "

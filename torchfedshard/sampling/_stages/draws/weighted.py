@@ -1,7 +1,6 @@
 """``weights=``: a sample is drawn its expected number of times, rounded up or down."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,15 +12,16 @@ from torchfedshard.sampling._stages.data import Data
 from torchfedshard.sampling._stages.draws.base import (
     Draws,
     RandomDraw,
+    Weights,
     refuse_weightless,
 )
 from torchfedshard.sampling._stages.options import Options
 from torchfedshard.sampling._stages.source import Source, Sources
-from torchfedshard.sampling._stages.split import Step
+from torchfedshard.sampling._stages.split import IndexMap
 
 
 class WeightedDraw(RandomDraw):
-    def __init__(self, data: Data, options: Options, weights: Any) -> None:
+    def __init__(self, data: Data, options: Options, weights: Weights) -> None:
         super().__init__(data, options, "weights")
         self._weights = as_weights(
             weights, "weights", (data.size,), "one for each sample of the dataset"
@@ -29,7 +29,7 @@ class WeightedDraw(RandomDraw):
         if data.size and (largest := self._weights.max()) != 1:
             if largest == 0:
                 raise ValueError("weights are all 0, so nothing can be drawn; raise at least one")
-            self._weights /= largest  # Or their sum could overflow.
+            self._weights /= largest  # So that their sum cannot overflow.
 
     def settings(self) -> Settings:
         return {"weights": self.data.digest(self._weights)}
@@ -40,13 +40,13 @@ class WeightedDraw(RandomDraw):
 
     def over(self, source: Source) -> Draws:
         weights = self._weights if source.members is None else self._weights[source.members]
-        return Draws(partial(self._steps, source, weights))
+        return Draws(partial(self._maps, source, weights))
 
     def parts_of(self, indices: IntArray) -> Array:
         """Samples whose weights have the same power of two count as one part."""
         powers: Array = np.frexp(self._weights[indices])[1]
         return powers
 
-    def _steps(self, source: Source, weights: FloatArray, epoch: int) -> list[Step]:
+    def _maps(self, source: Source, weights: FloatArray, epoch: int) -> list[IndexMap]:
         key = self.options.key("weights", epoch, source.stream)
         return [_native.WeightedDraw(weights, self.size(source), key).apply]

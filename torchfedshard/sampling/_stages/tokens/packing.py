@@ -25,7 +25,7 @@ class Packing(NamedTuple):
 
 
 class Packer:
-    """Finds how few steps ``readers`` ranks need for these samples, and packs for that or more."""
+    """Finds the fewest batches that hold these samples, and packs them into that many or more."""
 
     def __init__(self, codes: Array, budget: Budget, readers: int) -> None:
         present, self._offsets, self.longest_first = group(codes)
@@ -44,7 +44,7 @@ class Packer:
         self.fewest_batches = fewest
 
     def pack(self, count: int) -> Packing:
-        """Return ``count`` batches: from the fewest, up to one for each sample."""
+        """Return ``count`` batches, which is at least the fewest and at most one a sample."""
         if count == 0:
             return Packing(self.longest_first, self.longest_first)
         if self._padded:

@@ -85,10 +85,11 @@ class TokenSteps:
         return np.concatenate([items[packer.longest_first] for items, packer in pairs])[places]
 
     def _lay_out(self, number: int) -> tuple[IntArray, int, IntArray]:
-        """Return each sample's batch, the number of batches, and those that are read, by step."""
+        """Return each sample's batch, the number of batches, and the batches in reading order."""
         packers, (windows, readers) = self._packers[number], self._queues[number]
         slots, key = self.count * readers, derive_key(self._key, "source", number)
-        # Windows make further batches in proportion to how many more they can.
+        # If the steps need more batches than the fewest, each window makes some of them, in
+        # proportion to how many more it could make.
         fewest = np.array([packer.fewest_batches for packer in packers])
         spare = offsets_of(np.array(list(map(len, windows))) - fewest)
         further = min(max(0, slots - int(fewest.sum())), int(spare[-1]))
