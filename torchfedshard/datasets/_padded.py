@@ -11,7 +11,7 @@ from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import IntArray, to_numpy
 from torchfedshard._core.types import MapDataset, Sample
 from torchfedshard.datasets._arrays.gather import as_tensor
-from torchfedshard.datasets._arrays.indices import rows_within
+from torchfedshard.datasets._arrays.indices import are_within, rows_within
 from torchfedshard.datasets._arrays.tree import Batch, rebuilt
 from torchfedshard.datasets._reading.wrappers import Route, Wrapper, describes
 
@@ -76,7 +76,9 @@ class _PaddedWrapper(Wrapper):
 
     def route(self, indices: IntArray) -> list[Route]:
         size = len(self.dataset)
-        return [Route(0, rows_within(np.where(indices < size, indices, 0), size))]
+        if not are_within(indices, size):
+            indices = rows_within(np.where(indices < size, indices, 0), size)
+        return [Route(0, indices)]
 
     def apply(self, sample: object, index: int) -> object:
         return self.dataset._with_flag(sample, index < len(self.dataset))

@@ -30,10 +30,15 @@ def as_rows(indices: object) -> IntArray:
     return np.require(rows, np.int64, ["C", "A"])
 
 
+def are_within(rows: IntArray, size: int) -> bool:
+    """Whether all rows lie from 0 to ``size - 1``. Read as unsigned, a negative one is huge."""
+    return len(rows) == 0 or bool(rows.view(np.uint64).max() < size)
+
+
 def rows_within(indices: object, size: int) -> IntArray:
     """Return indices as places among ``size`` samples. Negative ones count from the end."""
     rows = as_rows(indices)
-    if len(rows) == 0 or 0 <= rows.min() <= rows.max() < size:
+    if are_within(rows, size):
         return rows
     if rows.min() < -size or rows.max() >= size:
         raise outside_error(rows, size)
