@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import Subset
+from torchvision.transforms import Compose, RandomApply
 
 import torchfedshard as tfs
 
@@ -61,6 +62,9 @@ DATASETS = {
     "albumentations with a seed": lambda: Images(brightness(seed=137)),
     "one step in a subset": lambda: Subset(Images(A.RandomBrightnessContrast(p=1)), range(8)),
     "behind an adapter": lambda: tfs.TransformedDataset([IMAGE] * 8, Adapter(brightness())),
+    "deep in a fused transform": lambda: tfs.TransformedDataset(
+        [IMAGE] * 8, tfs.fuse(Compose([RandomApply([Adapter(brightness())], p=1)]))
+    ),
     "monai": lambda: monai.data.Dataset([IMAGE] * 8, intensity()),
     "monai's random dataset": lambda: monai.data.ArrayDataset([IMAGE] * 8, intensity()),
 }

@@ -61,6 +61,12 @@ def test_two_zipped_loaders_pair_other_samples():
     assert first != second
 
 
+def test_a_loader_that_is_zipped_with_itself_warns_of_its_one_order():
+    loader = tfs.ShardLoader(range(50), 10)
+    with pytest.warns(UserWarning, match=r"zip\(loader, loader\).*two loaders"):
+        assert all(torch.equal(*pair) for pair in zip(loader, loader, strict=True))
+
+
 def test_several_ranks_share_the_order_of_seed_0_and_one_state(monkeypatch):
     states = []
     for rank in range(2):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Protocol
 
-from torchfedshard.sampling._positions import rules
 from torchfedshard.sampling._positions.cursor import Cursor
 from torchfedshard.sampling._positions.passes import Pass
 from torchfedshard.sampling._positions.tracker import Tracker
@@ -82,7 +81,8 @@ class BatchIterator(Iterator[object]):
         elif (other := self._cursor.latest) is not None and other is not this:
             if other.is_open and other.passes == this.passes:
                 # The other pass took this one for a peek, but both go on, as in a zip.
-                this.before, self._batches = rules.beside(this.before), None
+                self._tracker.count_beside(self._cursor, this)
+                self._batches = None
             elif not self._loader._survives_other_pass():
                 self._batches = None
         self._tracker.resume(self._cursor, this)

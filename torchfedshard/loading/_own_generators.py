@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from torchfedshard._core.seeds import derive_key
 from torchfedshard.datasets._reading.search import datasets_within
 
-_MAX_DEPTH = 6
+_MAX_DEPTH = 12
 """How many attributes and lists may lie between a dataset and such a transform."""
 _MAX_LENGTH = 64
 """A longer list or dict is taken to hold samples."""

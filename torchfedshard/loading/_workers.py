@@ -114,7 +114,7 @@ class _WorkerStart(NamedTuple):
         info = get_worker_info()
         assert info is not None
         assert isinstance(info.dataset, _TaskRunner)
-        object.__setattr__(info, "dataset", info.dataset.dataset)  # `info` is a frozen dataclass.
+        object.__setattr__(info, "dataset", info.dataset.dataset)  # `info` is read-only.
         if self.worker_init_fn is not None:
             self.worker_init_fn(worker_id)
 

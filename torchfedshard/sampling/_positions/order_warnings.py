@@ -40,6 +40,14 @@ class OrderWarnings:
                 "set_epoch(epoch) before you build a loader, or keep one loader"
             )
 
+    def note_side_by_side(self, this: Pass) -> None:
+        if self.shuffles:
+            self._warn_once(
+                f"two iterators of one loader are reading epoch {this.start.epoch} in the same "
+                "order, as in zip(loader, loader), since the first looked like a peek; for two "
+                "orders, build two loaders"
+            )
+
     def note_stock_begin(self, this: Pass, previous: Pass | None) -> None:
         # A loop that counts its steps, as the transformers Trainer does, never ends its pass. Such
         # a pass counts if it took half of the epoch, which workers hardly read ahead of a peek.

@@ -136,6 +136,12 @@ class Tracker:
         self._note_move(cursor)
         self._num_inner_passes += cursor is self._last_moved
 
+    def count_beside(self, cursor: Cursor, this: Pass) -> None:
+        """Note that ``this`` goes on beside a later pass, which took it for a peek."""
+        this.before = rules.beside(this.before)
+        if not cursor.epoch_was_set:
+            self._warnings.note_side_by_side(this)
+
     def resume(self, cursor: Cursor, this: Pass) -> None:
         """Note that ``this`` takes its loader's next step."""
         cursor.resume(this)
