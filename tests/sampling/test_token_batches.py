@@ -208,3 +208,36 @@ def test_a_rank_with_its_own_dataset_saves_its_own_state():
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         Tokens(**{"sampler": Sampler(3), "lengths": [1, 1, 1], "max_tokens": 9} | arguments)
+
+
+@pytest.mark.parametrize("padded", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"partition": tfs.Partition.from_indices([[0, 1], [3]])},
+        {"weights": [1, 1, 0, 1]},
+        {"balance": [0, 0, 1, 0], "proportions": {0: 1, 1: 0}},
+    ],
+    ids=["partition", "weights", "proportions"],
+)
+def test_a_long_sample_that_is_never_drawn_is_accepted(options, padded):
+    sampler = tfs.DistributedShardSampler(4, **options)
+    tokens = tfs.TokenBatchSampler(sampler, [3, 4, 99, 5], 10, padded=padded)
+    assert {index for batch in tokens for index in batch} == {0, 1, 3}
+    with pytest.raises(ValueError, match=r"lengths\[3\] is 11, more than max_tokens=10"):
+        tfs.TokenBatchSampler(sampler, [3, 4, 99, 11], 10)
+
+
+def test_a_long_sample_is_refused_in_the_epoch_whose_partition_has_it():
+    sampler = tfs.DistributedShardSampler(2, partition=lambda e: tfs.Partition.from_indices([[e]]))
+    tokens = tfs.TokenBatchSampler(sampler, [3, 99], 10)
+    assert list(tokens) == [[0]]
+    tokens.set_epoch(1)
+    with pytest.raises(ValueError, match=r"lengths\[1\] is 99"):
+        list(tokens)
+
+
+@pytest.mark.parametrize("tokens", [[[5, 6, 7], [8, 9]], np.ones((2, 3), int)])
+def test_advice_on_tokens_in_the_place_of_lengths(tokens):
+    with pytest.raises(ValueError, match="pass their lengths"):
+        tfs.TokenBatchSampler(tfs.DistributedShardSampler(2), tokens, 10)

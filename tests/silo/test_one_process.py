@@ -1,5 +1,6 @@
 """Without a process group, nothing moves, and all else works."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -90,3 +91,24 @@ def test_the_loser_of_a_race_for_a_store_is_told_so(tmp_path):
         tfs.exchange_samples(["lost"], [0], max_moves=0, store=tmp_path, approve=other_job)
     assert [path.name for path in tmp_path.iterdir()] == ["exchanged"]
     assert list(tfs.open_store(tmp_path, ["won"])) == ["won"]
+
+
+def result_over_files(folder):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table({"id": range(200)}), folder / "rows.parquet", row_group_size=10)
+    files = tfs.FileDataset(folder / "rows.parquet", cache_dir=folder)
+    return tfs.exchange_samples(files, [0] * 200, max_moves=0)
+
+
+@pytest.mark.parametrize("make", [tfs.DistributedShardSampler, tfs.ShardLoader])
+def test_a_stored_state_over_files_goes_on_in_its_full_shuffle(make, repository, tmp_path):
+    pytest.importorskip("pyarrow")
+    stored = json.loads((repository / "tests/stored/silo-over-files-state-v3.json").read_text())
+    result = result_over_files(tmp_path)
+    assert list(tfs.DistributedShardSampler(result))[50:] != stored["rest"]
+    assert list(tfs.DistributedShardSampler(result, layout="stride"))[50:] == stored["rest"]
+    reader = make(result)
+    reader.load_state_dict(stored["state"])
+    assert [it if isinstance(it, int) else int(it["id"]) for it in reader] == stored["rest"]

@@ -29,6 +29,10 @@ _KINDS: tuple[tuple[str, tuple[type, ...]], ...] = (
 )
 
 
+class RowsError(ValueError):
+    """A sample has several values where it should have one."""
+
+
 def as_labels(labels: object, name: str = "labels") -> Array:
     """Return a contiguous array of integers, bools or strings. It may share the input's memory."""
     column = as_column(labels, name)
@@ -57,7 +61,7 @@ def as_column(values: object, name: str) -> Array:
     if array.ndim == 0:
         raise TypeError(f"{name} must have one value a sample, not be the single value {values}")
     if array.ndim > 1 and array.shape[1:] != (1,):
-        raise ValueError(
+        raise RowsError(
             f"{name} must be one-dimensional, not of shape {array.shape}: row 0 has several "
             f"values. {_advice_on_rows(name, array)}"
         )
@@ -142,7 +146,7 @@ def _plain_values(items: list[Any], name: str) -> list[Any]:
                 advice = f"For one-hot rows, pass their argmax. {_MULTI_HOT_ADVICE}"
                 if any(isinstance(value, float) and not value.is_integer() for value in item):
                     advice = _FEATURES_ADVICE
-                raise ValueError(
+                raise RowsError(
                     f"{name} must be one-dimensional, but row {row} has {len(item)} values. "
                     f"{advice}"
                 )

@@ -11,8 +11,8 @@ from torch.utils.data import Dataset
 from torchfedshard import _native
 from torchfedshard._core.arguments import as_int, check_map_style
 from torchfedshard._core.arrays import FloatArray, IntArray, concatenated_ranges, offsets_of
-from torchfedshard._core.grouping import encode
-from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.cluster_index import encoding_of
+from torchfedshard._core.labels import Labels
 from torchfedshard._core.seeds import as_seed, derive_key
 from torchfedshard._core.types import MapDataset
 from torchfedshard._distributed.ranks import Group, confirm_ranks, ranks_of_reader
@@ -101,7 +101,7 @@ class ClientSchedule:
     ) -> None:
         self._partition = partition
         self._selection = clients_per_round, rate, chances, available
-        self._balance = None if balance is None else encode(as_labels(balance, "balance"))
+        self._balance = None if balance is None else encoding_of(balance, "balance")
         self._latest = 0, *self._prepare(0)
         self._ranks = ranks_of_reader(num_replicas, rank, group)
         self._seed = as_seed(seed)

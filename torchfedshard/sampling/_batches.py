@@ -54,11 +54,21 @@ class ShardBatches(Batches):
                 state = {**state, "tail": sharding.options.tail}
             if sharding.adopts_seed and "seed" in state:
                 adopted["seed"] = as_seed(state["seed"])
-        position = read_state(state, lambda epoch: self.settings(epoch) | adopted, self.world_size)
+        # Release 0.1.0 shuffled a silo's dataset in full, and its states go on in that order.
+        drops_blocks = sharding.order.has_silo_blocks and "blocks" not in state
+
+        def settings_at(epoch: int) -> Settings:
+            dropped = ("blocks", "block_window") if drops_blocks else ()
+            settings = self.settings(epoch) | adopted
+            return {name: value for name, value in settings.items() if name not in dropped}
+
+        position = read_state(state, settings_at, self.world_size)
         if position.is_midway and self._lies_beyond(position):
             raise ValueError(f"state is damaged: position {position.taken} lies beyond the epoch")
         if adopted:
             sharding.adopt_seed(adopted["seed"])
+        if drops_blocks:
+            sharding.drop_blocks()
         return position
 
     def _lies_beyond(self, position: Position) -> bool:

@@ -62,6 +62,12 @@ class Sharding:
             options.seed = seed
             self._rebuild_default_order(options)
 
+    def drop_blocks(self) -> None:
+        """Shuffle all samples together from now on, and not block by block."""
+        order = copy.copy(self.order)
+        order.blocks = None
+        self._define(order)
+
     def plan(self, epoch: int) -> EpochPlan:
         if self.follows_dataset and len(self.data.dataset) != self.data.size:
             self._rebuild_default_order(self.options)

@@ -29,7 +29,7 @@ class TokenBatches(ShardBatches):
         super().__init__(sharding)
         self.codes, self.budget = codes, budget
         self._packed: dict[tuple[int, int, tuple[Segment, ...]], RankBatches] = {}
-        _refuse_too_many(sharding.plan(0))
+        self._check(sharding.plan(0))
 
     def read(self, start: Position) -> Iterator[IntArray]:
         if not start.finished:
@@ -48,6 +48,23 @@ class TokenBatches(ShardBatches):
         named = self.sharding.data.digest(lengths[self.codes])
         return {"lengths": named, "max_tokens": max_tokens, "padded": padded}
 
+    def _check(self, plan: EpochPlan) -> None:
+        """Raise, on every rank alike, if the epochs of ``plan`` cannot be packed."""
+        _refuse_too_many(plan)
+        lengths, max_tokens, _ = self.budget
+        if len(lengths) == 0 or lengths[0] <= max_tokens:
+            return
+        too_long = np.flatnonzero((lengths > max_tokens)[self.codes])
+        if (partition := plan.sources.partition) is not None:
+            too_long = too_long[np.isin(too_long, partition.indices)]
+        if len(too_long := too_long[plan.order.draw.may_draw(too_long)]):
+            longest = too_long[self.codes[too_long].argmin()]
+            raise ValueError(
+                f"lengths[{longest}] is {lengths[self.codes[longest]]}, more than "
+                f"max_tokens={max_tokens}; raise that, truncate the long samples, or give them a "
+                "weight of 0"
+            )
+
     def _lies_beyond(self, position: Position) -> bool:
         return self.steps(position).longest == 0 < position.taken
 
@@ -63,7 +80,7 @@ class TokenBatches(ShardBatches):
     def _pack(self, epoch: int, segments: tuple[Segment, ...]) -> RankBatches:
         sharding, options = self.sharding, self.sharding.options
         plan = sharding.plan(epoch)
-        _refuse_too_many(plan)
+        self._check(plan)
         key = options.key("token batches", epoch if options.shuffle else 0)
         all_sources = [sharding.sources_on(epoch, segment.world_size) for segment in segments] + [
             plan.sources

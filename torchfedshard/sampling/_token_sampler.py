@@ -12,7 +12,7 @@ from torch.utils.data import BatchSampler, Sampler
 
 from torchfedshard._core.arguments import as_flag, as_int
 from torchfedshard._core.grouping import Encoding, encode
-from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.labels import Labels, RowsError, as_labels
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.sampling._agreement import check_agreement
 from torchfedshard.sampling._batches import ShardBatches
@@ -48,8 +48,8 @@ class TokenBatchSampler(Sampler[list[int]]):
             lengths.
 
     Raises:
-        ValueError: A sample is longer than ``max_tokens``; or the sampler has ``tail="pad"``
-            or ``num_padded``, or ``local_sizes`` without ``tail="uneven"``.
+        ValueError: A sample that can be drawn is longer than ``max_tokens``; or the sampler has
+            ``tail="pad"`` or ``num_padded``, or ``local_sizes`` without ``tail="uneven"``.
 
     Examples:
         >>> sampler = DistributedShardSampler(5, num_replicas=1)
@@ -74,7 +74,7 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._sampler, sharding = sampler, sampler._sharding
         _refuse_conflicts(sharding)
         max_tokens = as_int(max_tokens, "max_tokens", minimum=1, maximum=MAX_TOKENS)
-        keys, codes = _encoded_lengths(lengths, sharding.data.size, max_tokens)
+        keys, codes = _encoded_lengths(lengths, sharding.data.size)
         # An empty sample counts as one token, or a batch could take any number of them.
         descending = np.maximum(keys[::-1].astype(np.int64), 1)
         budget = Budget(descending, max_tokens, as_flag(padded, "padded"))
@@ -199,11 +199,17 @@ def _refuse_conflicts(sharding: Sharding) -> None:
     raise ValueError(f"TokenBatchSampler cannot take a sampler with {problem}")
 
 
-def _encoded_lengths(lengths: Labels, dataset_size: int, max_tokens: int) -> Encoding:
+def _encoded_lengths(lengths: Labels, dataset_size: int) -> Encoding:
     if isinstance(lengths, list):
         with suppress(TypeError, OverflowError):  # `as_labels` is slower, but names a bad entry.
             lengths = np.asarray(int_array("q", lengths))
-    array = as_labels(lengths, "lengths")
+    try:
+        array = as_labels(lengths, "lengths")
+    except RowsError:
+        raise ValueError(
+            "lengths has several values for a sample, such as its tokens; pass their lengths, as "
+            "in [len(tokens) for tokens in column]"
+        ) from None
     if len(array) != dataset_size:
         raise ValueError(
             f"lengths has {len(array)} entries, but the dataset has {dataset_size} samples; pass "
@@ -214,9 +220,4 @@ def _encoded_lengths(lengths: Labels, dataset_size: int, max_tokens: int) -> Enc
     keys, _ = encoding = encode(array)
     if (keys < 0).any():
         raise ValueError(f"lengths[{array.argmin()}] is {keys[0]}; it must be at least 0")
-    if (keys > max_tokens).any():
-        raise ValueError(
-            f"lengths[{array.argmax()}] is {keys[-1]}, more than max_tokens={max_tokens}; raise "
-            "that, or truncate the long samples"
-        )
     return encoding

@@ -46,6 +46,7 @@ class Data:
         found = local_data_within(dataset)
         if found and partition is None and local_sizes is None and ranks.world_size > 1:
             local_sizes = _implied_local_sizes(found, self.size)
+        self.holds_silo = bool(found)
         self._changing = [silo for _, silo in found if silo.set_epoch is not None]
         # A silo's dataset from a group of another size numbers its ranks in another way.
         self._silos = [silo for _, silo in found if len(silo.sizes) == ranks.world_size]

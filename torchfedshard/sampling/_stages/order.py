@@ -27,6 +27,8 @@ class Order:
         self.draw, self.options = draw, draw.options
         found = draw.data.blocks()
         self.blocks = by_block(blocks, block_window, found, draw)
+        self.has_silo_blocks = blocks is None and found is not None and draw.data.holds_silo
+        """Whether the blocks are those that a silo's dataset has from its files."""
         self.files = "" if found is None else found.identity
         """Identifies the files that the dataset reads, if it reads any."""
 

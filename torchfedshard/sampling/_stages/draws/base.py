@@ -9,8 +9,9 @@ from torch import Tensor
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, FloatArray, IntArray, group_numbers
-from torchfedshard._core.grouping import Encoding, encode
-from torchfedshard._core.labels import Labels, as_labels
+from torchfedshard._core.cluster_index import encoding_of
+from torchfedshard._core.grouping import Encoding
+from torchfedshard._core.labels import Labels
 from torchfedshard.sampling._positions.state import Settings
 from torchfedshard.sampling._stages.data import Data
 from torchfedshard.sampling._stages.options import Options, refuse_beside
@@ -52,6 +53,10 @@ class Draw:
     def over(self, source: Source) -> Draws:
         """Do the work that all epochs of ``source`` share."""
         return Draws(partial(self._turns, source))
+
+    def may_draw(self, indices: IntArray) -> Array:
+        """Return a mask of the samples that some epoch can draw, if their source is read."""
+        return np.ones(len(indices), np.bool_)
 
     def parts_of(self, indices: IntArray) -> Array:
         """Return which part of a mixture each sample belongs to."""
@@ -95,7 +100,7 @@ class RandomDraw(Draw):
 
 def encoded_balance(labels: Labels, dataset_size: int) -> Encoding:
     # A ClientSchedule encodes its labels once, and passes that to all its samplers.
-    encoding = labels if isinstance(labels, Encoding) else encode(as_labels(labels, "balance"))
+    encoding = labels if isinstance(labels, Encoding) else encoding_of(labels, "balance")
     if len(encoding.codes) != dataset_size:
         raise ValueError(
             f"balance has {len(encoding.codes)} labels, but the dataset has {dataset_size} "

@@ -69,6 +69,9 @@ class MixtureDraw(RandomDraw):
             parts, offsets = np.flatnonzero(np.diff(self._offsets)), np.unique(self._offsets)
         return Draws(partial(self._maps, source, self._weights[parts], offsets), entries)
 
+    def may_draw(self, indices: IntArray) -> Array:
+        return self._weights[self.parts_of(indices)] > 0
+
     def parts_of(self, indices: IntArray) -> Array:
         if self._codes is None:
             return self._offsets.searchsorted(indices, "right") - 1

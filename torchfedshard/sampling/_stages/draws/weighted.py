@@ -42,6 +42,9 @@ class WeightedDraw(RandomDraw):
         weights = self._weights if source.members is None else self._weights[source.members]
         return Draws(partial(self._maps, source, weights))
 
+    def may_draw(self, indices: IntArray) -> Array:
+        return self._weights[indices] > 0
+
     def parts_of(self, indices: IntArray) -> Array:
         """Samples whose weights have the same power of two count as one part."""
         powers: Array = np.frexp(self._weights[indices])[1]
