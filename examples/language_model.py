@@ -50,7 +50,7 @@ def open_sources(folder: Path) -> list[tfs.FileDataset]:
 
 
 def pad(samples: list[dict[str, Any]]) -> Tensor:
-    texts = [torch.from_numpy(sample["tokens"]) for sample in samples]
+    texts = [sample["tokens"] for sample in samples]
     return pad_sequence(texts, batch_first=True, padding_value=PADDING)
 
 

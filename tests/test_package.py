@@ -78,6 +78,7 @@ def test_no_package_uses_the_private_members_of_another():
         "_indices",
     )
     private -= {("integrations", name) for name in frameworks_own}
+    private.remove(("datasets", "_indices"))  # Hugging Face's row mapping has no public name.
     assert len(private) > 3
     assert {used[key] for key in private - defined} == set()
 

@@ -5,11 +5,12 @@ import multiprocessing
 import os
 import reprlib
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import Dataset, get_worker_info
 
 from torchfedshard import _native
@@ -18,36 +19,42 @@ from torchfedshard._core.arrays import MAX_INDEX, Array, IntArray, offsets_of, r
 from torchfedshard._core.extras import import_extra
 from torchfedshard._core.files import PathLike, as_path, default_cache_dir
 from torchfedshard._core.grouping import group
-from torchfedshard.datasets._arrays.indices import Rows, as_rows, rows_within
+from torchfedshard.datasets._arrays.collation import RAGGED_REMEDY
+from torchfedshard.datasets._arrays.forms import Fields, collated_as, fields_of, with_plain_lists
+from torchfedshard.datasets._arrays.indices import Rows, as_rows, outside_error, rows_within
+from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
 from torchfedshard.datasets._reading.readers import Reader, reads
 
 if TYPE_CHECKING:
     from torchfedshard._formats.files.cache import BlockCache
     from torchfedshard._formats.files.source import Source
+    from torchfedshard._formats.files.values import Gather
 
 
 class FileDataset(Dataset[dict[str, Any]]):
-    """A map-style dataset over Parquet, JSON Lines or WebDataset tar files, local or remote.
+    """A map-style dataset over Parquet, JSON or WebDataset tar files, local or remote.
 
-    A sample is a dict. Lists of numbers are NumPy arrays, and a null is ``None``. A tar member is
-    its bytes, under its extension in lower case, beside ``__key__``. Our samplers shuffle the files
-    by block, and a rank loads each block once, however many workers it has.
+    A sample is a dict with every column. A list of numbers is a tensor, and a null or a missing
+    key is ``None``. A tar member is its bytes, under its extension in lower case, beside
+    ``__key__``. Our samplers shuffle the files by block, and a rank loads each block once, however
+    many workers it has. ``collate`` describes the batches.
 
     In a folder or glob, names that begin with ``.``, ``_``, ``README`` or ``LICENSE`` are passed
     over, and a folder named ``key=value`` adds a column. In a tar file, so are members that are
     hidden or have no extension. A rewrite is noticed by the size, and by the time or ETag.
 
     Args:
-        files: A path, folder, glob or fsspec URL, or a list of them. A list keeps its order, and
-            all else is sorted by name. The endings of the names tell format and compression.
-        columns: The keys of a sample. A JSON or tar row that lacks one has ``None`` there. By
-            default, a sample has all that its row has.
+        files: A path, folder, glob or fsspec URL, or a list of them. Braces are expanded, as in
+            ``shard-{000..009}.tar``. A list keeps its order, and all else is sorted by name. The
+            endings of the names tell format and compression.
+        columns: The keys of a sample; by default all that any row has.
         storage_options: For fsspec's file system, such as ``key`` and ``endpoint_url`` for S3.
         cache_dir: Where the index of each file is kept; by default ``~/.cache/torchfedshard``.
 
     Raises:
-        ValueError: No file matches, or the files mix formats or Parquet types, lack one of
+        ValueError: No file matches, or a folder or glob holds several splits or a Delta, Iceberg
+            or Hudi table. The files mix formats, have types that do not fit together, lack one of
             ``columns``, are damaged, exceed a limit, or change while they are read.
         OSError: A file is missing or cannot be fetched, or ``cache_dir`` cannot be written.
         ImportError: The ``files`` extra, or the package for a URL's protocol, is not installed.
@@ -56,7 +63,7 @@ class FileDataset(Dataset[dict[str, Any]]):
         >>> from pathlib import Path
         >>> _ = Path("rows.jsonl").write_text('{"tokens": [5, 7], "label": 1}')
         >>> FileDataset("rows.jsonl", cache_dir="cache")[0]
-        {'tokens': array([5, 7]), 'label': 1}
+        {'tokens': tensor([5, 7]), 'label': 1}
     """
 
     def __init__(
@@ -67,7 +74,7 @@ class FileDataset(Dataset[dict[str, Any]]):
         storage_options: Mapping[str, Any] | None = None,
         cache_dir: PathLike | None = None,
     ) -> None:
-        for module in ("pyarrow", "fsspec", "jiter"):
+        for module in ("pyarrow", "fsspec", "jiter", "braceexpand"):
             import_extra(module, extra="files", purpose="FileDataset")
         from torchfedshard._formats.files.formats import open_source
 
@@ -75,7 +82,8 @@ class FileDataset(Dataset[dict[str, Any]]):
             raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
         cache = default_cache_dir() if cache_dir is None else as_path(cache_dir, "cache_dir")
         options = dict(storage_options or {})
-        self._use(open_source(files, _as_names(columns), options, cache.absolute()))
+        names = _as_names(columns)
+        self._use(open_source(files, names, options, cache.absolute(), torch.from_numpy))
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -89,7 +97,31 @@ class FileDataset(Dataset[dict[str, Any]]):
     @property
     def columns(self) -> tuple[str, ...]:
         """The keys that samples have."""
-        return tuple(self._source.chosen or self._source.names)
+        return tuple(self._source.row_type.fields)
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """Return the batch that our loaders make. Give it to a stock loader as ``collate_fn``.
+
+        A column has the same form in every batch, whichever rows the batch has. Numbers, and lists
+        of numbers, become one tensor, with NaN for a missing float. A struct or a JSON object
+        becomes a dict of columns. Anything else, such as text or integers with nulls, becomes a
+        list with an item for each sample.
+
+        Args:
+            samples: Samples of this dataset. A transform may have changed or added columns, and
+                torch's ``default_collate`` gets those.
+
+        Raises:
+            ValueError: The samples' lists of numbers differ in length.
+
+        Examples:
+            >>> from pathlib import Path
+            >>> _ = Path("rows.json").write_text('[{"x": 1}, {"x": 2, "w": 5}]')
+            >>> data = FileDataset("rows.json", cache_dir="cache")
+            >>> data.collate([data[0], data[1]])
+            {'x': tensor([1, 2]), 'w': [None, 5]}
+        """
+        return with_plain_lists(collated_as(self._form, samples, RAGGED_REMEDY))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -113,10 +145,11 @@ class FileDataset(Dataset[dict[str, Any]]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_caches": {}}
 
-    def _use(self, source: "Source") -> None:
+    def _use(self, source: "Source[Any]") -> None:
         from torchfedshard._formats.files.spool import Spool
 
         self._source, self._spool, self._starts = source, Spool(), offsets_of(source.sizes)
+        self._form = fields_of(source.row_type)
         self._caches: dict[int, BlockCache] = {}
 
     def _cache(self) -> "BlockCache":
@@ -130,12 +163,10 @@ class FileDataset(Dataset[dict[str, Any]]):
         return self._caches[pid]
 
     def _locate(self, rows: Rows) -> "_Places":
-        rows, starts = as_rows(rows), self._starts
-        numbers = starts.searchsorted(rows, "right") - 1
-        blocks = sorted(set(numbers.tolist()))
-        if blocks and not 0 <= blocks[0] <= blocks[-1] < len(starts) - 1:
-            return self._locate(rows_within(rows, int(starts[-1])))
-        return _Places(blocks, np.array(blocks).searchsorted(numbers), rows - starts[numbers])
+        try:
+            return _Places(*_native.locate_rows(self._starts, as_rows(rows)))
+        except IndexError:
+            raise outside_error(as_rows(rows), int(self._starts[-1])) from None
 
 
 class _Places(NamedTuple):
@@ -153,11 +184,11 @@ class _Places(NamedTuple):
         return [rows[start:stop] for start, stop in pairwise(offsets.tolist())], places
 
 
-def _as_names(columns: Any) -> list[str] | None:
+def _as_names(columns: str | Iterable[str] | None) -> list[str] | None:
     if columns is None:
         return None
     is_several = isinstance(columns, Iterable) and not isinstance(columns, str)
-    names = list(columns) if is_several else [columns]
+    names: list[Any] = list(columns) if is_several else [columns]
     if not all(isinstance(name, str) for name in names):
         raise TypeError(f"columns must be names, not {reprlib.repr(columns)}")
     if not names:
@@ -189,6 +220,9 @@ class _BlockReader(Reader):
 
     dataset: FileDataset
 
+    def form(self) -> Fields | None:
+        return self.dataset._form
+
     def blocks(self) -> Blocks | None:
         sizes, identity = self.dataset.blocks, self.dataset._source.identity
         return Blocks(sizes, None, identity) if sizes.sum() == len(self.dataset) else None
@@ -202,7 +236,11 @@ class _BlockReader(Reader):
 
 @reads(FileDataset)
 class _FileReader(_BlockReader):
-    _has_tables = True
+    def __init__(self, dataset: FileDataset) -> None:
+        super().__init__(dataset)
+        self._numbers: list[int] = []
+        """The blocks of the last batch. The next batch of a window mostly has the same ones."""
+        self._gather: Gather | None = None
 
     def samples(self, rows: Rows) -> list[Any]:
         located = self.dataset._locate(rows)
@@ -211,29 +249,20 @@ class _FileReader(_BlockReader):
         parts = (block.samples(own.tolist()) for block, own in zip(blocks, by_block, strict=True))
         return _in_order(parts, places)
 
-    def batch(self, rows: Rows) -> Any:
-        if not self._has_tables or len(rows) == 0:
+    def batch(self, rows: Rows) -> Batch | None:
+        if not self.dataset._source.is_columnar or len(rows) == 0:
             return None
-        numbers, owners, rows = self.dataset._locate(rows)
+        numbers, owners, within = self.dataset._locate(rows)
         blocks = self.dataset._cache().get(numbers, len(rows))
-        tables = [block.tables for block in blocks if block.tables is not None]
-        self._has_tables = len(tables) == len(blocks)
-        if not self._has_tables:
-            return None
-        batch = {
-            name: _taken(tuple(each[name] for each in tables), owners, rows) for name in tables[0]
-        }
-        return None if any(column is None for column in batch.values()) else batch
+        if numbers != self._numbers:
+            from torchfedshard._formats.files.values import gatherer
+
+            parts = [block.values for block in blocks if block.values is not None]
+            self._numbers, self._gather = numbers, gatherer(parts, torch.from_numpy)
+        return None if self._gather is None else self._gather(owners, within)
 
     def draws(self) -> bool:
         return False
-
-
-def _taken(parts: tuple[Any, ...], owners: IntArray, rows: IntArray) -> Array | list[Any] | None:
-    """Return a batch's column, or ``None`` if its rows have another shape in each block."""
-    if isinstance(parts[0], np.ndarray):
-        return _native.take_from_tables(parts, owners, rows)
-    return [parts[owner](row) for owner, row in zip(owners.tolist(), rows.tolist(), strict=True)]
 
 
 def _in_order(parts: Iterable[Iterable[Any]], places: IntArray) -> list[Any]:

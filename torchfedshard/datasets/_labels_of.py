@@ -20,7 +20,7 @@ from torchfedshard.datasets._reading.description import (
     locate_all,
 )
 from torchfedshard.datasets._reading.wrapped_reader import reader_of
-from torchfedshard.datasets._stored_labels import label_key, stored_labels
+from torchfedshard.datasets._stored_labels import has_column, label_key, stored_labels
 
 _SAMPLES_AT_ONCE = 64
 _QUIET_SECONDS = 2
@@ -36,7 +36,8 @@ def labels_of(dataset: MapDataset[object], column: str | int | None = None) -> A
         dataset: A map-style dataset, such as a torchvision, Hugging Face, tensor, array or
             MindRecord dataset. It may be nested in ``Subset``, ``ConcatDataset`` and our wrappers.
         column: The label's key in a dict sample, or its position in a tuple. By default it is the
-            second of a pair, or the key with a usual name such as ``label``.
+            second of a pair, or the key with a usual name such as ``label``. If a transform drops
+            the column of this name, its stored values are returned.
 
     Returns:
         A new array with one row per sample: int64 for integers, float64 for floats, and objects
@@ -85,11 +86,11 @@ def _labels_of_part(
     dataset: MapDataset[object], description: Description, part: Part, column: str | int | None
 ) -> Array | Sequence[object]:
     leaf = description.leaves[part.leaf]
-    if _may_change_label(leaf, int(part.rows[0]), column):
-        samples = samples_at(dataset, part.places)
-        for wrapper in leaf.wrappers:
-            if wrapper.pads:
-                samples = (sample for sample, _ in samples)
+    is_transformed = _may_change_label(leaf, int(part.rows[0]), column)
+    if is_transformed and isinstance(column, str):  # If it drops the column, the stored one counts.
+        is_transformed = has_column(next(_outer_samples(dataset, leaf, part.places[:1])), column)
+    if is_transformed:
+        samples = _outer_samples(dataset, leaf, part.places)
     elif (stored := stored_labels(leaf.dataset, column, part.rows)) is not None:
         return stored
     else:
@@ -99,6 +100,15 @@ def _labels_of_part(
         key = label_key(sample, column) if key is None else key
         labels.append(_plain(sample[key]))  # A view would keep its whole sample in memory.
     return labels
+
+
+def _outer_samples(dataset: MapDataset[object], leaf: Leaf, places: IntArray) -> Iterator[Any]:
+    """Yield the samples of ``dataset`` that come from ``leaf``, without the flags of padding."""
+    samples = samples_at(dataset, places)
+    for wrapper in leaf.wrappers:
+        if wrapper.pads:
+            samples = (sample for sample, _ in samples)
+    return samples
 
 
 def _may_change_label(leaf: Leaf, row: int, column: str | int | None) -> bool:

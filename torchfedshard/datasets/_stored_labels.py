@@ -15,6 +15,7 @@ from torchfedshard._core.arrays import Array, IntArray, to_numpy
 from torchfedshard._formats.labels.columns import listed, positions_of
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._file_dataset import FileDataset, column_values
+from torchfedshard.datasets._hugging_face import is_hugging_face, stored_column
 from torchfedshard.datasets._mindrecord_dataset import MindRecordDataset
 from torchfedshard.datasets._reading.readers import reading_class
 
@@ -55,11 +56,15 @@ def stored_labels(
             if reader is FileDataset
             else dataset.column(key)[rows]
         )
-    package = reader.__module__.partition(".")[0]
-    if (package, reader.__name__) == ("datasets", "Dataset") and dataset.format["type"] != "custom":
+    if is_hugging_face(dataset):
+        is_transformed = dataset.format["type"] == "custom"
+        if is_transformed and (
+            not isinstance(column, str) or has_column(dataset[int(rows[0])], column)
+        ):
+            return None
         names = dataset.format["columns"] if column is None else dataset.column_names
-        key = label_key(dict.fromkeys(names), column)
-        return list(dataset.with_format("arrow", columns=[key])[key].take(rows).to_pylist())
+        return stored_column(dataset, label_key(dict.fromkeys(names), column), rows)
+    package = reader.__module__.partition(".")[0]
     if package == "torchvision" and reader.__name__ in _TORCHVISION_TARGETS and column in (None, 1):
         targets = _TORCHVISION_TARGETS[reader.__name__](dataset)
         chosen = [targets[row] for row in rows.tolist()]
@@ -74,6 +79,11 @@ def stored_columns(dataset: Any) -> Any:
     if reader is TensorDataset:
         return dataset.tensors
     return dataset.data if reader is ArrayDataset and dataset.batch_transform is None else None
+
+
+def has_column(sample: object, column: str) -> bool:
+    names = sample if isinstance(sample, Mapping) else getattr(sample, "_fields", ())
+    return bool(positions_of(column, [str(name) for name in names]))
 
 
 def label_key(sample: object, column: str | int | None) -> Any:

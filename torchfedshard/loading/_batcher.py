@@ -50,7 +50,8 @@ class Batcher:
     def __init__(self, dataset: MapDataset[object], collate: Collate, split_among: int = 1) -> None:
         self._split_among = split_among
         description = describe(dataset)
-        self.reader, self._collate = reader_from(dataset, description), collate
+        self.reader = reader_from(dataset, description)
+        self._collate = collate.with_form(self.reader.form())
         self._draws = collate.collate_fn is not None or self.reader.draws()
         self._own_generators = OwnGenerators(dataset, collate.collate_fn)
         self._fused: Fused | None = None

@@ -1,17 +1,17 @@
 """Turns a batch's samples into what the training loop gets."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from torchfedshard.datasets._arrays.collation import as_collated, collated
+from torchfedshard._formats.files.columns import PerSample
+from torchfedshard.datasets._arrays.collation import RAGGED_REMEDY, as_collated
+from torchfedshard.datasets._arrays.forms import Fields, collated_as, with_plain_lists
 from torchfedshard.datasets._arrays.tree import is_text, parts_of, rebuilt, refilled
-
-_RAGGED_REMEDY = "pass a collate_fn that pads them, or leave that column out with columns=[...]"
 
 
 @dataclass(frozen=True)
@@ -23,18 +23,31 @@ class Collate:
     collate_fn: Callable[[list[Any]], Any] | None = None
     padded: bool = False
     """Each sample comes as ``(sample, is_real)``."""
-    ragged_remedy: str = _RAGGED_REMEDY
+    ragged_remedy: str = RAGGED_REMEDY
+    form: Fields | None = None
+    """That of the dataset's samples, for one pass."""
+    marks_lists: bool = False
+    """Whether a column with a Python value for each sample stays a ``PerSample``."""
+
+    def with_form(self, form: Fields | None) -> "Collate":
+        if form is not None and self.columns is not None:
+            form = form._replace(lacking=form.lacking & set(self.columns))
+        return self if form == self.form else replace(self, form=form)
 
     def __call__(self, samples: list[Any]) -> Any:
         if self.columns is not None:
             samples = [self._picked(sample) for sample in samples]
-        if self.collate_fn is None:
-            return self._cast(collated(samples, self.ragged_remedy))
-        return self._cast(self.collate_fn(samples))
+        if self.collate_fn is not None:
+            return self._cast(self.collate_fn(samples))
+        return self._unmarked(self._cast(collated_as(self.form, samples, self.ragged_remedy)))
 
     def finish(self, batch: Any) -> Any:
         """Give a batch that was read whole the form that its samples would be collated to."""
-        return self._cast(as_collated(batch if self.columns is None else self._picked(batch)))
+        picked = batch if self.columns is None else self._picked(batch)
+        return self._unmarked(self._cast(as_collated(picked)))
+
+    def _unmarked(self, batch: Any) -> Any:
+        return batch if self.form is None or self.marks_lists else with_plain_lists(batch)
 
     def _cast(self, batch: Any) -> Any:
         if self.dtype is None:
@@ -47,9 +60,11 @@ class Collate:
 
     def _picked(self, sample: Any) -> Any:
         assert self.columns is not None
-        if self.padded:
-            return pick(sample[0], self.columns), sample[1]
-        return pick(sample, self.columns)
+        inner = sample[0] if self.padded else sample
+        if self.form is not None and self.form.lacking and isinstance(inner, dict):
+            inner = dict.fromkeys(self.form.lacking) | inner
+        picked = pick(inner, self.columns)
+        return (picked, sample[1]) if self.padded else picked
 
 
 def as_collate(collate_fn: Any) -> Collate:
@@ -99,4 +114,11 @@ def _cast(value: Any, dtype: torch.dtype, *, floats_only: bool) -> Any:
         return refilled(value, [_cast(part, dtype, floats_only=floats_only) for part in parts])
     if not floats_only and is_text(value):
         raise TypeError(f"dtype asks for a column of strings as {dtype}; name only numbers")
+    if isinstance(value, PerSample):
+        if not floats_only and not all(isinstance(it, torch.Tensor | None) for it in value):
+            raise TypeError(
+                f"dtype asks for a column as {dtype}, but that column has nulls or is not numbers, "
+                "so it is a list in a batch; convert it in a TransformedDataset"
+            )
+        return PerSample(_cast(item, dtype, floats_only=floats_only) for item in value)
     return value

@@ -9,10 +9,12 @@ from torch.utils.data import Dataset
 from torchfedshard._core.arguments import as_int
 from torchfedshard._core.arrays import MAX_INDEX, IntArray
 from torchfedshard.datasets._arrays.chunks import Arrays
+from torchfedshard.datasets._arrays.forms import Fields
 from torchfedshard.datasets._arrays.indices import Rows, outside_error, rows_within
 from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
 from torchfedshard.datasets._reading.readers import Reader, reads
+from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.silo._encoded_samples import EncodedSamples
 from torchfedshard.silo._row_samples import RowSamples
 
@@ -60,6 +62,9 @@ class _SampleReader(Reader):
     def arrays(self) -> Arrays | None:
         samples = self.dataset._samples
         return samples.arrays(self._noted) if isinstance(samples, RowSamples) else None
+
+    def form(self) -> Fields | None:
+        return reader_of(self.dataset._samples.source).form()
 
     def draws(self) -> bool:
         return self.dataset._samples.draws()

@@ -5,11 +5,13 @@ import json
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import tarfile
 import threading
 import time
+from contextlib import contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -82,8 +84,11 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, send):
         server = self.server
         path = server.folder / self.path.partition("?")[0].lstrip("/")
-        if server.status or not path.is_file():
-            return self.send_error(server.status or 404)
+        status = server.refusals.pop() if server.refusals else server.status
+        if status or not path.is_file():
+            return self.send_error(status or 404)
+        if not server.has_ranges:
+            del self.headers["Range"]
         span = re.findall(r"\d+", self.headers.get("Range", f"0-{path.stat().st_size - 1}"))
         start, stop = int(span[0]), int(span[1]) + 1
         fault = server.faults.pop() if send and server.faults else None
@@ -102,13 +107,18 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class WebServer(ThreadingHTTPServer):
-    """Serves a folder. ``faults`` holds "short" or "dropped" for each answer that is to be cut."""
+    """Serves a folder.
+
+    ``faults`` holds "short" or "dropped" for each answer that is to be cut, and ``refusals`` holds
+    a status for each request that is to fail.
+    """
 
     request_queue_size = 64
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.requests, self.faults, self.status = folder, [], [], None
+        self.refusals, self.has_ranges = [], True
 
     def urls(self):
         names = sorted(path.name for path in self.folder.iterdir())
@@ -165,6 +175,14 @@ class Minio:
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    @contextmanager
+    def stopped(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def upload(self, folder, prefix):
         client = fsspec.filesystem("s3", **self.options)

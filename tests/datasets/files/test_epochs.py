@@ -264,5 +264,5 @@ def test_a_full_shuffle_of_more_than_fits_is_right_and_warns(folder, write, monk
     monkeypatch.setattr("torchfedshard._formats.files.cache._MAX_BYTES", 0)
     data = tfs.FileDataset(write(folder / "a.parquet", range(20_000), group=400, width=1))
     rows = np.random.default_rng(0).permutation(20_000)[:500].tolist()
-    with pytest.warns(UserWarning, match="uses under 1% of the rows of each block"):
+    with pytest.warns(UserWarning, match="uses under 1% .* random_split, sort its indices"):
         assert [data[row]["id"] for row in rows] == rows

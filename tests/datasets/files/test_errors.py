@@ -1,12 +1,15 @@
 """Each refusal names the file or the argument."""
 
 import gzip
+import json
 import os
 import sys
 import tarfile
 import tracemalloc
 
+import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -111,19 +114,125 @@ def test_a_broken_line(folder, line):
 
 
 @pytest.mark.parametrize(
-    ("second", "message"),
+    ("first", "second", "message"),
     [
-        ({"a": [1], "b": [1.5]}, r"'b' is int64 in .*0\.parquet, but double in .*1\.parquet"),
-        ({"a": [1]}, r"1\.parquet has no column 'b'"),
-        ({"a": [1], "b": [1], "c": [1]}, r"0\.parquet has no column 'c'"),
+        ([1], ["x"], r"'b' is int64 in .*0\.parquet, but large_string in .*1\.parquet"),
+        ([0.5], [2**53 + 1], r"'b' has floats, and in .*1\.parquet also an integer"),
+        ([{"c": [-(2**53) - 1]}], [{"c": [0.5]}], r"'b\.c' has floats, and in .*0\.parquet"),
     ],
 )
-def test_parquet_schemas_are_compared_at_once(folder, second, message):
-    pq.write_table(pa.table({"a": [0], "b": [0]}), folder / "0.parquet")
-    pq.write_table(pa.table(second), folder / "1.parquet")
+def test_parquet_schemas_are_compared_at_once(folder, first, second, message):
+    pq.write_table(pa.table({"a": [0], "b": first}), folder / "0.parquet")
+    pq.write_table(pa.table({"a": [1], "b": second}), folder / "1.parquet")
     with pytest.raises(ValueError, match=message):
         tfs.FileDataset(folder)
     assert list(tfs.FileDataset(folder, columns="a")) == [{"a": 0}, {"a": 1}]
+
+
+def test_an_integer_that_a_float_would_round_is_refused(folder):
+    (folder / "0.jsonl").write_text(f'{{"a": 0.5, "b": 0.5}}\n{{"a": 1, "b": {10**18}}}')
+    (folder / "1.jsonl").write_text(f'{{"a": {2**53 + 1}}}')
+    with pytest.raises(ValueError, match=r"'a' has floats, and in .*1\.jsonl also an integer"):
+        tfs.FileDataset(folder)
+    assert tfs.FileDataset(folder, columns="b")[1] == {"b": 1e18}
+
+    pq.write_table(pa.table({"a": [0.5]}), folder / "0.parquet")
+    pq.write_table(pa.table({"a": [2**53 + 1]}), folder / "1.parquet", write_statistics=False)
+    with pytest.raises(ValueError, match=r"'a' is int64 in .*1\.parquet, and does not fit double"):
+        list(tfs.FileDataset(folder / "*.parquet"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"version": 1, "data": [{"a": 1}, {"a": 2}]}', "one JSON object.* under 'data'"),
+        ('{\n "data": [{"a": 1}]\n}', "one JSON object.* under 'data'"),
+        (pd.DataFrame({"a": [1, 2]}).to_json(), "one JSON object.* under 'a'"),
+        ('[{"a": 1},\n{"a": 2}', "truncated or not JSON in line 2: .* end is missing"),
+        ('[{"a": 1},\n{"a": "b', "truncated or not JSON in line 2: Unterminated string"),
+        ('[{"a": 1},\n]', "not JSON in line 2: Expecting value"),
+        ('[{"a": 1}]\n[{"a": 2}]', "line 2: more follows the array"),
+        ('[{"a": 1},\n"b"]', "line 2 of .* it is a str"),
+        ("[" * 99_999, "nested too deeply"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_json_file_that_is_not_rows(folder, text, message):
+    (folder / "a.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        tfs.FileDataset(folder)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_of_statistics_is_not_trained_on(folder, write, indent):
+    write(folder / "rows.jsonl.gz", range(3))
+    (folder / "stats.json").write_text(json.dumps({"id": 3, "num_rows": 3}, indent=indent))
+    with pytest.raises(ValueError, match=r"stats\.json is one .*'num_rows'.* '\*\.jsonl\.gz'"):
+        tfs.FileDataset(folder)
+
+
+@pytest.mark.parametrize(
+    ("names", "pattern"),
+    [
+        (["test-00000-of-00001", "train-00000-of-00002", "train-00001-of-00002"], "train*"),
+        (["Train/a", "Train/b", "val/a"], "Train*"),
+        (["data/en_dev1", "data/en_training1"], "data/en_train*"),
+        (["split=test/a", "split=train/a"], "split=train*"),
+        (["corpus", "test"], "test*"),
+    ],
+)
+def test_the_splits_of_a_folder_are_not_mixed(folder, write, names, pattern):
+    paths = [write(folder / f"{name}.parquet", [at]) for at, name in enumerate(names)]
+    for files in (folder, folder / "**/*.parquet"):
+        with pytest.raises(ValueError, match="holds several splits") as caught:
+            tfs.FileDataset(files)
+        assert f"{names[0]}.parquet" in str(caught.value)
+        assert repr(f"{folder}/{pattern}") in str(caught.value)
+    assert 0 < len(tfs.FileDataset(f"{folder}/{pattern}")) < len(names)
+    assert len(tfs.FileDataset(paths)) == len(names)
+
+
+@pytest.mark.parametrize("names", [["train", "extra"], ["latest", "devices"], ["dev/test", "test"]])
+def test_names_that_only_resemble_several_splits(folder, write, names):
+    for name in names:
+        write(folder / f"{name}.parquet", [0])
+    assert len(tfs.FileDataset(folder)) == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "log", "data"),
+    [
+        ("Delta", "_delta_log/00000000000000000000.json", "day=1"),
+        ("Iceberg", "metadata/00000-1f2e.metadata.json", "data/day=1"),
+        ("Hudi", ".hoodie/hoodie.properties", "2024/01"),
+    ],
+)
+def test_a_table_with_a_log_is_read_only_from_a_list(folder, write, kind, log, data):
+    live = write(folder / data / "new.parquet", [1])
+    write(folder / data / "old.parquet", [0, 1])
+    (folder / log).parent.mkdir()
+    (folder / log).write_text("{}")
+    for files in (folder, folder / "**/*.parquet", folder / data, folder.parent):
+        with pytest.raises(ValueError, match=f"{kind} table at {folder}.* list of the live files"):
+            tfs.FileDataset(files)
+    assert [row["id"] for row in tfs.FileDataset([live])] == [1]
+
+
+def test_a_folder_from_save_to_disk(folder):
+    rows = datasets.Dataset.from_dict({"a": [1]})
+    datasets.DatasetDict(train=rows, test=rows).save_to_disk(folder)
+    for files in (folder, folder / "train"):
+        with pytest.raises(ValueError, match=r"save_to_disk .* datasets\.load_from_disk"):
+            tfs.FileDataset(files)
+
+
+def test_keys_that_differ_in_every_row(folder):
+    rows = [{f"id{n}": n, "counts": {f"word{n}": 1}} for n in range(10_001)]
+    (folder / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(ValueError, match=r"10,002 different keys.* columns=\[...\]"):
+        tfs.FileDataset(folder)
+    batch = next(iter(tfs.ShardLoader(tfs.FileDataset(folder, columns="counts"), 2, train=False)))
+    assert batch == {"counts": [{"word0": 1}, {"word1": 1}]}
 
 
 @pytest.mark.parametrize("names", [["a.x", "b.x", "a.y"], ["a.x", "a.X"], ["a.__key__"]])
@@ -167,8 +276,7 @@ def test_a_member_past_the_limit(folder):
 
 
 def test_a_block_past_the_limit(folder, monkeypatch):
-    for module in ("parquet", "records"):
-        monkeypatch.setattr(f"torchfedshard._formats.files.{module}.MAX_BLOCK_BYTES", 1 << 20)
+    monkeypatch.setattr("torchfedshard._formats.files.limits.MAX_BLOCK_BYTES", 1 << 20)
     zeros = np.zeros(200_000, np.int64)  # They take a few bytes in the file.
     pq.write_table(pa.table({"wide": zeros, "narrow": zeros > 0}), folder / "a.parquet")
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(b"\n" * 2**21))
@@ -176,6 +284,22 @@ def test_a_block_past_the_limit(folder, monkeypatch):
         with pytest.raises(ValueError, match=f"{name} has over 1 MiB, which is the limit"):
             tfs.FileDataset(folder / name)
     assert not tfs.FileDataset(folder / "a.parquet", columns="narrow")[0]["narrow"]
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_repeated_text_counts_as_what_it_takes_in_memory(folder, monkeypatch, is_nested):
+    monkeypatch.setattr("torchfedshard._formats.files.limits.MAX_BLOCK_BYTES", 4 << 20)
+    prompt = [{"content": "p" * 400}] if is_nested else "p" * 400
+    table = pa.table({"a": [prompt] * 50_000})  # That is 20 MB of text.
+    pq.write_table(table, folder / "dictionary.parquet")
+    data, before = tfs.FileDataset(folder), pa.total_allocated_bytes()
+    assert next(iter(tfs.ShardLoader(data, 2))) == {"a": [prompt] * 2}
+    assert pa.total_allocated_bytes() - before < 4 << 20
+
+    encoding = {"a.list.element.content" if is_nested else "a": "DELTA_BYTE_ARRAY"}
+    pq.write_table(table, folder / "delta.parquet", use_dictionary=False, column_encoding=encoding)
+    with pytest.raises(ValueError, match=r"row group of .*delta\.parquet has over 4 MiB"):
+        tfs.FileDataset(folder / "delta.parquet")[0]
 
 
 @pytest.mark.parametrize("ending", ["parquet", "jsonl", "jsonl.gz", "tar"])

@@ -3,8 +3,11 @@
 import datetime
 import gzip
 import json
+import lzma
 import pickle
+import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -60,9 +63,13 @@ def test_values_and_their_types(folder, name):
     assert data.columns == tuple(ROWS[0])
     assert plain(data[-1]) == ROWS[-1]
     # A row's types do not depend on the odd rows in its block.
-    for column in ("pair", "ragged", "holes", "grid"):
-        assert {data[row][column].dtype for row in (0, 4, 7)} == {np.dtype(np.int64)}
-    assert data[3]["meta"]["box"].dtype == np.float64
+    for column in ("pair", "ragged"):
+        assert {data[row][column].dtype for row in range(10)} == {torch.int64}
+    for column in ("holes", "grid", "words"):
+        assert {type(data[row][column]) for row in range(10)} == {list}
+    assert data[3]["meta"]["box"].dtype == torch.float64
+    with pytest.raises(TypeError):
+        data[1]["pair"] + [7]
     data[1]["pair"][:] = data[1]["ragged"][:] = -1
     assert plain(data[1]) == ROWS[1]
 
@@ -101,7 +108,8 @@ def test_parquet_keeps_its_types(folder):
     pq.write_table(pa.table(columns), folder / "a.parquet")
     sample = tfs.FileDataset(folder)[0]
     assert plain(list(sample.values())) == [[1, 2], 0.5, b"\xff", day, 2**63 - 1, {"b": 1}, [1, 1]]
-    assert [sample[name].dtype for name in ("small", "single", "tensor")] == ["u1", "f4", "i2"]
+    dtypes = [sample[name].dtype for name in ("small", "single", "tensor")]
+    assert dtypes == [torch.uint8, np.float32, torch.int16]
     assert plain(tfs.FileDataset(folder, columns="a.b")) == [{"a.b": 2**63 - 1}]
 
 
@@ -183,11 +191,109 @@ def test_json_lines_end_at_line_feeds_only(folder, web, place):
 def test_json_rows_may_differ(folder):
     rows = [{"a": None}] * 4_096 + [{"a": "2020-01-01", "extra": [1, 2**64]}, {"a": [1, "b", True]}]
     path = write_rows(folder / "a.jsonl", rows)
-    assert plain(tfs.FileDataset(path)) == rows
+    assert plain(tfs.FileDataset(path)) == [{"extra": None} | row for row in rows]
     assert [tfs.FileDataset(path, columns="extra")[row] for row in (0, -2)] == [
         {"extra": None},
         {"extra": [1, 2**64]},
     ]
+
+
+@pytest.mark.parametrize("ending", ["json", "json.gz", "jsonl"])
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_json_array_has_a_row_for_each_item(folder, web, ending, indent, is_remote):
+    rows = [{"n": n, "text": '],"{é\\' * (n % 200), "ids": [n, 1]} for n in range(4_500)]
+    text = "\ufeff\n" + json.dumps(rows, indent=indent, ensure_ascii=False) + "\r\n"
+    with pa.output_stream(folder / f"a.{ending}") as stream:
+        stream.write(text.encode())
+    data = tfs.FileDataset(web.urls() if is_remote else folder)
+    assert [plain(data[row]) for row in range(0, 4_500, 7)] == rows[::7]
+    assert data.blocks.tolist() == ([4_500] if ending == "json.gz" else [4_096, 404])
+
+
+def test_other_layouts_of_json(folder):
+    rows = [{"n": 1, "ids": [1]}, {"n": 2, "ids": [2]}]
+    (folder / "a.json").write_text("".join(json.dumps(row, indent=1) + "\n" for row in rows))
+    (folder / "b.json").write_text(" [ ] ")
+    (folder / "c.json").write_text(json.dumps(rows[:1]))
+    (folder / "d.json").write_text(json.dumps(rows[1]))  # Spark's last part may have one row.
+    assert plain(tfs.FileDataset(folder)) == rows * 2
+    assert plain(tfs.FileDataset(folder / "c.json")) == rows[:1]
+
+
+def test_half_an_emoji_is_read_as_json_wrote_it(folder):
+    rows = [{"text": "cut \ud83d", "ids": [1]}, {"text": "\ude00 \U0001f600", "ids": [2]}]
+    (folder / "a.json").write_text(json.dumps(rows))
+    write_rows(folder / "b.jsonl", rows)
+    assert plain(tfs.FileDataset(folder)) == rows * 2
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "a.tgz"])
+@pytest.mark.parametrize("content", ["plain", "gzip", "padded gzip", "xz"])
+def test_a_tar_file_is_unpacked_whatever_its_name_says(folder, write, tmp_path, name, content):
+    archive = write(tmp_path / "plain.tar", range(5)).read_bytes()
+    packed = {"plain": archive, "xz": lzma.compress(archive)}.get(content) or gzip.compress(archive)
+    (folder / name).write_bytes(packed + bytes(700 * (content == "padded gzip")))
+    (batch,) = tfs.ShardLoader(tfs.FileDataset(folder), 5, train=False)
+    assert batch["id"] == [b"0", b"1", b"2", b"3", b"4"]
+
+
+def test_json_lines_in_gzip_may_be_padded_with_zeros(folder):
+    (folder / "a.jsonl.gz").write_bytes(gzip.compress(b'{"n": 1}\n') + bytes(700))
+    assert list(tfs.FileDataset(folder)) == [{"n": 1}]
+
+
+def test_shards_of_webdatasets_writer_are_named_with_braces(folder):
+    with webdataset.ShardWriter(f"{folder}/s-%03d.tar", 2, compress=True, verbose=0) as writer:
+        for n in range(7):
+            writer.write({"__key__": str(n), "cls": n} | ({"txt": "a cat"} if n % 2 else {}))
+    (batch,) = tfs.ShardLoader(tfs.FileDataset(f"{folder}/s-{{001..002}}.tar"), 9, train=False)
+    assert batch == {
+        "__key__": ["2", "3", "4", "5"],
+        "cls": [b"2", b"3", b"4", b"5"],
+        "txt": [None, b"a cat", None, b"a cat"],
+    }
+    with pytest.raises(FileNotFoundError, match=r"s-004\.tar"):
+        tfs.FileDataset(f"{folder}/s-{{001..004}}.tar")
+    for name in ("{a,b}.tar", "{.tar"):
+        assert len(tfs.FileDataset(shutil.copy(folder / "s-000.tar", folder / name))) == 2
+
+
+def test_shards_whose_schemas_differ_read_as_with_arrow(folder):
+    def tags(kind):
+        return pa.array([[("k", "v")]], pa.map_(kind, kind))
+
+    tables = [
+        pa.table({"n": pa.array([1], pa.int32()), "tags": tags(pa.string()), "s": [{"a": 1}]}),
+        pa.table({"s": [{"b": "x", "a": 2}], "n": [2**40], "tags": tags(pa.large_string())}),
+        pa.Table.from_pandas(pd.DataFrame({"n": [3, 4, 5]}, index=[7, 2, 9])),
+        pa.table({}),
+    ]
+    for number, table in enumerate(tables):
+        pq.write_table(table, folder / f"{number}.parquet")
+    expected = pa.concat_tables(tables, promote_options="permissive").to_pylist()
+    assert plain(tfs.FileDataset(folder)) == expected
+    assert {batch["n"].dtype for batch in tfs.ShardLoader(tfs.FileDataset(folder), 1)} == {
+        torch.int64
+    }
+
+
+def test_hive_files_in_a_list_keep_their_folders_columns(folder, monkeypatch):
+    root = folder / "run=7"
+    table = pa.table({"n": range(3), "month": [1, 12, None], "land": ["a/b", "7", "7"]})
+    pq.write_to_dataset(table, root / "t", partition_cols=["month", "land"])
+    monkeypatch.chdir(root)
+    paths = sorted(map(str, Path("t").rglob("*.parquet")))
+    expected = ds.dataset(paths, partitioning="hive").to_table().to_pylist()
+    assert plain(tfs.FileDataset(paths)) == expected
+    assert plain(tfs.FileDataset(["t/month=1", "t/month=12/*/*.parquet"])) == expected[:2]
+
+    # The state of such a list does not depend on those folders, so it loads after a move.
+    loader = tfs.ShardLoader(tfs.FileDataset(paths), 1)
+    next(iter(loader))
+    moved = tfs.ShardLoader(tfs.FileDataset([root / path for path in paths]), 1)
+    moved.load_state_dict(loader.state_dict())
+    assert len(list(moved)) == 2
 
 
 def test_a_parquet_column_may_be_null_in_one_file(folder):
@@ -204,10 +310,11 @@ def test_tar_keys(folder, write_tar):
     write_tar(folder / "1.tar", [("../k.y", b"3")])
     with tarfile.open(folder / "1.tar", "a") as archive:
         archive.add(folder, "folder.d", recursive=False)
+    missing = dict.fromkeys(["b.c", "pyd", "x", "y"])
     assert list(tfs.FileDataset(folder)) == [
-        {"__key__": "./v1.2/a", "b.c": b"1", "pyd": harmful},
-        {"__key__": "../k", "x": b"2"},
-        {"__key__": "../k", "y": b"3"},
+        missing | {"__key__": "./v1.2/a", "b.c": b"1", "pyd": harmful},
+        missing | {"__key__": "../k", "x": b"2"},
+        missing | {"__key__": "../k", "y": b"3"},
     ]
     assert [row["y"] for row in tfs.FileDataset(folder, columns="y")] == [None, None, b"3"]
     assert {path.name for path in folder.parent.iterdir()} == {"cache", "data"}

@@ -13,7 +13,7 @@ import pytest
 
 import torchfedshard as tfs
 
-STORED = Path(__file__).parents[2] / "stored/file-index-v1"
+STORED = Path(__file__).parents[2] / "stored"
 
 
 @pytest.mark.parametrize("ending", ["parquet", "jsonl", "tar.gz"])
@@ -62,31 +62,52 @@ def test_a_lost_index_is_made_again(folder, write, cache, damage):
     assert data[2]["id"] == tfs.FileDataset(folder)[2]["id"] == b"2"
 
 
-def place_stored(name, cache):
-    """Put the stored index where docs/formats.md says, for a file that a scan would refuse."""
-    memory, content = fsspec.filesystem("memory"), (STORED / name).read_bytes()
-    damaged = {"a.parquet": content[:-4] + b"GONE", "a.jsonl": content[:-1] + b"?"}
-    memory.pipe_file(f"/stored/{name}", damaged.get(name, b"?" + content[1:]))
-    version = str(memory.info(f"/stored/{name}")["created"])
-    key = json.dumps([f"memory:///stored/{name}", len(content), version])
-    digest = hashlib.sha256(key.encode()).hexdigest()
-    path = cache / "files" / digest[:2] / f"v1-{digest[:32]}.arrow"
+def place_stored(name, cache, version, content):
+    """Serve ``content``, and put a stored index for it where docs/formats.md says."""
+    memory = fsspec.filesystem("memory")
+    memory.pipe_file(f"/stored/{name}", content)
+    key = [f"memory:///stored/{name}", len(content), str(memory.info(f"/stored/{name}")["created"])]
+    digest = hashlib.sha256(
+        json.dumps(["stored", *key] if version > 1 else key).encode()
+    ).hexdigest()
+    path = cache / "files" / digest[:2] / f"v{version}-{digest[:32]}.arrow"
     path.parent.mkdir(parents=True)
-    return Path(shutil.copy(STORED / f"{name}.arrow", path))
+    return Path(shutil.copy(STORED / f"file-index-v{version}/{name}.arrow", path))
+
+
+def stored_data(name):
+    return (STORED / "file-index-v1" / name).read_bytes()
+
+
+def spoilt_for_a_scan(name):
+    content = stored_data(name)
+    spoilt = {"a.parquet": content[:-4] + b"GONE", "a.jsonl": content[:-1] + b"?"}
+    return spoilt.get(name, b"?" + content[1:])
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.tar"])
-def test_a_released_index_is_found_and_read(cache, name):
-    place_stored(name, cache)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_released_index_is_read_or_made_again(cache, name, version):
+    place_stored(
+        name, cache, version, spoilt_for_a_scan(name) if version > 1 else stored_data(name)
+    )
     data = tfs.FileDataset(f"memory://stored/{name}")
     assert [int(row["id"]) for row in data] == [4, 5, 6]
     assert data.columns[-2:] == ("id", "noise")
 
 
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.tar"])
+def test_a_released_state_loads_in_mid_epoch(name):
+    stored = json.loads((STORED / "file-index-v1/states.json").read_text())[name]
+    loader = tfs.ShardLoader(tfs.FileDataset(STORED / "file-index-v1" / name), 1)
+    loader.load_state_dict(stored["state"])
+    assert [int(batch["id"][0]) for batch in loader] == stored["rest"]
+
+
 def test_an_index_of_a_newer_release_is_refused(cache):
-    path = place_stored("a.jsonl", cache)
+    path = place_stored("a.jsonl", cache, 2, stored_data("a.jsonl"))
     content = path.read_bytes()
-    assert b'"version": 1' in pa.ipc.open_file(content).schema.metadata[b"torchfedshard"]
-    path.write_bytes(content.replace(b'"version": 1', b'"version": 2'))
-    with pytest.raises(ValueError, match="format version 2, newer"):
+    assert b'"version": 2' in pa.ipc.open_file(content).schema.metadata[b"torchfedshard"]
+    path.write_bytes(content.replace(b'"version": 2', b'"version": 3'))
+    with pytest.raises(ValueError, match="format version 3, newer"):
         tfs.FileDataset("memory://stored/a.jsonl")

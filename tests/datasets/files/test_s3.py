@@ -2,6 +2,9 @@
 
 import json
 import pickle
+import signal
+import subprocess
+import sys
 import traceback
 
 import pytest
@@ -89,6 +92,83 @@ def test_a_cut_answer_is_retried_and_then_an_error(folder, write, web, ending, f
         data[0]
     web.faults = [fault] * 2
     assert [int(row["id"]) for row in data] == list(range(100))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_server_is_asked_again_while_listing(folder, write, web, status):
+    write(folder / "a.parquet", range(3))
+    web.refusals = [status] * 4  # Each attempt tries HEAD, and then GET.
+    assert len(tfs.FileDataset(web.urls())) == 3
+    web.status = status
+    with pytest.raises(OSError, match=f"cannot read {web.urls()[0]}: .*{status}"):
+        tfs.FileDataset(web.urls())
+    web.status = 404
+    with pytest.raises(FileNotFoundError):
+        tfs.FileDataset(web.urls())
+
+
+def test_a_server_without_ranges_is_named(folder, write, web):
+    write(folder / "a.parquet", range(5_000))
+    web.has_ranges = False
+    with pytest.raises(OSError, match=r"a\.parquet: its server ignores requests for a range"):
+        tfs.FileDataset(web.urls())
+
+
+def test_a_server_that_stalls_is_given_up(folder, write, minio, monkeypatch):
+    write(folder / "a.parquet", range(200))
+    url = minio.upload(folder, "stalls")
+    data = tfs.FileDataset(url, storage_options=minio.options)
+    with monkeypatch.context() as patch, minio.stopped():
+        patch.setattr("torchfedshard._formats.files.limits.MAX_REQUEST_SECONDS", 0.2)
+        with pytest.raises(OSError, match=f"cannot read {url}/a.parquet: .* in 0.2 seconds"):
+            list(tfs.ShardLoader(data, 10))
+        with pytest.raises(OSError, match=f"cannot read {url}: .* not answered"):
+            tfs.FileDataset(url, storage_options=minio.options)
+    assert len(ids_of(tfs.ShardLoader(data, 10))) == 200
+
+
+STALLED_JOB = """
+import json, signal, sys, threading
+import torchfedshard as tfs
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+data = tfs.FileDataset(sys.argv[1], storage_options=json.loads(sys.argv[2]))
+loader = tfs.ShardLoader(data, 10)
+print("built", flush=True)
+input()
+threading.Timer(0.5, print, ["waiting"], {"flush": True}).start()
+list(loader)
+"""
+
+
+def test_ctrl_c_ends_a_job_whose_server_stalls(folder, write, minio):
+    write(folder / "a.parquet", range(2_000))
+    patient = minio.options | {"config_kwargs": {"read_timeout": 999, "proxies": {}}}
+    command = [
+        sys.executable,
+        "-c",
+        STALLED_JOB,
+        minio.upload(folder, "ctrl-c"),
+        json.dumps(patient),
+    ]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as job:
+        try:
+            assert job.stdout.readline() == "built\n"
+            with minio.stopped():
+                print(file=job.stdin, flush=True)
+                assert job.stdout.readline() == "waiting\n"
+                job.send_signal(signal.SIGINT)
+                # The requests under way would keep it for 90 seconds.
+                assert "KeyboardInterrupt" in job.communicate(timeout=60)[1]
+        finally:
+            job.kill()
+
+
+def test_a_delta_table_in_s3_is_refused(folder, write, minio):
+    write(folder / "a.parquet", [0]), write(folder / "_delta_log/0.jsonl", [0])
+    with pytest.raises(ValueError, match="Delta table at s3://bucket/delta"):
+        tfs.FileDataset(minio.upload(folder, "delta") + "/*.parquet", storage_options=minio.options)
 
 
 def shown(call):

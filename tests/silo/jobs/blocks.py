@@ -10,6 +10,7 @@ from silo_job import from_all_ranks
 from torch.utils.data import DataLoader
 
 import torchfedshard as tfs
+from torchfedshard._formats.files import parquet
 
 NUM_BLOCKS, BLOCK_ROWS = 100, 120
 SIZE = NUM_BLOCKS * BLOCK_ROWS
@@ -26,10 +27,7 @@ def files_of(rank, folder):
 
 @contextmanager
 def loads_each_block_about_once():
-    real = pq.ParquetFile.read_row_group
-    with mock.patch.object(
-        pq.ParquetFile, "read_row_group", autospec=True, side_effect=real
-    ) as load:
+    with mock.patch.object(parquet, "read_row_group", side_effect=parquet.read_row_group) as load:
         yield
     assert NUM_BLOCKS / 2 < load.call_count < 1.5 * NUM_BLOCKS
 

@@ -3,11 +3,13 @@
 import os
 import threading
 from collections import OrderedDict
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 from torchfedshard._core.warn import warn
+from torchfedshard._formats.files.background import Pool
 from torchfedshard._formats.files.source import Block, Source
 from torchfedshard._formats.files.spool import Spool
 
@@ -32,15 +34,23 @@ class BlockCache:
         rank: In a worker, the id of its loader's process.
     """
 
-    def __init__(self, source: Source, spool: Spool, rank: int | None) -> None:
+    def __init__(self, source: Source[Any], spool: Spool, rank: int | None) -> None:
         self._source, self._spool, self._rank = source, spool, rank
-        self.max_blocks = max(_MIN_BLOCKS, _MAX_BYTES // max(1, source.block_bytes))
+        self._num_loaded = self._bytes_loaded = 0
         self._held: OrderedDict[int, tuple[Block, int]] = OrderedDict()
         """Each block with when it was last used, the oldest first."""
         self._coming: WeakValueDictionary[int, Future[Block]] = WeakValueDictionary()
-        self._pool = ThreadPoolExecutor(_REMOTE_THREADS if source.is_remote else _LOCAL_THREADS)
+        self._pool = Pool(_REMOTE_THREADS if source.is_remote else _LOCAL_THREADS)
         self._lock = threading.Lock()
         self._rows_read = self._evictions = 0
+
+    @property
+    def max_blocks(self) -> int:
+        """How many blocks fit. A footer understates text, so the blocks that were loaded count."""
+        if self._num_loaded == 0:
+            return _MIN_BLOCKS
+        block_bytes = max(1, self._source.block_bytes, self._bytes_loaded // self._num_loaded)
+        return max(_MIN_BLOCKS, _MAX_BYTES // block_bytes)
 
     def get(self, numbers: list[int], num_rows: int) -> list[Block]:
         """Return blocks from which ``num_rows`` in all are about to be read."""
@@ -60,7 +70,8 @@ class BlockCache:
             future: Future[Block] = Future()
             future.set_result(held[0])
         else:
-            future = self._pool.submit(self._load, number, os.getpid() if for_workers else None)
+            rank = os.getpid() if for_workers else None
+            future = self._pool.submit(partial(self._load, number, rank))
         self._coming[number] = future
         return future
 
@@ -69,10 +80,11 @@ class BlockCache:
             _, last_used = next(iter(self._held.values()))
             if self._rows_read - last_used > _RECENT_ROWS or len(self._held) >= self.max_blocks:
                 self._evict()
-        if (future := self._coming.get(number)) is not None:
-            with suppress(Exception):  # It may have failed long ago, so it gets another try.
-                return future.result()
-        return self._load(number, self._rank)
+        future = self._coming.get(number)
+        # A load that has failed earlier gets another try, since the storage may be back by now.
+        if future is None or future.cancelled() or (future.done() and future.exception()):
+            return self._load(number, self._rank)
+        return future.result()
 
     def _evict(self) -> None:
         self._held.popitem(last=False)
@@ -81,14 +93,20 @@ class BlockCache:
             rows_loaded = _PATIENCE * self._source.sizes.mean()
             if rows_loaded > 100 * self._rows_read:
                 warn(
-                    "this order uses under 1% of the rows of each block that it decodes; let "
-                    "ShardLoader or DistributedShardSampler shuffle, with a block_window that fits "
-                    f"in {_MAX_BYTES >> 30} GiB, or write smaller blocks"
+                    "this order uses under 1% of the rows of each block that it decodes. To "
+                    "evaluate a Subset, such as one from random_split, sort its indices. To train, "
+                    "let ShardLoader or DistributedShardSampler choose the order, with a "
+                    f"block_window that fits in {_MAX_BYTES >> 30} GiB, or write smaller blocks"
                 )
 
     def _load(self, number: int, rank: int | None) -> Block:
         source = self._source
         if rank is None or source.by_offset:
-            return source.open(number, source.load(number))
-        keep = len(self._held) + len(self._coming) + _MIN_BLOCKS // 2
-        return source.open(number, self._spool.share(rank, number, source.load, keep))
+            batch = source.load(number)
+        else:
+            keep = len(self._held) + len(self._coming) + _MIN_BLOCKS // 2
+            batch = self._spool.share(rank, number, source.load, keep)
+        if not source.by_offset:  # Such a block lies in its mapped index, and takes no memory.
+            self._bytes_loaded += batch.get_total_buffer_size()
+        self._num_loaded += 1
+        return source.open(number, batch)

@@ -1,158 +1,161 @@
-"""Parquet files. A block is a row group, and the index is the footer."""
+"""Parquet files. A block is a row group."""
 
-from collections.abc import Iterator
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
-import pyarrow.parquet as pq
-from zlib_ng import zlib_ng
+from pyarrow import types
 
-from torchfedshard._formats.files.index import Index, index_of
-from torchfedshard._formats.files.limits import MAX_BLOCK_BYTES, check_size
+from torchfedshard._formats.files.arrow_types import (
+    Note,
+    column_type,
+    columns_within,
+    common_type,
+    notes_on,
+    plain_type,
+    unnested,
+)
+from torchfedshard._formats.files.columns import Struct, inexact_error
+from torchfedshard._formats.files.file import File
+from torchfedshard._formats.files.footer import Footer, read_footer
+from torchfedshard._formats.files.index import Index
+from torchfedshard._formats.files.parquet_notes import Statistics, num_leaves
+from torchfedshard._formats.files.row_groups import checked_bytes, read_row_group
 from torchfedshard._formats.files.source import Block, Source, Summary
-from torchfedshard._formats.files.storage import File, Stream
-from torchfedshard._formats.files.values import getter_of, is_text, plain_type, row_getter, table_of
-
-_HEAD_BYTES, _TAIL_BYTES = 4 << 10, 64 << 10
-_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
+from torchfedshard._formats.files.values import Values
 
 
-class ParquetSource(Source):
-    def __init__(self, files: list[File], columns: list[str] | None, cache_dir: Path) -> None:
-        self._schemas: dict[tuple[Any, ...], set[str]] = {}
-        """Each distinct schema, with the names of its files."""
-        super().__init__(files, columns, cache_dir)
+@dataclass
+class _ParquetSummary(Summary):
+    footer: Footer
+    kinds: dict[str, pa.DataType]
+    """The plain type of each chosen column that the file or its folders have."""
+    leaves: dict[str, range]
+    """The leaves of each chosen column that the file stores."""
+    notes: set[Note]
 
-    def summarise(self, file: File) -> Summary:
+
+class ParquetSource(Source[_ParquetSummary]):
+    is_columnar = True
+
+    def summarise(self, file: File) -> _ParquetSummary:
+        chosen = None if self.chosen is None else set(self.chosen)
         with file.decoding():
-            footer, checksum = _footer(file, self.cache_dir)
-            stored = footer.schema.to_arrow_schema()
-            groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
-            num_bytes = sum(_checked_bytes(file, self._chunks(group)) for group in groups)
-        if len(set(stored.names)) < len(stored.names):
-            raise ValueError(f"{file.name} has several columns of one name; rename them")
-        types = {name: pa.scalar(value).type for name, value in file.folder_columns.items()}
-        types |= zip(stored.names, stored.types, strict=True)
-        schema = tuple((name, plain_type(kind)) for name, kind in types.items())
-        self._schemas.setdefault(schema, set()).add(file.name)
-        return Summary([group.num_rows for group in groups], num_bytes, stored.names, checksum)
+            metadata, footer, checksum = read_footer(file, self.indexes)
+            stored = metadata.schema.to_arrow_schema()
+            if len(set(stored.names)) < len(stored.names):
+                raise ValueError(f"{file.name} has several columns of one name; rename them")
+            groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+            statistics = Statistics(metadata.schema, groups)
+            kinds = {name: pa.scalar(value).type for name, value in file.folder_columns.items()}
+            leaves, first = {}, 0
+            for name, kind in zip(stored.names, stored.types, strict=True):
+                own = range(first, first := first + num_leaves(kind))
+                if chosen is None or name in chosen:
+                    kinds[name], leaves[name] = kind, own
+                    statistics.examine(plain_type(kind), (name,), own.start)
+            all_leaves = [leaf for own in leaves.values() for leaf in own]
+            num_bytes = sum(checked_bytes(file, list(map(it.column, all_leaves))) for it in groups)
 
-    def _choose(self, columns: list[str] | None) -> None:
-        super()._choose(columns)
-        schemas = sorted((min(names), dict(schema)) for schema, names in self._schemas.items())
-        self._schema = pa.schema([_common_field(name, schemas) for name in columns or self.names])
+        sizes, notes = [group.num_rows for group in groups], statistics.notes
+        if (unclear := sorted(statistics.leaves_to_scan)) and any(sizes):
+            index = self.indexes.get(file, partial(self._scan, footer, sizes, unclear), unclear)
+            notes.update((tuple(path), note) for path, note in index.header["notes"])
+        notes.update(((name,), "null") for name, kind in kinds.items() if types.is_null(kind))
+        kinds = {name: plain_type(kind) for name, kind in kinds.items()}
+        return _ParquetSummary(
+            sizes, num_bytes, stored.names, checksum, footer, kinds, leaves, notes
+        )
+
+    def find_types(self, files: list[tuple[File, _ParquetSummary]], names: list[str]) -> Struct:
+        kinds: dict[str, dict[pa.DataType, str]] = defaultdict(dict)
+        layouts: dict[tuple[object, ...], dict[str, range]] = {}
+        self._places: dict[File, tuple[Footer, dict[str, range]]] = {}
+        for file, summary in files:
+            for name, kind in summary.kinds.items():
+                kinds[name].setdefault(kind, file.name)
+            # Files of one schema share their leaves, since there may be many files and columns.
+            leaves = layouts.setdefault(tuple(summary.leaves.items()), summary.leaves)
+            self._places[file] = summary.footer, leaves
+        self._kinds = {name: common_type(name, kinds[name]) for name in names}
+
+        notes: set[Note] = set()
+        for file, summary in files:
+            notes |= summary.notes
+            for name, common in self._kinds.items():
+                if (kind := summary.kinds.get(name, pa.null())) != common:
+                    notes |= _notes_on_widening(name, kind, common, summary.notes, file)
+        return Struct({name: column_type(self._kinds[name], (name,), notes) for name in names})
 
     def load(self, block: int) -> pa.RecordBatch:
         file, number = self.locate(block)
-        with file.decoding():
-            footer, _ = _footer(file, self.cache_dir)
-            chunks = self._chunks(footer.row_group(number))
-            _checked_bytes(file, chunks)
-            reader = pq.ParquetFile(
-                pa.PythonFile(Stream(file, list(_spans(chunks))), "r"),
-                metadata=footer,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            table = reader.read_row_group(number, self._schema.names, use_threads=False)
-            size, columns = self.sizes[block], []
-            if table.num_rows != size:
-                raise pa.ArrowInvalid(f"a row group has {table.num_rows} of its {size} rows")
-            for field in self._schema:
-                if field.name in table.column_names:
-                    parts = table[field.name].cast(field.type)
-                    columns.append(
-                        parts.chunk(0) if parts.num_chunks == 1 else parts.combine_chunks()
-                    )
-                else:
-                    value = pa.scalar(file.folder_columns[field.name], field.type)
-                    columns.append(pa.repeat(value, size))
-            batch = pa.record_batch(columns, schema=self._schema)
-            batch.validate(full=True)
-            return batch
+        footer, stored = self._places[file]
+        names = list(self.row_type.fields)
+        leaves = sorted(leaf for name in names for leaf in stored.get(name, ()))
+        columns = {}
+        if leaves:
+            with file.decoding():
+                metadata = footer.of_group(number, file, self.indexes)
+                batch = read_row_group(file, metadata, leaves, partial(self._widened, file))
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for name in names:
+            if name not in columns:
+                value = pa.scalar(file.folder_columns.get(name)).cast(self._kinds[name])
+                columns[name] = pa.repeat(value, self.sizes[block])
+        return pa.record_batch(columns)
 
     def open(self, block: int, batch: pa.RecordBatch) -> Block:
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        tables: dict[str, Any] = {name: table_of(column) for name, column in columns.items()}
-        getters = {
-            name: getter_of(columns[name]) if table is None else row_getter(table)
-            for name, table in tables.items()
-        }
-        tables |= {name: getters[name] for name, column in columns.items() if is_text(column)}
-        return Block(
-            lambda rows: [{name: get(row) for name, get in getters.items()} for row in rows],
-            None if any(table is None for table in tables.values()) else tables,
-        )
+        values = Values(batch.to_struct_array(), self.row_type, self.as_tensor)
+        return Block(lambda rows: list(map(values.get, rows)), values)
 
-    def _chunks(self, group: pq.RowGroupMetaData) -> list[pq.ColumnChunkMetaData]:
-        """Return the parts of a row group that hold the chosen columns."""
-        chunks = list(map(group.column, range(group.num_columns)))
-        if self.chosen is None:
-            return chunks
-        starts = tuple(f"{name}." for name in self.chosen)
-        return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(starts)]
+    def _widened(self, file: File, piece: pa.RecordBatch) -> pa.RecordBatch:
+        """Give each column its type in the whole dataset."""
+        columns = {}
+        for name, array in zip(piece.schema.names, piece.columns, strict=True):
+            kind, common = array.type, self._kinds[name]
+            if kind == common:
+                columns[name] = array
+            elif plain_type(kind) == common:
+                columns[name] = array.cast(plain_type(kind, keep_dictionaries=True))
+            else:
+                try:
+                    columns[name] = array.cast(plain_type(kind)).cast(common)
+                except pa.ArrowException as error:
+                    raise ValueError(
+                        f"the column {name!r} is {kind} in {file.name}, and does not fit {common}, "
+                        f"which the other files need ({error}); write it with one type, or leave "
+                        "it out with columns=[...]"
+                    ) from None
+        return pa.record_batch(columns)
 
+    def _scan(self, footer: Footer, sizes: list[int], leaves: list[int], file: File) -> Index:
+        notes: set[Note] = set()
 
-def _common_field(name: str, schemas: list[tuple[str, dict[str, pa.DataType]]]) -> pa.Field:
-    """Return a column's type in all files. A file in which it is all null agrees with any."""
-    common, model = pa.field(name, pa.null()), ""
-    for file, types in schemas:
-        if name not in types:
-            raise ValueError(f"{file} has no column {name!r}; leave it out with columns=[...]")
-        try:
-            wider = pa.unify_schemas([pa.schema([common]), pa.schema([(name, types[name])])])[0]
-        except pa.ArrowException:
-            raise ValueError(
-                f"the column {name!r} is {common.type} in {model}, but {types[name]} in {file}; "
-                "write it with one type, or leave it out with columns=[...]"
-            ) from None
-        common, model = wider, model if wider == common else file
-    return common
+        def plain(piece: pa.RecordBatch) -> pa.RecordBatch:
+            fields = [(it.name, plain_type(it.type, keep_dictionaries=True)) for it in piece.schema]
+            return piece.cast(pa.schema(fields))
 
-
-def _checked_bytes(file: File, chunks: list[pq.ColumnChunkMetaData]) -> int:
-    """Return about what these take once decoded, which runs of equal numbers hide."""
-    size = sum(
-        max(each.total_uncompressed_size, each.num_values * _VALUE_BYTES.get(each.physical_type, 8))
-        for each in chunks
-    )
-    remedy = "write it with a smaller row_group_size, or read fewer columns"
-    check_size(size, MAX_BLOCK_BYTES, f"a row group of {file.name}", remedy)
-    return size
+        with file.decoding():
+            for number in (number for number, size in enumerate(sizes) if size):
+                metadata = footer.of_group(number, file, self.indexes)
+                batch = read_row_group(file, metadata, leaves, plain)
+                for name, array in zip(batch.schema.names, batch.columns, strict=True):
+                    notes.update(notes_on(array, (name,)))
+        return Index.of([], {"notes": sorted(notes)})
 
 
-def _spans(chunks: list[pq.ColumnChunkMetaData]) -> Iterator[tuple[int, int]]:
-    """Yield the bytes to ask for. A gap is fetched too if it is small beside what it joins."""
-    slack = sum(chunk.total_compressed_size for chunk in chunks) // (10 * max(1, len(chunks)))
-    first = last = 0
-    for chunk in chunks:
-        start = chunk.dictionary_page_offset or chunk.data_page_offset
-        if not 0 <= start - last <= slack or not last:
-            if last:
-                yield first, last
-            first = start
-        last = start + chunk.total_compressed_size
-    if last:
-        yield first, last
-
-
-@lru_cache(32)
-def _footer(file: File, cache_dir: Path) -> tuple[pq.FileMetaData, int]:
-    index = _scan(file) if file.store.is_local else index_of(file, _scan, cache_dir)
-    return pq.read_metadata(
-        pa.BufferReader(index.batch(0)["footer"][0].as_buffer())
-    ), index.checksum
-
-
-def _scan(file: File) -> Index:
-    footer = file.read(max(0, file.size - _TAIL_BYTES), file.size) if file.size else b""
-    size = int.from_bytes(footer[-8:-4], "little") + 8
-    if not footer.endswith(b"PAR1") or size > file.size:
-        raise ValueError(f"{file.name} is truncated, encrypted or not Parquet: it has no footer")
-    footer = footer[-size:] if size <= len(footer) else file.read(file.size - size, file.size)
-    # The same rows in another order can have the same footer.
-    checksum = zlib_ng.crc32(file.read(0, min(_HEAD_BYTES, file.size)) + footer)
-    batch = pa.record_batch({"footer": pa.array([footer], pa.large_binary())})
-    return Index(1, [batch].__getitem__, [], checksum)
+def _notes_on_widening(
+    name: str, kind: pa.DataType, common: pa.DataType, notes: set[Note], file: File
+) -> set[Note]:
+    """Return the nulls that a file's column gains with the common type. Refuse to lose digits."""
+    own = dict(columns_within(kind, (name,)))
+    gained: set[Note] = set()
+    for path, wider in columns_within(common, (name,)):
+        if path not in own or types.is_null(own[path]):
+            gained.add((path, "null"))
+        elif (path, "large") in notes and types.is_floating(unnested(wider)[0]):
+            raise inexact_error(path, file.name)
+        elif (path, "hole") in notes and unnested(wider)[1] > unnested(own[path])[1]:
+            gained.add((path, "irregular"))  # Its nulls stand where other files have lists.
+    return gained

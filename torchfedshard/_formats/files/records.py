@@ -4,58 +4,63 @@ import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-from zlib_ng import zlib_ng
+from zlib_ng import gzip_ng, zlib_ng
 
-from torchfedshard._formats.files.index import Index, index_of
-from torchfedshard._formats.files.limits import MAX_BLOCK_BYTES, check_size
-from torchfedshard._formats.files.source import Block, Source, Summary
-from torchfedshard._formats.files.storage import File, Read
+from torchfedshard._formats.files import limits
+from torchfedshard._formats.files.columns import Struct
+from torchfedshard._formats.files.file import File, Read, Readable, Stream
+from torchfedshard._formats.files.index import Index
+from torchfedshard._formats.files.source import Block, Sample, Source, Summary
 
 # These cut files into blocks, and so belong to the order that a seed gives.
 _BLOCK_ROWS, _BLOCK_BYTES = 4096, 16 << 20
+_PIECE_BYTES = 1 << 20
 
-Decode = Callable[[Read, int], dict[str, Any]]
+Decode = Callable[[Read, int], Sample]
 
 
 class Scan(io.RawIOBase):
     """One pass over a file's unpacked bytes."""
 
-    def __init__(self, file: File) -> None:
-        self.file, self._stream = file, file.unpacked()
-        self.columns: dict[str, Any] = {}
-        """Its keys are the names that have been met."""
+    def __init__(self, file: File, unpacked: Readable) -> None:
+        self.file, self._unpacked = file, unpacked
+        self.is_compressed = not isinstance(unpacked, Stream)
+        self.header: dict[str, Any] = {}
+        """What the format adds to the index's header. It includes the names of the ``columns``."""
         self.checksum = self.size = self.size_without_zeros = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._stream.read_buffer(len(buffer)).to_pybytes()
+        data = self._unpacked.read(len(buffer))
         buffer[: len(data)] = data
         self.checksum = zlib_ng.crc32(data, self.checksum)
         if filled := len(data.rstrip(b"\0")):
             self.size_without_zeros = self.size + filled
         self.size += len(data)
-        if self.file.compression:
+        if self.is_compressed:
             what = f"once unpacked, {self.file.name}"
-            check_size(self.size, MAX_BLOCK_BYTES, what, "decompress it, or split it")
+            limits.check_size(self.size, limits.MAX_BLOCK_BYTES, what, "decompress it, or split it")
         return len(data)
 
 
-class RecordSource(Source):
+@dataclass
+class RecordSummary(Summary):
+    header: dict[str, Any]
+    """That of the file's index."""
+
+
+class RecordSource(Source[RecordSummary]):
     """A compressed file cannot seek, so it is one block."""
 
     fields: ClassVar[list[tuple[str, pa.DataType]]]
     """What the index holds of a row besides its ``start`` and ``stop``."""
-
-    def __init__(self, files: list[File], columns: list[str] | None, cache_dir: Path) -> None:
-        self.by_offset = all(file.store.is_local and not file.compression for file in files)
-        super().__init__(files, columns, cache_dir)
 
     @abstractmethod
     def records(self, scan: Scan) -> Iterator[tuple[Any, ...]]:
@@ -65,24 +70,51 @@ class RecordSource(Source):
     def decoder(self, file: File, batch: pa.RecordBatch) -> Decode:
         """Return a function that gives a row of this block. ``batch`` is the block's index."""
 
-    def summarise(self, file: File) -> Summary:
-        index = index_of(file, self._scan, self.cache_dir)
-        batches = [batch for batch in map(index.batch, range(index.num_batches)) if len(batch)]
-        num_bytes = batches[-1]["stop"][-1].as_py() if batches and not self.by_offset else 0
-        return Summary(list(map(len, batches)), num_bytes, index.columns, index.checksum)
+    @abstractmethod
+    def row_type_of(self, files: list[tuple[File, RecordSummary]], names: list[str]) -> Struct: ...
+
+    def unpacked(self, file: File) -> Readable:
+        """Return the file's bytes, decompressed. That is a ``Stream`` if it is not compressed."""
+        stream: Readable = Stream(file)
+        if file.compression == "gzip":  # Unlike Arrow, it accepts the zeros that pad some files.
+            stream = gzip_ng.GzipNGFile(fileobj=stream, mode="rb")  # type: ignore[no-untyped-call]
+        elif file.compression:
+            stream = pa.CompressedInputStream(pa.PythonFile(stream, "r"), file.compression)
+        return stream
+
+    def index_of(self, file: File) -> Index:
+        return self.indexes.get(file, self._scan)
+
+    def summarise(self, file: File) -> RecordSummary:
+        num_batches, get_batch, header = self.index_of(file)
+        batches = [batch for batch in map(get_batch, range(num_batches)) if len(batch)]
+        is_held = batches and (header["compressed"] or not file.store.is_local)
+        num_bytes = batches[-1]["stop"][-1].as_py() if is_held else 0
+        sizes = list(map(len, batches))
+        return RecordSummary(sizes, num_bytes, header["columns"], header["checksum"], header)
+
+    def find_types(self, files: list[tuple[File, RecordSummary]], names: list[str]) -> Struct:
+        if self.chosen is None and len(names) > limits.MAX_COLUMNS:
+            raise ValueError(
+                f"the rows have {len(names):,} different keys, such as {names[-1]!r}, and each "
+                f"sample would get them all; name those that you need with columns=[...]"
+            )
+        is_compressed = any(summary.header["compressed"] for _, summary in files)
+        self.by_offset = not (self.is_remote or is_compressed)
+        return self.row_type_of(files, names)
 
     def load(self, block: int) -> pa.RecordBatch:
         file, number = self.locate(block)
-        batch = index_of(file, self._scan, self.cache_dir).batch(number)
+        index = self.index_of(file)
+        batch = index.batch(number)
         if self.by_offset:
             return batch
         offsets = np.append(batch["start"].to_numpy(), batch["stop"][-1].as_py())
         first, last = offsets[[0, -1]].tolist()
-        if file.compression:
-            with file.decoding():
-                data = file.unpacked().read_buffer(last)[first:]
+        if index.header["compressed"]:
+            data = self._first_bytes(file, last)[first:]
         else:
-            data = pa.py_buffer(file.read(first, last))
+            data = file.read_buffer(first, last)
         buffers = [None, pa.py_buffer(offsets - first), data]
         column = pa.Array.from_buffers(pa.large_binary(), len(batch), buffers)
         return batch.append_column("data", column)
@@ -92,11 +124,20 @@ class RecordSource(Source):
         decode = self.decoder(file, batch)
         loaded = None if self.by_offset else _reads_from(batch)
 
-        def samples(rows: list[int]) -> list[dict[str, Any]]:
+        def samples(rows: list[int]) -> list[Sample]:
             with file.local_reads() if loaded is None else nullcontext(loaded) as read:
                 return [decode(read, row) for row in rows]
 
         return Block(samples)
+
+    def _first_bytes(self, file: File, size: int) -> pa.Buffer:
+        buffer = pa.allocate_buffer(size)
+        with file.decoding(), pa.FixedSizeBufferWriter(buffer) as writer:
+            unpacked = self.unpacked(file)
+            while missing := size - writer.tell():
+                if not writer.write(unpacked.read(min(missing, _PIECE_BYTES))):
+                    raise EOFError("it ends before its last row")
+        return buffer
 
     def _scan(self, file: File) -> Index:
         schema = pa.schema([("start", pa.int64()), ("stop", pa.int64()), *self.fields])
@@ -108,7 +149,7 @@ class RecordSource(Source):
             rows.clear()
 
         with file.decoding():
-            for record in self.records(scan := Scan(file)):
+            for record in self.records(scan := Scan(file, self.unpacked(file))):
                 is_full = rows and (
                     len(rows) == _BLOCK_ROWS or record[1] - rows[0][0] > _BLOCK_BYTES
                 )
@@ -116,9 +157,10 @@ class RecordSource(Source):
                     end_block()
                 rows.append(record)
         end_block()
-        if file.compression:
+        if scan.is_compressed:
             batches = pa.Table.from_batches(batches).combine_chunks().to_batches() or batches
-        return Index(len(batches), batches.__getitem__, list(scan.columns), scan.checksum)
+        header = {"checksum": scan.checksum, "compressed": scan.is_compressed, **scan.header}
+        return Index.of(batches, header)
 
 
 def _reads_from(batch: pa.RecordBatch) -> Read:

@@ -7,45 +7,65 @@ import os
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from torchfedshard._core.arrays import Array, IntArray, group_numbers, offsets_of
-from torchfedshard._formats.files.listing import map_requests
-from torchfedshard._formats.files.storage import File
-from torchfedshard._formats.files.values import Getter
+from torchfedshard._formats.files.background import map_requests
+from torchfedshard._formats.files.columns import Struct
+from torchfedshard._formats.files.file import File
+from torchfedshard._formats.files.index import Indexes
+from torchfedshard._formats.files.values import AsTensor, Values
 from torchfedshard._formats.labels.columns import listed
+
+Sample = dict[str, Any]
 
 
 class Block(NamedTuple):
-    samples: Callable[[list[int]], list[dict[str, Any]]]
+    samples: Callable[[list[int]], list[Sample]]
     """Returns these rows, in memory of their own."""
-    tables: dict[str, Array | Getter] | None = None
-    """Each column as an array of numbers or a getter of text, if all can be had so."""
+    values: Values | None = None
+    """The rows as columns, in a format that stores them so."""
 
 
-class Summary(NamedTuple):
-    """What a dataset keeps of one file's index."""
+@dataclass
+class Summary:
+    """What a dataset learns about one file when it is built."""
 
     sizes: list[int]
     """The rows of each block."""
     num_bytes: int
     """About what all its blocks take once they are loaded."""
-    columns: list[str]
+    names: list[str]
     checksum: int
+    """Of the content, so it is equal for copies of the file, whose versions differ."""
 
 
-class Source(ABC):
-    """Files of one format, whose blocks are numbered throughout."""
+_Summary = TypeVar("_Summary", bound=Summary)
 
+
+class Source(ABC, Generic[_Summary]):
+    """Files of one format, whose blocks are numbered throughout.
+
+    Args:
+        files: The files, in order.
+        chosen: The columns to read, or ``None`` for all.
+        indexes: Keeps the results of scans.
+        as_tensor: Turns each list of numbers in a sample, given as an array, into a tensor.
+    """
+
+    is_columnar = False
+    """Whether its blocks have ``values``."""
     by_offset = False
     """Whether a block holds only where its rows lie, so that loading it costs next to nothing."""
 
-    def __init__(self, files: list[File], columns: list[str] | None, cache_dir: Path) -> None:
-        self.files, self.chosen, self.cache_dir = files, columns, cache_dir
+    def __init__(
+        self, files: list[File], chosen: list[str] | None, indexes: Indexes, as_tensor: AsTensor
+    ) -> None:
+        self.files, self.chosen, self.indexes, self.as_tensor = files, chosen, indexes, as_tensor
         # Each rank of a machine goes in another order, so they share the scans instead of queueing.
         order = random.Random(os.getpid()).sample(range(len(files)), len(files))
         self.is_remote = not all(file.store.is_local for file in files)
@@ -56,20 +76,32 @@ class Source(ABC):
         self._file_of, self._first_block = group_numbers(counts), offsets_of(counts)
         self.sizes = np.array([size for each in summaries for size in each.sizes], np.int64)
         self.block_bytes = sum(each.num_bytes for each in summaries) // max(1, len(self.sizes))
-        names = [name for each in summaries for name in each.columns]
-        names += [name for file in files for name in file.folder_columns]
-        self.names = list(dict.fromkeys(names))
-        # Not whole paths or times, so that a state holds where the data has been moved or copied.
         facts = [
-            (file.name.rpartition("/")[2], file.size, summary.checksum, file.folder_columns)
+            (file.place[0], file.size, summary.checksum, file.place[1])
             for file, summary in zip(files, summaries, strict=True)
         ]
         self.identity = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
-        self._choose(columns)
 
-    def narrowed(self, columns: list[str]) -> "Source":
+        # A file without rows has no say in the columns, unless no file has any.
+        described = list(zip(files, summaries, strict=True))
+        filled = [pair for pair in described if any(pair[1].sizes)] or described
+        names = [name for _, summary in filled for name in summary.names]
+        names += [name for file, _ in filled for name in file.folder_columns]
+        present = dict.fromkeys(names)
+        for name in chosen or ():
+            if name not in present:
+                raise ValueError(
+                    f"columns has {name!r}, but the files' columns are {listed(list(present))}"
+                )
+        self.row_type = self.find_types(filled, chosen or list(present))
+
+    def narrowed(self, names: list[str]) -> "Source[_Summary]":
+        """Return a source that reads these columns of the files, chosen before or not."""
+        if not self.row_type.fields.keys() >= set(names):
+            return type(self)(self.files, names, self.indexes, self.as_tensor)
         duplicate = copy.copy(self)
-        duplicate._choose(columns)
+        duplicate.chosen = names
+        duplicate.row_type = Struct({name: self.row_type.fields[name] for name in names})
         return duplicate
 
     def locate(self, block: int) -> tuple[File, int]:
@@ -84,22 +116,19 @@ class Source(ABC):
         def values(part: tuple[int, IntArray]) -> Array | list[Any]:
             number, own = part
             block = source.open(number, source.load(number))
-            if block.tables and isinstance(table := block.tables[name], np.ndarray):
-                return table[own]
+            column = block.values and block.values.fields[name]
+            if column and not column.array.null_count and column.table is not None:
+                return column.table[own]
             return [sample[name] for sample in block.samples(own.tolist())]
 
         return map_requests(values, rows, self.is_remote)
 
-    def _choose(self, columns: list[str] | None) -> None:
-        for name in columns or ():
-            if name not in self.names:
-                raise ValueError(
-                    f"columns has {name!r}, but the files' columns are {listed(self.names)}"
-                )
-        self.chosen = columns
+    @abstractmethod
+    def summarise(self, file: File) -> _Summary: ...
 
     @abstractmethod
-    def summarise(self, file: File) -> Summary: ...
+    def find_types(self, files: list[tuple[File, _Summary]], names: list[str]) -> Struct:
+        """Return the one type that each of these columns has in all the files."""
 
     @abstractmethod
     def load(self, block: int) -> pa.RecordBatch:

@@ -81,10 +81,11 @@ def _written(batch: pa.RecordBatch, path: Path) -> pa.RecordBatch:
     try:
         with pa.OSFile(str(draft), "wb") as file, pa.ipc.new_stream(file, batch.schema) as writer:
             writer.write_batch(batch)
-        batch = _mapped(draft)
-        draft.replace(path)
+        draft.replace(path)  # Windows cannot rename a file once it is mapped.
     finally:
         draft.unlink(missing_ok=True)
+    with suppress(FileNotFoundError):  # Another process may have pruned it already.
+        return _mapped(path)
     return batch
 
 
@@ -93,8 +94,9 @@ def _prune(folder: Path, keep: int) -> None:
     with suppress(OSError):  # Another process is at it.
         paths = sorted(folder.glob("*.arrow"), key=os.path.getmtime, reverse=True)
         for path in paths[keep:]:
-            path.unlink()
-            path.with_suffix(".lock").unlink(missing_ok=True)
+            with suppress(PermissionError):  # On Windows it goes later, when nobody maps it.
+                path.unlink()
+                path.with_suffix(".lock").unlink(missing_ok=True)
 
 
 def _root() -> Path:

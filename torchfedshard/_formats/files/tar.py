@@ -4,15 +4,17 @@ import re
 import tarfile
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
-from torchfedshard._formats.files.index import index_of
+from torchfedshard._formats.files.columns import Numbers, Objects, Struct
+from torchfedshard._formats.files.file import READ_AHEAD, File, Read, Readable, Stream
 from torchfedshard._formats.files.limits import MAX_BLOCK_BYTES, MAX_MEMBER_BYTES, check_size
-from torchfedshard._formats.files.records import Decode, RecordSource, Scan
-from torchfedshard._formats.files.storage import File, Read
-from torchfedshard._formats.files.values import getter_of
+from torchfedshard._formats.files.records import Decode, RecordSource, RecordSummary, Scan
+from torchfedshard._formats.files.source import Sample
+from torchfedshard._formats.files.values import Values
 
 _KEY = "__key__"
 _NAME = re.compile(r"(?!__[^/]*__/)((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
@@ -34,8 +36,7 @@ class TarSource(RecordSource):
     ]
 
     def records(self, scan: Scan) -> Iterator[tuple[int, int, str, list[tuple[int, int, int]]]]:
-        name, columns, seen = scan.file.name, scan.columns, set()
-        columns[_KEY] = 0
+        name, columns, seen = scan.file.name, {_KEY: 0}, set()
         for key, neighbours in groupby(_members(scan), lambda member: member.key):
             members = list(neighbours)
             numbers = [columns.setdefault(each.extension, len(columns)) for each in members]
@@ -49,14 +50,32 @@ class TarSource(RecordSource):
             check_size(stop - start, MAX_BLOCK_BYTES, f"{key!r} in {name}", "split that sample")
             places = [(at, it.start, it.stop) for at, it in zip(numbers, members, strict=True)]
             yield start, stop, key, places
+        scan.header["columns"] = list(columns)
+
+    def row_type_of(self, files: list[tuple[File, RecordSummary]], names: list[str]) -> Struct:
+        return Struct(dict.fromkeys(names, Objects()))
+
+    def unpacked(self, file: File) -> Readable:
+        """``tarfile`` tells gzip, bz2 and xz by their content, whatever the file's name says."""
+        if file.compression in ("zstd", "lz4"):
+            return super().unpacked(file)
+        # The start is fetched first, since tarfile would take a failed request for a bad format.
+        stream = Stream(file, [(0, min(READ_AHEAD, file.size))])
+        try:
+            unpacked = tarfile.open(fileobj=stream).fileobj  # noqa: SIM115
+        except tarfile.TarError as error:
+            raise _damaged(file.name, error) from None
+        unpacked.seek(0)
+        return unpacked
 
     def decoder(self, file: File, batch: pa.RecordBatch) -> Decode:
-        names = index_of(file, self._scan, self.cache_dir).columns
-        wanted = {at: name for at, name in enumerate(names) if name in (self.chosen or [name])}
-        key_of, members_of = getter_of(batch["key"]), getter_of(batch["members"])
+        names, chosen = self.index_of(file).header["columns"], self.row_type.fields
+        wanted = {at: name for at, name in enumerate(names) if name in chosen}
+        key_of = Values(batch["key"], Objects(), np.asarray).get
+        members_of = Values(batch["members"], Numbers(np.dtype(np.int64), 2), np.asarray).get
 
-        def decode(read: Read, row: int) -> dict[str, Any]:
-            sample = dict.fromkeys(self.chosen or ())
+        def decode(read: Read, row: int) -> Sample:
+            sample = dict.fromkeys(chosen)
             if 0 in wanted:
                 sample[_KEY] = key_of(row)
             if members := [each for each in members_of(row).tolist() if each[0] in wanted]:
@@ -87,7 +106,7 @@ def _members(scan: Scan) -> Iterator[_Member]:
                     )
                 yield _Member(parts[1], parts[2].lower(), member.offset_data, stop)
     except tarfile.TarError as error:
-        raise ValueError(f"{name} is truncated, damaged or not a tar file: {error}") from None
+        raise _damaged(name, error) from None
     while scan.read(_CHUNK):
         pass
     # tarfile takes a damaged or missing header for the end.
@@ -96,3 +115,8 @@ def _members(scan: Scan) -> Iterator[_Member]:
             f"{name} is truncated, damaged or several archives in a row: it has neither a member "
             f"nor an end at byte {end:,}"
         )
+
+
+def _damaged(name: str, error: tarfile.TarError) -> ValueError:
+    cause = " ".join(str(error).split())
+    return ValueError(f"{name} is truncated, damaged or not a tar file: {cause}")

@@ -1,89 +1,180 @@
-"""Values as samples hold them: lists of numbers are arrays, so that they collate to tensors."""
+"""Reads the rows of an Arrow column: one at a time for samples, or many together for a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from torchfedshard._core.arrays import Array
+from torchfedshard import _native
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard._core.lazy import lazy_property
+from torchfedshard._formats.files.columns import ColumnType, Numbers, PerSample, Struct
 
+AsTensor = Callable[[Any], Any]
 Getter = Callable[[int], Any]
+Gather = Callable[[IntArray, IntArray], Any]
+"""From each sample's block and row to a tensor, a ``PerSample`` or a dict of those."""
+Texts = tuple[IntArray, Array, IntArray | None]
+"""Offsets, bytes, and which entry each row has if that is not its own. -1 stands for a null."""
 
 
-def plain_type(kind: pa.DataType) -> pa.DataType:
-    """Return one type for all the ways in which writers store the same values."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return plain_type(kind.storage_type)
-    if types.is_dictionary(kind):
-        return plain_type(kind.value_type)
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        return pa.large_list(plain_type(kind.value_type))
-    if types.is_struct(kind):
-        return pa.struct([(field.name, plain_type(field.type)) for field in kind])
-    if types.is_string(kind) or types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if types.is_binary(kind) or types.is_binary_view(kind) else kind
+class Values:
+    """One column of one block.
+
+    Args:
+        array: The column. Its lists, text and bytes have 64-bit offsets.
+        column: Its type in the whole dataset.
+        as_tensor: Gets each list of numbers that a sample is to hold, as an array.
+    """
+
+    def __init__(self, array: pa.Array, column: ColumnType, as_tensor: AsTensor) -> None:
+        self.array, self.column, self._as_tensor = array, column, as_tensor
+
+    @lazy_property
+    def fields(self) -> dict[str, "Values"]:
+        """The columns within a struct."""
+        assert isinstance(self.column, Struct)
+        arrays = dict(zip(self.array.type.names, self.array.flatten(), strict=True))
+        return {
+            name: Values(arrays[name], column, self._as_tensor)
+            for name, column in self.column.fields.items()
+        }
+
+    @lazy_property
+    def table(self) -> Array | None:
+        """All rows as one array, if they are numbers of one shape. A null float is NaN."""
+        if not isinstance(self.column, Numbers) or self.column.optional:
+            return None
+        return _table_of(self.array)
+
+    @lazy_property
+    def texts(self) -> Texts | None:
+        """The buffers of a column of text or bytes."""
+        entries, codes = self.array, None
+        if types.is_dictionary(entries.type):
+            entries, codes = entries.dictionary, entries.indices.cast(pa.int64()).fill_null(-1)
+            codes = codes.to_numpy()
+        elif entries.null_count:
+            codes = np.where(_is_valid(entries), np.arange(len(entries)), -1)
+        if entries.type not in (pa.large_string(), pa.large_binary()):
+            return None
+        _, offsets, data = entries.buffers()
+        first_byte, num_offsets = 8 * entries.offset, len(entries) + 1
+        return (
+            np.frombuffer(offsets or bytes(8), np.int64, num_offsets, first_byte),
+            np.frombuffer(data or b"", np.uint8),
+            codes,
+        )
+
+    @lazy_property
+    def is_bytes(self) -> bool:
+        kind = self.array.type
+        return bool(types.is_large_binary(kind.value_type if types.is_dictionary(kind) else kind))
+
+    @lazy_property
+    def get(self) -> Getter:
+        """A function from a row to a copy of its value. The other rows never affect that."""
+        array, column = self.array, self.column
+        if self.texts is not None:
+            return _text_getter(self.texts, self.is_bytes)
+        if not isinstance(column, Numbers | Struct):
+            return lambda row: array[row].as_py()
+        if array.null_count:
+            is_valid = _is_valid(array)
+            valid = Values(array.drop_null(), column, self._as_tensor).get
+            places = is_valid.cumsum() - 1
+            return lambda row: valid(places[row]) if is_valid[row] else None
+        if isinstance(column, Struct):
+            getters = [(name, values.get) for name, values in self.fields.items()]
+            return lambda row: {name: get(row) for name, get in getters}
+        as_tensor = self._as_tensor
+        if (table := _table_of(array)) is None:
+            return _ragged_getter(array, as_tensor)
+        if column.ndim > 0:
+            return lambda row: as_tensor(table[row].copy())
+        return table.item if column.optional else table.__getitem__
 
 
-def table_of(array: pa.Array) -> Array | None:
-    """Return a column of a plain type as one array, if its rows are numbers of one shape."""
-    kind = array.type
-    if array.null_count:
-        return None
-    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        numbers: Array = array.to_numpy(zero_copy_only=False)
-        return numbers
-    if not types.is_large_list(kind) or len(array) == 0:
-        return None
-    lengths = np.diff(array.offsets.to_numpy())
-    if (lengths != lengths[0]).any() or (items := table_of(array.flatten())) is None:
-        return None
-    return items.reshape(len(array), lengths[0], *items.shape[1:])
+def gatherer(parts: Sequence[Values], as_tensor: AsTensor) -> Gather | None:
+    """Return a function that reads a batch's column from the same column of several blocks.
+
+    There is none if a block has lists of numbers that differ in length.
+    """
+    column = parts[0].column
+    if isinstance(column, Struct) and not column.optional:
+        fields = []
+        for name in column.fields:
+            if (gather := gatherer([part.fields[name] for part in parts], as_tensor)) is None:
+                return None
+            fields.append((name, gather))
+        return lambda owners, rows: {name: gather(owners, rows) for name, gather in fields}
+    if isinstance(column, Numbers) and not column.optional:
+        tables = tuple(part.table for part in parts if part.table is not None)
+        if len(tables) < len(parts) or len({table.shape[1:] for table in tables}) > 1:
+            return None
+        return lambda owners, rows: as_tensor(_native.take_from_tables(tables, owners, rows))
+    if texts := tuple(part.texts for part in parts if part.texts is not None):
+        is_bytes = parts[0].is_bytes
+        return lambda owners, rows: PerSample(_native.take_texts(texts, owners, rows, is_bytes))
+    getters = [part.get for part in parts]
+    return lambda owners, rows: PerSample(
+        getters[owner](row) for owner, row in zip(owners.tolist(), rows.tolist(), strict=True)
+    )
 
 
-def is_text(array: pa.Array) -> bool:
-    return array.type in (pa.large_string(), pa.large_binary()) and not array.null_count
+def _is_valid(array: pa.Array) -> Array:
+    is_valid: Array = array.is_valid().to_numpy(zero_copy_only=False)
+    return is_valid
 
 
-def getter_of(array: pa.Array) -> Getter:
-    """Return a function from a row to a copy of its value. The other rows never affect that."""
-    if array.null_count:
-        is_valid = array.is_valid().to_numpy(zero_copy_only=False)
-        valid, places = getter_of(array.drop_null()), is_valid.cumsum() - 1
-        return lambda row: valid(places[row]) if is_valid[row] else None
-    if (table := table_of(array)) is not None:
-        return row_getter(table)
-    if is_text(array) and len(array):
-        return _text_getter(array)
-    if types.is_struct(array.type):
-        fields = [(field.name, getter_of(array.field(at))) for at, field in enumerate(array.type)]
-        return lambda row: {name: get(row) for name, get in fields}
-    if not types.is_large_list(array.type) or len(array) == 0:
-        return lambda row: array[row].as_py()
-    offsets = (array.offsets.to_numpy() - array.offsets[0].as_py()).data
-    if (items := table_of(array.flatten())) is not None:
-        return lambda row: items[offsets[row] : offsets[row + 1]].copy()
-    item = getter_of(array.flatten())
-    return lambda row: stacked([item(at) for at in range(offsets[row], offsets[row + 1])])
+def _table_of(array: pa.Array) -> Array | None:
+    """Return numbers, or nested lists of them, as one array if the rows have one shape."""
+    kind, shape = array.type, [len(array)]
+    if isinstance(kind, pa.FixedShapeTensorType):
+        stored = array.storage.flatten().to_numpy(zero_copy_only=False)
+        axes = [0, *(1 + axis for axis in kind.permutation or range(len(kind.shape)))]
+        return np.ascontiguousarray(stored.reshape(shape + kind.shape).transpose(axes))
+    while types.is_large_list(array.type):
+        lengths = np.diff(array.offsets.to_numpy()) if len(array) else np.zeros(1, np.int64)
+        if (lengths != lengths[0]).any():
+            return None
+        shape.append(lengths[0])
+        array = array.flatten()
+    numbers: Array = array.to_numpy(zero_copy_only=False).reshape(shape)
+    return numbers
 
 
-def row_getter(table: Array) -> Getter:
-    return table.__getitem__ if table.ndim == 1 else lambda row: table[row].copy()
+def _ragged_getter(array: pa.Array, as_tensor: AsTensor) -> Getter:
+    """For lists of numbers that have another shape in each row."""
+    levels = []
+    while types.is_large_list(array.type):
+        offsets = array.offsets.to_numpy()
+        levels.append((offsets - offsets[0]).data)
+        array = array.flatten()
+    items, outer = array.to_numpy(zero_copy_only=False), levels[0]
+    if len(levels) == 1:
+        return lambda row: as_tensor(items[outer[row] : outer[row + 1]].copy())
+
+    def get(row: int) -> Any:
+        start, stop, shape = row, row + 1, []
+        for level in levels:
+            num_lists, start, stop = stop - start, level[start], level[stop]
+            shape.append((stop - start) // max(1, num_lists))
+        return as_tensor(items[start:stop].reshape(shape).copy())
+
+    return get
 
 
-def _text_getter(array: pa.Array) -> Getter:
+def _text_getter(texts: Texts, is_bytes: bool) -> Getter:
     """Arrow's own scalars take five times as long."""
-    _, all_offsets, buffer = array.buffers()
-    offsets = np.frombuffer(all_offsets, np.int64, len(array) + 1, 8 * array.offset).data
-    data = memoryview(buffer or b"")
-    if types.is_large_binary(array.type):
-        return lambda row: bytes(data[offsets[row] : offsets[row + 1]])
-    return lambda row: str(data[offsets[row] : offsets[row + 1]], "utf-8")
+    offsets, data, codes = texts[0].data, texts[1].data, texts[2]
 
+    def get(entry: int) -> str | bytes:
+        piece = data[offsets[entry] : offsets[entry + 1]]
+        return bytes(piece) if is_bytes else str(piece, "utf-8")
 
-def stacked(items: list[Any]) -> Any:
-    """Return a list as one array, if its items are arrays of one shape."""
-    shapes = {getattr(item, "shape", None) for item in items}
-    return np.array(items) if len(shapes) == 1 and None not in shapes else items
+    if codes is None:
+        return get
+    return lambda row: None if (entry := codes.item(row)) < 0 else get(entry)

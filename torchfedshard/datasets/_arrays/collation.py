@@ -1,6 +1,6 @@
 """Gives batches the form that torch's ``default_collate`` gives them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from torch.utils.data import default_collate
 
 from torchfedshard.datasets._arrays.tree import is_text, named_columns, parts_of
 
+RAGGED_REMEDY = "pass a collate_fn that pads them, or leave that column out with columns=[...]"
 ONLY_TENSORS = frozenset([torch.Tensor])
 
 
@@ -29,21 +30,21 @@ def as_collated(batch: Any) -> Any:
     return type(batch)(*parts) if hasattr(batch, "_fields") else parts
 
 
-def collated(samples: list[Any], remedy: str) -> Any:
+def collated(samples: Sequence[Any], remedy: str, name: str = "sample") -> Any:
     """Return what ``default_collate`` does. ``remedy`` ends the error for ragged samples."""
     try:
-        return default_collate(samples)
+        return default_collate(samples)  # type: ignore[arg-type]
     except RuntimeError as error:
-        if difference := _first_difference(samples):
+        if difference := _first_difference(samples, name):
             raise ValueError(
                 f"the samples are ragged: {difference}, so they cannot be stacked; {remedy}"
             ) from error
         raise
 
 
-def _first_difference(samples: list[Any]) -> str | None:
+def _first_difference(samples: Sequence[Any], root: str) -> str | None:
     def shapes_of(sample: Any) -> dict[str, tuple[int, ...]]:
-        columns = named_columns(sample, "sample")
+        columns = named_columns(sample, root)
         return {name: tuple(getattr(value, "shape", ())) for name, value in columns}
 
     first = shapes_of(samples[0])

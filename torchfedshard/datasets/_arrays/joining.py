@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchfedshard.datasets._arrays.gather import as_tensor
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._formats.files.columns import PerSample
+from torchfedshard.datasets._arrays.gather import as_tensor, gatherer
 from torchfedshard.datasets._arrays.tree import Batch, Column, is_text, map_columns, named_columns
 
 
@@ -25,6 +27,18 @@ def joined(batches: Sequence[Batch | None]) -> Batch | None:
     return whole
 
 
+def reordered(batch: Batch, order: IntArray) -> Batch:
+    """Return these rows of a batch that ``joined`` made."""
+
+    def take(column: Column) -> Batch:
+        if isinstance(column, PerSample):
+            return PerSample(map(column.__getitem__, order.tolist()))
+        return gatherer(column)(order)
+
+    in_order: Batch = map_columns(take, batch)
+    return in_order
+
+
 def _as_column(column: Column) -> Column:
     if isinstance(column, np.ndarray) and column.dtype.kind in "biufc":
         return as_tensor(column)
@@ -34,10 +48,14 @@ def _as_column(column: Column) -> Column:
 def _form(column: Column) -> object:
     if isinstance(column, torch.Tensor):
         return column.dtype, column.shape[1:], column.device
+    if isinstance(column, PerSample):
+        return PerSample
     return str if is_text(column) else None
 
 
 def _concatenated(columns: list[Any]) -> Column:
     if isinstance(columns[0], torch.Tensor):
         return torch.cat(columns)
+    if isinstance(columns[0], PerSample):
+        return PerSample(chain.from_iterable(columns))
     return np.array(list(chain.from_iterable(columns)), dtype=object)

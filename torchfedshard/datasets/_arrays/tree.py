@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from torchfedshard._core.arrays import Array
+from torchfedshard._formats.files.columns import PerSample
 
 Column: TypeAlias = torch.Tensor | Array | Sequence[object]
 """One part of several samples, with an item for each sample."""
@@ -43,7 +44,7 @@ def refilled(container: Any, parts: list[Any]) -> Any:
 def parts_of(value: Any) -> Any:
     """Return a container's values, or ``None`` for a column."""
     if isinstance(value, (list, tuple)):
-        return None if is_text(value) else value
+        return None if type(value) is PerSample or is_text(value) else value
     return value.values() if isinstance(value, Mapping) else None
 
 

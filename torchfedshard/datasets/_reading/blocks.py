@@ -56,7 +56,8 @@ def concatenated_blocks(found: list[Blocks | None], lengths: list[int]) -> Block
 class Cache(Protocol):
     """Holds the blocks of one dataset."""
 
-    max_blocks: int
+    @property
+    def max_blocks(self) -> int: ...
 
     def prefetch(self, number: int, for_workers: bool) -> Future[Any]:
         """Start to load a block. It stays at hand for as long as the caller keeps the result."""

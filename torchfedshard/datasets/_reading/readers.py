@@ -3,14 +3,16 @@
 A leaf is a dataset that holds samples itself, and is not a known wrapper around other datasets.
 """
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.chunks import Arrays
+from torchfedshard.datasets._arrays.forms import Fields
 from torchfedshard.datasets._arrays.indices import Rows, as_list
 from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
@@ -18,6 +20,14 @@ from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks
 _CONTAINERS = frozenset([list, tuple, range, np.ndarray, np.memmap, torch.Tensor])
 _LIBRARIES = frozenset(["builtins", "datasets", "numpy", "torch", "torchfedshard", "torchvision"])
 """The packages whose dataset classes hold only the data that they were given."""
+
+
+class LeafRows(NamedTuple):
+    """The rows that one of several leaves has of some samples, and their places among those."""
+
+    reader: "Reader"
+    rows: IntArray
+    places: IntArray
 
 
 class Reader:
@@ -29,6 +39,8 @@ class Reader:
 
     in_arrays = False
     """Whether ``batch`` only copies rows of arrays, which is too little work for workers."""
+    is_indexed = False
+    """Whether a wrapper makes a stock loader call ``__getitem__``, and never ``__getitems__``."""
 
     def __init__(self, dataset: MapDataset[object]) -> None:
         self.dataset = dataset
@@ -47,6 +59,17 @@ class Reader:
 
     def arrays(self) -> Arrays | None:
         """Return the arrays behind the dataset, if batches may be gathered before they are due."""
+        return None
+
+    def take_jointly(self, parts: list[LeafRows], sizes: list[int]) -> Iterator[Batch] | None:
+        """Return consecutive batches whose rows lie in several leaves, of which this is the first.
+
+        With ``None``, each leaf's rows are read with ``batch``, and then copied into their order.
+        """
+        return None
+
+    def form(self) -> Fields | None:
+        """Return the form of each column in a batch, if the storage gives the columns types."""
         return None
 
     def draws(self) -> bool:
@@ -71,6 +94,7 @@ class Reader:
 
 
 _READERS: dict[type | None, type[Reader]] = {}
+_OPTIONAL_READERS: list[tuple[Callable[[object], bool], type[Reader]]] = []
 _ReaderClass = TypeVar("_ReaderClass", bound=type[Reader])
 
 
@@ -84,9 +108,21 @@ def reads(kind: type) -> Callable[[_ReaderClass], _ReaderClass]:
     return register
 
 
+def reads_if(suits: Callable[[object], bool]) -> Callable[[_ReaderClass], _ReaderClass]:
+    """Like ``reads``, for a class of an optional package, which we must not import."""
+
+    def register(reader: _ReaderClass) -> _ReaderClass:
+        _OPTIONAL_READERS.append((suits, reader))
+        return reader
+
+    return register
+
+
 def leaf_reader(dataset: MapDataset[object]) -> Reader:
     """Return a leaf's reader for one pass. The dataset may have changed by the next pass."""
-    return _READERS.get(reading_class(dataset), Reader)(dataset)
+    kind = _READERS.get(reading_class(dataset))
+    kind = kind or next((reader for suits, reader in _OPTIONAL_READERS if suits(dataset)), Reader)
+    return kind(dataset)
 
 
 def has_reader(kind: type) -> bool:

@@ -1,19 +1,27 @@
 """Reads a dataset through its description: each leaf in its own way, and then the wrappers."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import reduce
 from itertools import chain
 
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.chunks import Arrays, as_arrays
 from torchfedshard.datasets._arrays.collation import as_collated
-from torchfedshard.datasets._arrays.gather import gatherer
+from torchfedshard.datasets._arrays.forms import Fields, after_transform, merged_fields
 from torchfedshard.datasets._arrays.indices import Rows, as_rows
-from torchfedshard.datasets._arrays.joining import joined
+from torchfedshard.datasets._arrays.joining import joined, reordered
 from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, Need
-from torchfedshard.datasets._reading.description import Description, Part, batch_order, describe
-from torchfedshard.datasets._reading.readers import Reader, leaf_reader
+from torchfedshard.datasets._reading.description import (
+    Description,
+    Leaf,
+    Part,
+    batch_order,
+    describe,
+)
+from torchfedshard.datasets._reading.readers import LeafRows, Reader, leaf_reader
 from torchfedshard.datasets._reading.wrappers import Wrapper
 
 
@@ -37,10 +45,18 @@ class WrappedReader(Reader):
         super().__init__(dataset)
         self._description, wrappers = description, description.wrappers
         self._readers = [leaf_reader(leaf.dataset) for leaf in description.leaves]
+        for reader, leaf in zip(self._readers, description.leaves, strict=True):
+            reader.is_indexed = not all(hasattr(it.dataset, "__getitems__") for it in leaf.wrappers)
         self._transforms = any(wrapper.runs_users_code for wrapper in wrappers)
         self._counts_reads = any(wrapper.counts_reads for wrapper in wrappers)
         self._changes_samples = any(wrapper.changes_samples for wrapper in wrappers)
-        self._has_columns = [type(reader).batch is not Reader.batch for reader in self._readers]
+        self._forms = [reader.form() for reader in self._readers]
+        # Where the leaves' columns differ, only collating the samples gives every batch one form.
+        known = [form for form in self._forms if form is not None]
+        is_alike = all(form == known[0] for form in known)
+        self._has_columns = [
+            is_alike and type(reader).batch is not Reader.batch for reader in self._readers
+        ]
 
     def samples(self, rows: Rows) -> list[object]:
         try:
@@ -72,9 +88,11 @@ class WrappedReader(Reader):
             return None
         if len(parts) == 1:
             batch = self._columns_of(parts[0])
+        elif not self._changes_samples and (batches := self._take_jointly(parts, [len(rows)])):
+            batch = next(batches)
         else:
             columns = joined([self._columns_of(part) for part in parts])
-            batch = None if columns is None else gatherer(columns)(batch_order(parts))
+            batch = None if columns is None else reordered(columns, batch_order(parts))
         if batch is not None and self._counts_reads:
             self._description.count_reads(parts)
         return batch
@@ -93,6 +111,15 @@ class WrappedReader(Reader):
             row_bytes = max(row_bytes, arrays.row_bytes)
         # Joining copies a chunk twice more, and the copies too should stay in the cache.
         return Arrays(self._take_from_leaves, None, as_collated, 3 * row_bytes, on_host=True)
+
+    def form(self) -> Fields | None:
+        leaves = zip(self._description.leaves, self._forms, strict=True)
+        forms = [_transformed_form(leaf, form) for leaf, form in leaves if form is not None]
+        if not forms:
+            return None
+        merged = reduce(merged_fields, forms)
+        # A transform may drop a column, which must not come back as a list of None.
+        return merged._replace(lacking=frozenset()) if self._transforms else merged
 
     def draws(self) -> bool:
         return self._transforms or any(reader.draws() for reader in self._readers)
@@ -152,12 +179,26 @@ class WrappedReader(Reader):
 
         return arrays._replace(take=take)
 
+    def _take_jointly(self, parts: list[Part], sizes: list[int]) -> Iterator[Batch] | None:
+        located = [LeafRows(self._readers[part.leaf], part.rows, part.places) for part in parts]
+        return located[0].reader.take_jointly(located, sizes)
+
     def _take_from_leaves(self, rows: IntArray, sizes: list[int]) -> Iterator[Batch]:
         parts = self._description.locate(as_rows(rows))
+        if batches := self._take_jointly(parts, sizes):
+            return batches
         columns = joined([self._columns_of(part) for part in parts])
         if columns is None or (arrays := as_arrays(columns, None)) is None:
             raise ValueError("the parts of a ConcatDataset have different columns")
         return arrays.take(batch_order(parts), sizes)
+
+
+def _transformed_form(leaf: Leaf, form: Fields) -> Fields:
+    """Return a leaf's form without the columns that a transform was told to change."""
+    for wrapper in leaf.wrappers:
+        with suppress(ValueError):  # An earlier transform has added the column that this one names.
+            form = after_transform(form, wrapper.changed_keys(form.forms) or ())
+    return form
 
 
 def _applied(wrapper: Wrapper, samples: Iterator[object], indices: IntArray) -> Iterator[object]:

@@ -21,6 +21,7 @@ from torchfedshard._core.types import MapDataset, Mask
 from torchfedshard._distributed.communicator import Communicator, SideCommunicator
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._array_dataset import ArrayDataset
+from torchfedshard.datasets._arrays.forms import Fields
 from torchfedshard.datasets._arrays.indices import Rows, outside_error, rows_within
 from torchfedshard.datasets._arrays.tree import Batch, named_columns
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, Need
@@ -241,6 +242,9 @@ class _ReshuffledReader(Reader):
         if not isinstance(arrivals, RowArrivals) or len(rows) == 0:
             return None
         return arrivals.read_batch(self.dataset._rows(rows))
+
+    def form(self) -> Fields | None:
+        return reader_of(self.dataset._source).form()
 
     def draws(self) -> bool:
         return reader_of(self.dataset._source).draws()
