@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 import torchfedshard as tfs
 
@@ -45,13 +46,12 @@ def load(name: str, root: str, train: bool) -> tfs.ArrayDataset:
     return tfs.ArrayDataset((pixels, torch.as_tensor(labels)))
 
 
-def reshuffle(shards: tfs.Partition, labels: torch.Tensor, max_moves: int | None) -> tfs.Exchange:
+def reshuffle(shards: tfs.Partition, classes: tfs.ClusterIndex, max_moves: int | None) -> tfs.Exchange:
     if max_moves is not None:
-        return tfs.plan_exchange(shards, labels, max_moves=max_moves)
+        return tfs.plan_exchange(shards, classes, max_moves=max_moves)
     # transition[sender][class][receiver]: each client spreads 30% of each class over the others.
-    clients, classes = shards.counts(labels).shape
-    others = (1 - np.eye(clients)) * 0.3 / max(clients - 1, 1)
-    return tfs.Exchange.from_transition(shards, labels, np.stack([others] * classes, axis=1))
+    others = (1 - np.eye(len(shards))) * 0.3 / max(len(shards) - 1, 1)
+    return tfs.Exchange.from_transition(shards, classes, np.stack([others] * len(classes), axis=1))
 
 
 @torch.no_grad()
@@ -63,9 +63,10 @@ def average(model: nn.Module, weight: float) -> None:
 @torch.no_grad()
 def evaluate(model: nn.Module, dataset: tfs.ArrayDataset, device: torch.device) -> float:
     correct = torch.zeros((), dtype=torch.int64, device=device)
-    # With train=False, the ranks together read each sample exactly once.
-    for images, labels in tfs.ShardLoader(dataset, 512, train=False, device=device):
-        correct += (model(images).argmax(1) == labels).sum()
+    # With tail="uneven", the ranks together read each sample exactly once.
+    sampler = tfs.DistributedShardSampler(dataset, shuffle=False, tail="uneven")
+    for images, labels in DataLoader(dataset, 512, sampler=sampler):
+        correct += (model(images.to(device)).argmax(1) == labels.to(device)).sum()
     dist.all_reduce(correct)
     return correct.item() / len(dataset)
 
@@ -90,21 +91,22 @@ def main() -> None:
             train, test = (load(args.dataset, args.root, train) for train in (True, False))
         dist.barrier()
     images, labels = train.data
+    classes = tfs.ClusterIndex(labels)  # It groups the labels once, for all the calls below.
 
     # Every rank computes the same partition and exchange, without communicating.
-    before = tfs.partition.dirichlet(labels, world_size, alpha=args.alpha, seed=args.seed)
-    exchange = reshuffle(before, labels, args.max_moves)
+    before = tfs.partition.dirichlet(classes, world_size, alpha=args.alpha, seed=args.seed)
+    exchange = reshuffle(before, classes, args.max_moves)
     shards = exchange.apply(seed=args.seed)
     for moment, partition in (("before", before), ("after", shards)):
         report(f"label counts {moment} the exchange")
-        for client, counts in enumerate(partition.counts(labels)):
+        for client, counts in enumerate(partition.counts(classes)):
             report(f"  rank {client}:" + "".join(f"{count:6}" for count in counts))
     report(exchange)
 
-    balance = labels if args.balance else None
+    balance = classes if args.balance else None
     sampler = tfs.DistributedShardSampler(train, seed=args.seed, partition=shards, balance=balance)
     sampler.check_ranks()
-    loader = tfs.ShardLoader(train, 32, sampler=sampler, device=device)
+    loader = DataLoader(train, 32, sampler=sampler)
 
     torch.manual_seed(args.seed)
     model = nn.Sequential(nn.Linear(images.shape[1], 128), nn.ReLU(), nn.Linear(128, 10)).to(device)
@@ -112,10 +114,11 @@ def main() -> None:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     rounds = args.rounds or (30 if args.dataset == "digits" else 5)
     for epoch in range(rounds):
+        sampler.set_epoch(epoch)
         total_loss = torch.zeros((), device=device)
         for inputs, targets in loader:
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(trained(inputs), targets)
+            loss = nn.functional.cross_entropy(trained(inputs.to(device)), targets.to(device))
             loss.backward()
             optimizer.step()
             total_loss += loss.detach()

@@ -136,9 +136,8 @@ def to_partition(partitioner: "FlowerPartitioner", *, original_order: bool = Tru
             "the partitioner has no dataset yet; set its .dataset, or take it from a "
             'FederatedDataset as .partitioners["train"]'
         )
-    partitioner.load_partition(
-        0
-    )  # The partitioner now draws its clients, and may sort its dataset.
+    # This makes the partitioner draw its clients, and it may also sort its dataset.
+    partitioner.load_partition(0)
     dataset = partitioner.dataset
     numbers = np.arange(dataset.data.num_rows)
     if not as_flag(original_order, "original_order"):
