@@ -46,7 +46,9 @@ def load(name: str, root: str, train: bool) -> tfs.ArrayDataset:
     return tfs.ArrayDataset((pixels, torch.as_tensor(labels)))
 
 
-def reshuffle(shards: tfs.Partition, classes: tfs.ClusterIndex, max_moves: int | None) -> tfs.Exchange:
+def reshuffle(
+    shards: tfs.Partition, classes: tfs.ClusterIndex, max_moves: int | None
+) -> tfs.Exchange:
     if max_moves is not None:
         return tfs.plan_exchange(shards, classes, max_moves=max_moves)
     # transition[sender][class][receiver]: each client spreads 30% of each class over the others.

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from torchfedshard.silo import ExchangedDataset, exchange_samples, open_store
     from torchfedshard.silo._reshuffling.dataset import ReshuffledDataset
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArrayDataset",
