@@ -10,7 +10,7 @@ from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.chunks import Arrays, as_arrays
 from torchfedshard.datasets._arrays.collation import as_collated
 from torchfedshard.datasets._arrays.forms import Fields, after_transform, merged_fields
-from torchfedshard.datasets._arrays.indices import Rows, as_rows
+from torchfedshard.datasets._arrays.indices import Rows, as_list, as_rows
 from torchfedshard.datasets._arrays.joining import joined, reordered
 from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, Need
@@ -57,8 +57,13 @@ class WrappedReader(Reader):
         self._has_columns = [
             is_alike and type(reader).batch is not Reader.batch for reader in self._readers
         ]
+        # Sorting a batch's rows by leaf pays only if some leaf or audit takes many rows at once.
+        is_plain = all(type(reader) is Reader for reader in self._readers)
+        self._reads_by_index = is_plain and len(self._readers) > 1 and not self._counts_reads
 
     def samples(self, rows: Rows) -> list[object]:
+        if self._reads_by_index:
+            return [self.dataset[index] for index in as_list(rows)]
         try:
             indices = as_rows(rows)
         except (TypeError, ValueError):  # A user's sampler may yield keys of any kind.
