@@ -6,7 +6,6 @@
 PYBIND11_MODULE(_native, module) {
   using namespace tfs;
   module.doc() = "The native kernels of torchfedshard. Private.";
-  python::bind_augment(module);
   python::bind_block_iterator(module);
   python::bind_files(module);
   python::bind_grouping(module);

@@ -5,7 +5,6 @@
 
 namespace tfs::python {
 
-void bind_augment(pybind11::module_& module);
 void bind_block_iterator(pybind11::module_& module);
 void bind_files(pybind11::module_& module);
 void bind_grouping(pybind11::module_& module);
@@ -18,5 +17,6 @@ void bind_partitioning(pybind11::module_& module);
 void bind_records(pybind11::module_& module);
 void bind_reshuffling(pybind11::module_& module);
 void bind_rows(pybind11::module_& module);
+void bind_shared_table(pybind11::module_& module);
 
 }  // namespace tfs::python

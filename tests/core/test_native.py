@@ -5,7 +5,6 @@ CI also runs this file under the sanitizers.
 
 import contextlib
 import gc
-import itertools
 import os
 import sys
 import threading
@@ -125,8 +124,6 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
     labels = rng.integers(300, size=420_000)
     transition = rng.dirichlet(np.ones(7), size=(7, 300))
     rows = np.tile(labels, 8)
-    images = rng.integers(256, size=(300, 2, 3, 99), dtype=np.uint8)
-    source = (images, *VALID_CALLS["augment"][1:4])
 
     def results(threads):
         monkeypatch.setenv("TORCHFEDSHARD_NUM_THREADS", str(threads))
@@ -140,9 +137,6 @@ def test_threaded_results_do_not_depend_on_the_thread_count(monkeypatch):
             exchange.pool(seed=1).tolist(),
             shards.skew(labels),
             _native.take_batches((transition[0],), rows, ints(0, len(rows)), threads)[0][0].sum(),
-            _native.augment(source, ints(), labels[:20_000], [0, 20_000], [1], threads)[
-                0
-            ].tobytes(),
         )
 
     on_one_thread, meter = results(1), CpuMeter()
@@ -170,25 +164,6 @@ def test_take_batches_equals_indexing(width, threads):
     rows[-2] = 50
     with pytest.raises(IndexError):
         _native.take_batches((table,), rows, offsets, threads)
-
-
-@pytest.mark.usefixtures("simd_level")
-@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.float64])
-@pytest.mark.parametrize("width", [1, 7, 8, 15, 16, 28, 33])
-def test_augment_equals_indexing_in_any_layout(width, dtype):
-    rng = np.random.default_rng(width)
-    table = rng.integers(200, size=(3, 257)).astype(dtype)
-    steps = np.array([[0, 1, width + 1, 256, 0, 0, 0], [2, 1, 1, 0, 0, 0, 0]], dtype=np.float64)
-    planes = rng.integers(256, size=(4, 3, 5, width), dtype=np.uint8)
-    padded = np.pad(planes.astype(int), [(0, 0)] * 3 + [(1, 0)], constant_values=256)
-    expected = table[np.arange(3)[:, None, None], padded[..., ::-1]]
-    layouts = [planes[::-1, :, :, ::-1].copy()[::-1, :, :, ::-1]]
-    for order in itertools.permutations(range(4)):
-        layouts.append(planes.transpose(order).copy().transpose(np.argsort(order)))
-    for images in layouts:
-        source = (images, steps, np.arange(-1, width), table)
-        result, _ = _native.augment(source, ints(), np.arange(4), [0, 4], [0], 1)
-        assert np.array_equal(result, expected)
 
 
 @pytest.mark.parametrize("written", [3, 9, 5_000, -(2**62)])
@@ -266,17 +241,6 @@ CODES = np.array([0, 1, 1, 0], dtype=np.uint8)
 RECORDS = np.array([4, *[0] * 7, 1, 2, 3, 4, 1, *[0] * 7, 5], dtype=np.uint8)
 FIELDS = np.array([*[0] * 7, 2, 1, 2, *[0] * 7, 1, 3], dtype=np.uint8)
 PACKED = np.array([0, 0, 0, 3, 0b00_01_10_00, 1, 2, 0, 3, 0, 0, 0], dtype=np.uint8)
-# Pad the rows, crop them, flip the columns, erase, and hint at the table.
-AUGMENTING = np.array(
-    [
-        [0, 0, 5, 256, 0, 0, 0],
-        [1, 0, 4, 0, 0, 0, 0],
-        [2, 1, 0.5, 0, 0, 0, 0],
-        [3, 257, 1, 0, 1, -1, 1],
-        *[[4, 0, 1, 0, 0, 0, 0]] * 2,
-    ]
-)
-COLOURS = np.tile(np.arange(258, dtype=np.float32) / 255, (2, 1))
 VALID_CALLS = {
     "positions": (1, 2, 5, 4),
     "mindspore_order": (5, 1),
@@ -311,10 +275,6 @@ VALID_CALLS = {
     "find_row_groups": (np.frombuffer(b"\x15\x02\x39\x2c\x18\x01a\x00\x19\x11\x01\x00", np.uint8),),
     "take_ints": ([5, 2**70, None, 7], ints(0, -1)),
     "copy_rows": (RECORDS.reshape(3, 7), ints(2, 0), np.zeros(14, dtype=np.uint8)),
-    "augment": (
-        *(np.ones((3, 2, 3, 17), np.uint8), AUGMENTING, ints(-1, 0, 1, 2, -3), COLOURS),
-        *(ints(0, 0, 0), ints(2, -3, 1), ints(0, 1, 3), ints(5, 6), 2),
-    ),
     "find_records": (RECORDS, 0, len(RECORDS), 2),
     "find_fields": (FIELDS, ints(0, len(FIELDS)).reshape(1, 2), 2),
     "read_plain": (RECORDS, ints(8, 12).reshape(1, 2), 4),
@@ -334,8 +294,9 @@ def test_every_kernel_has_a_valid_call():
     # A damaged file descriptor would name one of the test runner's own files.
     on_files = {"MemoryMap", "write_pieces"}
     others = {"BlockIterator", "best_simd_level", "set_simd_level"}
+    # tests/images/test_kernels.py has those for images.
     others |= {"Adjustment", "Border", "Chain", "Draws", "Filter", "ItemWatch", "NotNativeError"}
-    others |= {"Padding", "Resampling", "Sampling", "SeededDraws", "Step", "TorchDraws"}  # Images.
+    others |= {"Padding", "Resampling", "Sampling", "SeededDraws", "Step", "TorchDraws"}
     assert public - on_files - others == set(VALID_CALLS)
 
 
@@ -379,8 +340,6 @@ def test_damaged_arguments_raise_or_return(name):
             copies[:3] = [(tuple(copies[:3]),)]
         if name in ("take_batches", "take_from_tables"):
             copies[0] = (copies[0],)
-        if name == "augment":
-            copies[:4] = [tuple(copies[:4])]
         result = getattr(_native, name)(*copies)
         return result.apply(ints(0, 4)) if hasattr(result, "apply") else result
 

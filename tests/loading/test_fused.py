@@ -6,11 +6,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, default_collate
 from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -18,8 +20,11 @@ from torchvision.transforms import v2
 import torchfedshard as tfs
 from torchfedshard import _native
 
-pytestmark = pytest.mark.filterwarnings("ignore:The transform `ToTensor", "ignore:This DataLoader")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The transform `ToTensor", "ignore:This DataLoader", "ignore:epoch 0 was read twice"
+)
 both_versions = pytest.mark.parametrize("v", [v1, v2], ids=["v1", "v2"])
+FUSED = type(tfs.fuse(abs))
 MEAN, STD = (0.4914, 0.4822, 0.4465), (0.247, 0.2435, 0.2616)
 COLOURED, GREY = ["CIFAR10", "CIFAR100", "SVHN", "STL10"], ["FashionMNIST", "QMNIST", "USPS"]
 
@@ -55,15 +60,26 @@ def usual(v=v1):
     return v.Compose([*moves, *to_floats(v), v.Normalize(list(MEAN), STD)])
 
 
-def one_by_one(samples):
-    """With a collate_fn, a loader takes the ordinary path."""
-    return default_collate(samples)
+class Real(Dataset):
+    """Reads each sample alone, and with the real steps, also in a ``TransformedDataset``."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        with mock.patch.object(FUSED, "__call__", lambda self, *inputs: self.__wrapped__(*inputs)):
+            return self.dataset[index]
 
 
 def pair(dataset, batch_size=5, **options):
     options.setdefault("seed", 3)
-    ours = tfs.ShardLoader(dataset, batch_size, **options)
-    return ours, tfs.ShardLoader(dataset, batch_size, collate_fn=one_by_one, **options)
+    real = Real(dataset)
+    if isinstance(dataset, tfs.PaddedDataset):
+        real = tfs.PaddedDataset(Real(dataset.dataset))
+    return [tfs.ShardLoader(each, batch_size, **options) for each in (dataset, real)]
 
 
 def assert_same(ours, real):
@@ -82,15 +98,14 @@ def assert_same(ours, real):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """For each call of the kernel, how many images it made and how many batches it doubted."""
-    made, augment = [], _native.augment
+    """For each call of the kernel on batches, how many images it made."""
+    made, run = [], _native.Chain.run_on_batches
 
     def counted(*arguments):
-        images, in_doubt = augment(*arguments)
-        made.append((len(images), len(in_doubt)))
-        return images, in_doubt
+        made.append(len(images := run(*arguments)))
+        return images
 
-    monkeypatch.setattr(_native, "augment", counted)
+    monkeypatch.setattr(_native.Chain, "run_on_batches", counted)
     return made
 
 
@@ -262,11 +277,10 @@ def test_the_layout_is_the_datasets_and_its_array_is_never_written(name, check):
 
 
 @both_versions
-def test_an_erased_side_that_torch_may_round_either_way_is_left_to_it(v, check, calls):
+def test_an_erased_side_that_torch_may_round_either_way_is_left_to_it(v, check):
     erasing = v.RandomErasing(0.5, scale=(4.5**2 / 288,) * 2, ratio=(1, 1))
     dataset = stored(v.Compose([v.RandomHorizontalFlip(), *to_floats(v), erasing]))
     check(dataset + dataset)
-    assert any(doubted for _, doubted in calls)
 
 
 class Inverted(datasets.CIFAR10):
@@ -299,20 +313,23 @@ def after_to_tensor(*steps):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: stored(v1.Compose([v1.Resize(9), v1.ToTensor()])), "unknown step Resize"),
-        (after_to_tensor(v2.Resize(9)), "unknown step Resize"),
+        (lambda: stored(v1.Compose([v1.GaussianBlur(3), v1.ToTensor()])), "step GaussianBlur"),
+        (after_to_tensor(v2.Resize(9)), "Resize is not native, since it is native only on PIL"),
         (after_to_tensor(torch.neg), "unknown step neg"),
         (after_to_tensor(RandomHorizontalFlip()), "unknown step RandomHorizontalFlip"),
         (after_to_tensor(v1.RandomErasing(value="random")), "noise"),
         (after_to_tensor(v2.RandomErasing(value="random")), "noise"),
         (after_to_tensor(v1.Pad(-1)), "negative"),
         (after_to_tensor(v2.ToDtype(torch.uint8, scale=True)), "floats into integers"),
-        (after_to_tensor(v1.Normalize(torch.rand(3, 16, 1), 1)), "raised"),
-        (lambda: stored(v2.Compose([v2.ToTensor(), v2.Normalize(MEAN, STD)]), "USPS"), "more than"),
+        (after_to_tensor(v1.Normalize(torch.rand(3, 16, 1), 1)), "from pixel to pixel"),
+        (lambda: stored(v2.Compose([v2.ToTensor(), v2.Normalize(MEAN, STD)]), "USPS"), "channels"),
         (inverted, "samples of Inverted"),
         (hooked, "hook"),
         (lambda: tfs.TransformedDataset(stored(usual()), float, column=1), "the labels"),
-        (lambda: tfs.TransformedDataset(tfs.ArrayDataset(torch.rand(6, 4, 4)), v1.Pad(1)), "bytes"),
+        (
+            lambda: tfs.TransformedDataset(tfs.ArrayDataset(np.ones((6, 4, 4))), v1.Pad(1)),
+            "float64",
+        ),
     ],
 )
 def test_anything_else_takes_the_ordinary_path_and_repr_says_why(build, reason):
@@ -326,12 +343,135 @@ def test_repr_names_the_other_paths():
     arrays = tfs.ArrayDataset(np.arange(4))
     assert repr(tfs.ShardLoader(arrays, 2)) == "<ShardLoader over ArrayDataset: fast path>"
     assert "ordinary path, as it has workers" in repr(tfs.make_loader(arrays, 2, num_workers=1))
-    assert "ordinary path, as it has a collate_fn" in repr(pair(stored(usual()))[1])
+    assert "ordinary path, as it has a collate_fn" in repr(tfs.make_loader(arrays, collate_fn=list))
+
+
+class DatasetSplit(Dataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.dataset[index + 1]
+
+
+def test_repr_names_the_native_steps_and_what_to_do_about_the_rest():
+    def text(dataset):
+        return repr(tfs.ShardLoader(dataset, 2)).removeprefix("<ShardLoader over ")[:-1]
+
+    dataset = stored(v1.Compose([v1.Resize(9), v1.ToTensor()]))
+    assert text(dataset) == "CIFAR10 (native: Resize, ToTensor): fused path"
+    own = "ordinary path, as the samples of DatasetSplit are read one by one; to speed it up, "
+    own += "use Subset instead of DatasetSplit, if that only picks rows"
+    assert text(DatasetSplit(dataset)) == f"DatasetSplit: {own}, or wrap the transform in tfs.fuse"
+    dataset.transform = tfs.fuse(dataset.transform)
+    assert text(DatasetSplit(dataset)) == f"DatasetSplit (native: Resize, ToTensor): {own}"
+    assert text(dataset).endswith(": fused path")
+    dataset.transform.transforms.append(torch.neg)
+    assert text(dataset) == (
+        "CIFAR10 (native: Resize, ToTensor): ordinary path, "
+        "as the transform has the unknown step neg"
+    )
+
+
+def test_repr_says_nothing_of_images_where_there_are_none():
+    for dataset in (DatasetSplit(range(9)), tfs.TransformedDataset(["a", "b"], str.upper)):
+        text = repr(tfs.ShardLoader(dataset, 2))
+        assert text.endswith(": ordinary path, as its samples are read one by one>")
+
+
+@pytest.fixture
+def real_steps():
+    """The classes of the steps that are called as torchvision's own."""
+    kinds = set()
+    with register_module_forward_pre_hook(lambda step, _: kinds.add(type(step))):
+        yield kinds
+
+
+@pytest.mark.parametrize("wrap", [lambda it: it, lambda it: Subset(it, [3, 1, 2]) + it])
+def test_only_an_unknown_step_runs_as_the_real_one(wrap, real_steps):
+    steps = [v1.RandomRotation(20), v1.GaussianBlur(3), v1.RandomCrop(9), v1.ToTensor()]
+    dataset = stored(v1.Compose(steps))
+    attributes = dict(vars(dataset))
+    ours, real = pair(wrap(dataset))
+    assert_same(list(ours), list(real))
+    real_steps.clear()
+    list(ours)
+    assert real_steps == {v1.GaussianBlur}
+    assert all(vars(dataset)[name] is value for name, value in attributes.items())
+
+
+def test_a_transformed_dataset_is_fused_under_a_stock_loader(real_steps):
+    dataset = tfs.TransformedDataset(DatasetSplit(stored(None)), usual())
+    epochs = []
+    for each in (Real(dataset), dataset, dataset):
+        real_steps.clear()
+        torch.manual_seed(0)
+        epochs.append(list(DataLoader(each, 3)))
+    assert_same(epochs[1], epochs[0])
+    assert real_steps == set()
+    dataset.transform = v1.PILToTensor()
+    assert dataset[0][0].dtype == torch.uint8
+
+
+@both_versions
+@pytest.mark.parametrize(
+    "name",
+    ["RandAugment", "AutoAugment", "TrivialAugmentWide", "RandomGrayscale", "RandomEqualize"],
+)
+@pytest.mark.parametrize("dataset", ["CIFAR10", "STL10", "USPS"])
+def test_steps_that_compute_pixels(v, name, dataset, check):
+    steps = [
+        v.RandomResizedCrop(14),
+        v.RandomChoice([v.RandomRotation(9), v.ColorJitter(1, hue=0.2)]),
+    ]
+    check(stored(v.Compose([getattr(v, name)(), *steps, *to_floats(v)]), dataset))
+
+
+def test_a_batch_that_the_real_steps_must_take_leaves_the_others_fused(calls):
+    # On this width, torch may round a shift either way.
+    steps = [v1.RandAugment(magnitude=7), v1.ToTensor()]
+    ours, real = pair(stored(v1.Compose(steps), size=40, width=331), 2)
+    assert_same(list(ours), list(real))
+    assert 5 < len(calls) < 20
+
+
+def mix_up(samples):
+    return v2.MixUp(num_classes=12)(*default_collate(samples))
+
+
+@both_versions
+def test_a_collate_fn_gets_the_same_samples_and_draws(v, check):
+    check(stored(usual(v)), collate_fn=mix_up)
+    arrays = tfs.ArrayDataset({"image": noise(9, 3, 20, 20), "name": np.array(list("abcdefghi"))})
+    flipped = tfs.TransformedDataset(arrays, v.RandomVerticalFlip(), column="image")
+    check(ConcatDataset([Subset(flipped, [4, 2]), flipped]), collate_fn=list)
+    check(stored(usual(v)), collate_fn=lambda samples: [list(map(type, it)) for it in samples])
+    padded = tfs.PaddedDataset(stored(usual(), "SVHN"))
+    sampler = tfs.DistributedShardSampler(padded, num_replicas=5, rank=4, tail="pad")
+    check(padded, 2, sampler=sampler, collate_fn=list)
+
+
+def test_images_of_floats(check):
+    steps = [v2.RandomCrop(16, 4), v2.RandomHorizontalFlip(), v2.Normalize(MEAN, STD)]
+    check(tfs.TransformedDataset(tfs.ArrayDataset(torch.rand(9, 3, 16, 16)), v2.Compose(steps)))
+
+
+@pytest.mark.parametrize("options", [{}, {"collate_fn": mix_up}])
+def test_resizing_uses_the_workers(options):
+    dataset = stored(v1.Compose([v1.Resize(24), v1.ToTensor()]))
+    ours = tfs.ShardLoader(dataset, 5, seed=3, num_workers=1, **options)
+    assert repr(ours).endswith(": fused path in workers>")
+    assert_same(list(ours), list(pair(dataset, **options)[1]))
 
 
 def test_a_changed_torchvision_costs_only_speed(monkeypatch):
     monkeypatch.setattr(v1.functional, "hflip", v1.functional.vflip)
-    ours, real = pair(stored(usual(), height=13))  # A size that no other test has had checked.
+    dataset = stored(usual())
+    dataset.transform.transforms[1].p = 0.5123  # No other test has had this step checked.
+    ours, real = pair(dataset)
     assert "other pixels" in repr(ours)
     assert_same(list(ours), list(real))
 
@@ -412,7 +552,7 @@ def test_target_transform(change, is_fused, check):
 def test_an_error_of_the_kernel_is_not_hidden(monkeypatch):
     loader = tfs.ShardLoader(stored(usual()), 4)
     assert "fused path" in repr(loader)
-    monkeypatch.setattr(_native, "augment", lambda *_: 1 / 0)
+    monkeypatch.setattr(_native.Chain, "run_on_batches", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         next(iter(loader))
 
@@ -493,11 +633,12 @@ def test_no_workers_are_started(options, calls):
     real = pair(stored(usual()))[1]
     for _ in range(2):
         assert_same(list(ours), list(real))
-    assert [size for size, _ in calls[-6:]] == [5, 5, 2] * 2  # This process made them.
+    assert calls[-6:] == [5, 5, 2] * 2  # This process made them.
 
 
 def always_flip(_):
-    torch.utils.data.get_worker_info().dataset.transform.transforms[1].p = 1.0
+    dataset = torch.utils.data.get_worker_info().dataset
+    getattr(dataset, "dataset", dataset).transform.transforms[1].p = 1.0
 
 
 def test_worker_init_fn_keeps_its_workers():
@@ -507,7 +648,7 @@ def test_worker_init_fn_keeps_its_workers():
 
 
 def test_the_global_generator_is_left_alone_also_by_the_check_in_a_thread():
-    ours, real = pair(stored(usual(), height=15))
+    ours, real = pair(stored(v1.Compose([v1.RandomCrop(15, 3), v1.ToTensor()])))
     before = torch.get_rng_state()
     with ThreadPoolExecutor(1) as pool:
         batches = pool.submit(list, ours).result()
@@ -524,7 +665,7 @@ def test_threads_change_nothing(monkeypatch, check):
 @pytest.mark.parametrize("device", [None, "meta"])
 def test_a_cohorts_step_is_one_call(device, calls):
     fused = stored(usual(v2), size=30)
-    ordinary = tfs.TransformedDataset(fused, lambda image: image)
+    ordinary = Real(fused)
     shards = tfs.Partition.from_indices([range(8), range(8, 19), range(19, 23), range(23, 30)])
     schedule = tfs.ClientSchedule(shards, 4)
     ours, real = (
@@ -532,7 +673,7 @@ def test_a_cohorts_step_is_one_call(device, calls):
         for dataset in (fused, ordinary)
     )
     assert_same(ours, real)
-    assert [size for size, _ in calls[-6:]] == [16, 15, 11, 11, 4, 3]
+    assert calls[-6:] == [16, 15, 11, 11, 4, 3]
 
 
 def test_torchvision_is_not_imported():

@@ -20,7 +20,7 @@ from torchfedshard.datasets._arrays.tree import (
     parts_of,
     rebuilt,
 )
-from torchfedshard.loading._batcher import Batcher
+from torchfedshard.loading._batcher import NOT_FUSED, Batcher
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice
 
@@ -105,7 +105,7 @@ def _read_step(batcher: Batcher, streams: list[Iterator[int]], rows: StepRows) -
     if batcher.is_native:
         offsets = offsets_of(rows.mask.sum(axis=1))
         batch = batcher.read_fused(rows.indices[rows.mask], offsets.tolist(), seeds)
-        if batch is not None:
+        if batch is not NOT_FUSED:
             return _by_client(_with_padding(batch, offsets, rows.mask), rows)
     batches = [
         batcher.read(indices[mask], seed) for indices, mask, seed in zip(*rows, seeds, strict=True)

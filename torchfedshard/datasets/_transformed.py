@@ -12,6 +12,7 @@ from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._arrays.tree import refilled
 from torchfedshard.datasets._reading.annotations import refuse_ignored, refuse_left_behind
 from torchfedshard.datasets._reading.wrappers import Wrapper, describes
+from torchfedshard.images._fuse import fuse, is_worth_fusing, unwrapped
 
 Key = str | int
 """The name of an item in a dict sample, or its position in a tuple."""
@@ -21,7 +22,8 @@ class TransformedDataset(Dataset[Any]):
     """Transforms each sample of ``dataset`` as it is read, so every read has its own random draws.
 
     It is the way to augment an ``ArrayDataset``, a ``FileDataset`` or a silo's result. Samplers,
-    ``labels_of`` and a silo's private mask see through it.
+    ``labels_of`` and a silo's private mask see through it. A transform of torchvision's runs as
+    under ``fuse``.
 
     Args:
         dataset: A map-style dataset.
@@ -44,6 +46,9 @@ class TransformedDataset(Dataset[Any]):
         >>> TransformedDataset([("ant", "bee", 0)], lambda a, b: (b, a), column=(0, 1))[0]
         ('bee', 'ant', 0)
     """
+
+    _fused: tuple[object, Callable[..., object]] | None = None
+    """The transform as it was last seen, and what runs in its place."""
 
     def __init__(
         self,
@@ -71,17 +76,24 @@ class TransformedDataset(Dataset[Any]):
         column = "" if self.column is None else f", column={self.column!r}"
         return f"TransformedDataset({reprlib.repr(self.dataset)}, {self.transform!r}{column})"
 
+    def _fused_transform(self) -> Callable[..., object]:
+        transform = self.transform
+        if self._fused is None or self._fused[0] is not transform:  # The user may replace it.
+            self._fused = transform, fuse(transform) if is_worth_fusing(transform) else transform
+        return self._fused[1]
+
     def _transformed(self, sample: Any) -> object:
+        transform = self._fused_transform()
         if (keys := transformed_keys(self, sample)) is None:
-            return self.transform(sample)
+            return transform(sample)
         if self.column is None:
             refuse_left_behind(sample)
         inputs = [sample[key] for key in keys]
-        outputs = self.transform(*inputs)
+        outputs = transform(*inputs)
         if len(keys) == 1:
             changed = {keys[0]: outputs}
         elif isinstance(outputs, tuple | list) and len(outputs) == len(keys):
-            refuse_ignored(self.transform, keys, inputs, outputs)
+            refuse_ignored(unwrapped(transform), keys, inputs, outputs)
             changed = dict(zip(keys, outputs, strict=True))
         else:
             raise ValueError(

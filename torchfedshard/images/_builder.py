@@ -35,7 +35,7 @@ class Builder:
         self.takes_floats = source.has_floats
         self.normalisation: list[tuple[float, float]] | None = None
         self.num_erasings = 0
-        self.in_branch = False
+        self.in_branch, self.only_moves = False, True
         self.has_fixed_sizes, self.draws_from_python = True, False
         self.has_real_strides = not source.is_tensor
         """Whether the real steps' result is contiguous, as the chain's always is."""
@@ -70,9 +70,10 @@ class Builder:
             raise NotNativeError(f"it gives {self.form}")
 
     def require_pil(self) -> None:
-        """Refuse an image for which torchvision has kernels of its own, with other pixels."""
+        """Begin a step that computes pixels. On tensors, torchvision's kernels give other ones."""
         if not self.form.is_pil:
             raise NotNativeError("it is native only on PIL images")
+        self.only_moves = False
 
     def add_fill(self, step: Any, fill: object) -> int:
         """Add a colour to fill with, as the step's version pads with it, and return its number."""
@@ -109,6 +110,7 @@ class Builder:
             scales_floats=self.source.has_floats and not self.takes_floats,
             has_fixed_sizes=self.has_fixed_sizes,
             draws_from_python=self.draws_from_python,
+            only_moves=self.only_moves,
         )
 
     def _padded(self, step: Any, fill: object) -> Any:

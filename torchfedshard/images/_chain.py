@@ -28,6 +28,8 @@ class Chain:
     has_fixed_sizes: bool
     """Whether the sizes after all steps follow from the image's, whatever is drawn."""
     draws_from_python: bool
+    only_moves: bool
+    """Whether it computes no new pixels, but only copies and converts them."""
     _accepted_size: object = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -66,7 +68,11 @@ class Chain:
             return torch.from_numpy(items)
         if self.result.is_pil:
             return self._pil_image(items, image)
-        return self.tensor(items).as_subclass(self.result.kind)
+        return self.as_result(self.tensor(items))
+
+    def as_result(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Give one transformed image the class that the real steps would."""
+        return tensor if self.result.kind is torch.Tensor else tensor.as_subclass(self.result.kind)
 
     def tensor(self, items: Array) -> torch.Tensor:
         """Wrap one result of the native chain, or a batch of them."""

@@ -20,7 +20,7 @@ from torchfedshard.images._steps import translate
 from torchfedshard.images._torchvision import Transform, is_one_of
 
 _FIRST_SIZES = ((9, 14), (37, 21))
-_MAX_SIDE = 4096
+_MAX_SIDE = 2048
 _NOISE_BYTES = 10_007
 """A prime, so that no two rows of an image are alike."""
 

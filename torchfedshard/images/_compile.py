@@ -14,6 +14,7 @@ from torchfedshard.images._settings import key_of
 from torchfedshard.images._steps import conversions, translate, translator_of
 from torchfedshard.images._torchvision import Transform, is_choice, is_one_of, is_sequence, parts_of
 
+UNKNOWN = "it is unknown"
 _MAX_KEPT = 512
 
 
@@ -36,7 +37,7 @@ def first_run(steps: list[Transform], source: Form, ends_transform: bool) -> Run
         return Run(1, None, "torch's default dtype is not float32")
     known = list(takewhile(translator_of, steps))
     if not known:
-        return Run(1, None, "it is unknown")
+        return Run(1, None, UNKNOWN)
     ends_transform &= len(known) == len(steps)
     key = source, key_of(known), ends_transform
     if (run := _runs.get(key)) is None:

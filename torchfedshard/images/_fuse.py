@@ -10,7 +10,8 @@ from torch.overrides import has_torch_function_unary
 
 from torchfedshard.images._program import Program
 from torchfedshard.images._settings import Watch
-from torchfedshard.images._torchvision import Wrapper
+from torchfedshard.images._steps import translator_of
+from torchfedshard.images._torchvision import Wrapper, is_choice, is_sequence, parts_of
 
 _SECONDS_BETWEEN_BUILDS = 0.25
 _PLAIN_TENSOR = torch.empty(0, device="cpu")
@@ -47,10 +48,26 @@ def fuse(transform: Callable[..., Any]) -> Callable[..., Any]:
     return transform if isinstance(transform, Fused) else Fused(transform)
 
 
-class Fused(Wrapper):
-    """What ``fuse`` returns."""
+def is_worth_fusing(transform: object) -> bool:
+    """Return whether this is a known step, or holds one."""
+    if is_sequence(transform) or is_choice(transform):
+        return any(map(is_worth_fusing, parts_of(transform)))
+    return translator_of(transform) is not None
 
-    _built: tuple[Program, Watch, float] | None = None
+
+def unwrapped(transform: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the transform that ``fuse`` was given, or any other as it is."""
+    return transform.__wrapped__ if isinstance(transform, Fused) else transform
+
+
+class Fused(Wrapper):
+    """What ``fuse`` returns. ``ends_transform`` says that no further step gets its results."""
+
+    _built: tuple[Program, Watch, float] | None
+    _ends_transform: bool
+
+    def __init__(self, transform: Callable[..., Any], *, ends_transform: bool = True) -> None:
+        vars(self).update(__wrapped__=transform, _built=None, _ends_transform=ends_transform)
 
     def __call__(self, image: Any, *others: Any, **keywords: Any) -> Any:
         if others or keywords or _draws_on_a_device():
@@ -68,7 +85,8 @@ class Fused(Wrapper):
         built = self._built
         if built is None or built[1].has_changed():
             watch = Watch([self.__wrapped__])
-            built = vars(self)["_built"] = Program([self.__wrapped__]), watch, time.monotonic()
+            program = Program([self.__wrapped__], self._ends_transform)
+            built = vars(self)["_built"] = program, watch, time.monotonic()
         return built[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -80,7 +98,7 @@ class Fused(Wrapper):
         setattr(self.__wrapped__, name, value)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return fuse, (self.__wrapped__,)
+        return Fused, (self.__wrapped__,)
 
     def __repr__(self) -> str:
         lines = [

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 
 from torchfedshard._native import NotNativeError
+from torchfedshard.images._builder import Builder
+from torchfedshard.images._chain import Chain
 from torchfedshard.images._compile import Run, first_run
 from torchfedshard.images._forms import Form, form_key
+from torchfedshard.images._steps import translate
 from torchfedshard.images._torchvision import (
     Transform,
     has_hook,
@@ -42,7 +45,7 @@ class Program:
         at, end = 0, len(self._runs)
         while at < end:
             key = form_key(image)
-            length, chain, _ = self._runs[at].get(key) or self.run_from(at, Form(*key))
+            length, chain, _ = self._runs[at].get(key) or self._run_from(at, Form(*key))
             if chain is None:
                 image = self._real_steps[at](image)
             else:
@@ -56,7 +59,14 @@ class Program:
             at += length
         return image
 
-    def run_from(self, at: int, form: Form) -> Run:
+    def as_one_chain(self, form: Form) -> Chain | None:
+        """Return the chain that does all the steps on an image of this form, if there is one."""
+        if not self.steps:
+            return Builder(form, translate).chain() if form.is_native else None
+        length, chain, _ = self._run_from(0, form)
+        return chain if length == len(self.steps) else None
+
+    def _run_from(self, at: int, form: Form) -> Run:
         """Return the run that begins with step number ``at``, for an image of this form."""
         if (run := self._runs[at].get(form)) is None:
             run = self._runs[at][form] = first_run(self.steps[at:], form, self._ends_transform)

@@ -1,5 +1,6 @@
 """The settings of known steps: as a key for what is built from them, and watched for changes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def key_of(value: Any) -> str:
 class Watch:
     """Notices when a setting of a known step within ``transforms`` is changed."""
 
-    def __init__(self, transforms: list[Any]) -> None:
+    def __init__(self, transforms: Sequence[object]) -> None:
         self._containers: list[object] = []
         self._arrays: list[Any] = []
         self._visit(tuple(transforms))

@@ -17,9 +17,6 @@ class Wrapper:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, transform: Callable[..., Any]) -> None:
-        vars(self)["__wrapped__"] = transform
-
 
 def is_one_of(step: object, *names: str) -> bool:
     """Return whether the step's class is exactly one of these, in either version."""

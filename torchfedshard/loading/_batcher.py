@@ -9,13 +9,16 @@ import numpy as np
 import torch
 
 from torchfedshard._core.arrays import IntArray
+from torchfedshard._core.lazy import lazy_property
 from torchfedshard._core.types import MapDataset
+from torchfedshard._native import NotNativeError
 from torchfedshard.datasets._arrays.chunks import Arrays, split_column
 from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.datasets._arrays.tree import map_columns, zip_columns
-from torchfedshard.datasets._fused.batches import Fused
-from torchfedshard.datasets._fused.form import NotFusedError
+from torchfedshard.datasets._fused.batches import FusedBatches, with_fused_transforms
+from torchfedshard.datasets._fused.pipeline import NotFusedError
 from torchfedshard.datasets._reading.description import describe
+from torchfedshard.datasets._reading.readers import Reader
 from torchfedshard.datasets._reading.silo_watch import num_reads, split_error
 from torchfedshard.datasets._reading.wrapped_reader import reader_from
 from torchfedshard.loading._collate import Collate
@@ -24,6 +27,7 @@ from torchfedshard.loading._own_generators import OwnGenerators
 from torchfedshard.loading._seeds import with_seed
 
 _T = TypeVar("_T")
+NOT_FUSED = object()
 _CHUNK_BYTES = 8 << 20
 """Enough to pay for starting threads, and little enough to stay in the processor's cache."""
 _FIRST_CHUNK_BATCHES, _MAX_CHUNK_BATCHES = 32, 1024
@@ -49,18 +53,17 @@ class Batcher:
 
     def __init__(self, dataset: MapDataset[object], collate: Collate, split_among: int = 1) -> None:
         self._split_among = split_among
-        description = describe(dataset)
+        self.description = description = describe(dataset)
         self.reader = reader_from(dataset, description)
         self._collate = collate.with_form(self.reader.form())
         self._draws = collate.collate_fn is not None or self.reader.draws()
         self._own_generators = OwnGenerators(dataset, collate.collate_fn)
-        self._fused: Fused | None = None
-        self.why_not_fused = "it has a collate_fn"
-        if collate.collate_fn is None:
-            try:
-                self._fused = Fused(description)
-            except NotFusedError as error:
-                self.why_not_fused = str(error)
+        self._fused: FusedBatches | None = None
+        self.why_not_fused = ""
+        try:
+            self._fused = FusedBatches(description)
+        except NotFusedError as error:
+            self.why_not_fused = str(error)
 
     def renewal(self) -> Callable[[], "Batcher"]:
         """Return a function that builds the batcher of a later pass. It can be pickled."""
@@ -71,29 +74,48 @@ class Batcher:
         return self._fused is not None
 
     @property
+    def has_collate_fn(self) -> bool:
+        return self._collate.collate_fn is not None
+
+    @property
     def is_native(self) -> bool:
         """Whether it is fused, and runs no code of the user's."""
-        return self._fused is not None and not self._fused.transforms_labels
+        return self._fused is not None and not (self._fused.runs_users_code or self.has_collate_fn)
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether making a batch takes less time than sending it to another process."""
+        return self._fused is not None and self.is_native and self._fused.only_moves_pixels
 
     def read(self, rows: Rows, seed: int) -> Any:
         if self._fused is not None:
             arguments = rows, [0, len(rows)], [seed]
-            if self._fused.transforms_labels:
-                batch = self._run_users_code(seed, self.read_fused, *arguments)
-            else:
+            if self.is_native:
                 batch = self.read_fused(*arguments)
-            if batch is not None:
+            else:
+                batch = self._run_users_code(seed, self.read_fused, *arguments)
+            if batch is not NOT_FUSED:
                 return batch
         return self._run_users_code(seed, self._read, rows) if self._draws else self._read(rows)
 
     def read_fused(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Any:
-        """Return consecutive batches as one, or ``None`` if they are left to the ordinary path."""
-        assert self._fused is not None
+        """Return consecutive batches as one, or ``NOT_FUSED`` for the ordinary path."""
+        fused = self._fused
+        if fused is None or len(rows) == 0:
+            return NOT_FUSED
         try:
-            batch = self._fused.read(rows, offsets, seeds) if len(rows) else None
+            read = (
+                fused.samples(rows) if self.has_collate_fn else fused.columns(rows, offsets, seeds)
+            )
+        except NotNativeError:  # The real steps must take one of these images.
+            return NOT_FUSED
         except NotFusedError:  # The user has changed the dataset or its transform in mid-pass.
-            self._fused = batch = None
-        return None if batch is None else self._collate.finish(batch)
+            self._fused = None
+            return NOT_FUSED
+        finish: Callable[[Any], Any] = (
+            self._collate if self.has_collate_fn else self._collate.finish
+        )
+        return finish(read)
 
     def arrays(self) -> Arrays | None:
         """Return the dataset's arrays if the fast path gives what ``read`` would."""
@@ -165,10 +187,19 @@ class Batcher:
             raise split_error("reads a silo's dataset", self._split_among)
         return result
 
+    @lazy_property
+    def _sample_reader(self) -> Reader:
+        fused = with_fused_transforms(self.description)
+        if fused.leaves[0] is self.description.leaves[0] and len(fused.leaves) == 1:
+            return self.reader
+        return reader_from(
+            self.reader.dataset if fused.wrappers else fused.leaves[0].dataset, fused
+        )
+
     def _read(self, rows: Rows) -> Any:
         if self._collate.collate_fn is None and (batch := self.reader.batch(rows)) is not None:
             return self._collate.finish(batch)
-        return self._collate(self.reader.samples(rows))
+        return self._collate(self._sample_reader.samples(rows))
 
 
 def _chunks(indices: Iterable[IntArray], row_bytes: int) -> Iterator[Chunk]:

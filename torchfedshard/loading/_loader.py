@@ -26,7 +26,7 @@ from torchfedshard.loading._epochs import ForeignBatches, set_dataset_epoch
 from torchfedshard.loading._index_order import IndexOrder
 from torchfedshard.loading._iterator import BatchIterator, Numbered, SizedBatchIterator
 from torchfedshard.loading._prefetch import prefetched
-from torchfedshard.loading._read_path import ReadPath, choose_path
+from torchfedshard.loading._read_path import ReadPath, choose_path, path_text
 from torchfedshard.loading._seeds import batch_seeds, pass_key
 from torchfedshard.loading._unbatched import ByKey, of_one_sample
 from torchfedshard.loading._workers import Task, Workers
@@ -175,8 +175,8 @@ class Loader(DataLoader[Any]):
         return self._batches.steps(Position(self._cursor.epoch)).own
 
     def __repr__(self) -> str:
-        path = self._path(self._batcher())
-        return f"<{type(self).__name__} over {type(self.dataset).__name__}: {path.name}>"
+        batcher = self._batcher()
+        return f"<{type(self).__name__} over {path_text(batcher, self._path(batcher))}>"
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_persistent": None}  # A copy starts workers of its own.

@@ -1,197 +1,160 @@
-"""Follows a batch's rows through the wrappers to the stored images, and fuses their transforms."""
+"""Follows a batch's rows through the wrappers to the leaves, and transforms all images at once."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
-from torchfedshard import _native
-from torchfedshard._core.arrays import Array, IntArray, group_numbers, to_numpy
+from torchfedshard._core.arrays import IntArray, group_numbers
 from torchfedshard._core.threads import thread_count
+from torchfedshard._native import Draws
 from torchfedshard.datasets._arrays.gather import gatherer
-from torchfedshard.datasets._arrays.indices import Rows, as_rows, rows_within
+from torchfedshard.datasets._arrays.indices import Rows, as_rows
 from torchfedshard.datasets._arrays.joining import joined
-from torchfedshard.datasets._arrays.tree import Batch, rebuilt
-from torchfedshard.datasets._fused.form import Form, NotFusedError
-from torchfedshard.datasets._fused.pipeline import ONE_SOURCE, Pipeline, Source, augmented
-from torchfedshard.datasets._reading.description import Description, Leaf, Part, batch_order
-from torchfedshard.datasets._reading.randomness import generators_restored
-from torchfedshard.datasets._reading.readers import Reader, leaf_reader, reading_class
-from torchfedshard.datasets._transformed import (
-    TransformedDataset,
-    TransformedWrapper,
-    transformed_keys,
+from torchfedshard.datasets._arrays.tree import Batch, refilled
+from torchfedshard.datasets._fused.leaves import ArrayLeaf, ImageLeaf, Picked
+from torchfedshard.datasets._fused.pipeline import NotFusedError
+from torchfedshard.datasets._fused.torchvision import (
+    StoredLeaf,
+    WithTransform,
+    is_torchvisions,
+    stored_class_of,
 )
+from torchfedshard.datasets._reading.description import Description, Leaf, Part, batch_order
+from torchfedshard.datasets._reading.readers import leaf_reader
+from torchfedshard.datasets._reading.wrappers import Wrapper
+from torchfedshard.datasets._transformed import Key, TransformedDataset, TransformedWrapper
+from torchfedshard.images._chain import run_on_batches
+from torchfedshard.images._draws import GLOBAL, seeded_draws
 
-_TORCHVISION = {
-    "CIFAR10": ("HWC", "targets"),
-    "MNIST": ("HW", "targets"),
-    "QMNIST": ("HW", "targets"),
-    "STL10": ("CHW", "labels"),
-    "SVHN": ("CHW", "labels"),
-    "USPS": ("HW", "targets"),
-}
-"""For each class that defines reading, the axes of an image and the attribute with the labels."""
+_ONE_STACK = np.empty(0, np.int64)
 
 
-class _Picked(NamedTuple):
-    """One leaf's part of a batch, which lacks only its images."""
+class FusedBatches:
+    """Reads a dataset for one pass. Building it and reading may raise ``NotFusedError``.
 
-    columns: Any
-    source: Source
-    rows: IntArray
-    """The rows of the images in ``source``."""
-
-
-class _LeafPlan(NamedTuple):
-    pick: Callable[[IntArray], _Picked]
-    path: tuple[Any, ...]
-    """The keys that lead from a batch to its images."""
-    result: tuple[torch.dtype, tuple[int, ...]]
-    """The type and the shape of a finished image."""
-    transforms_labels: bool = False
-
-
-class Fused:
-    """Reads a dataset for one pass. Building it and reading may raise ``NotFusedError``."""
+    Reading raises ``NotNativeError`` for a batch with an image that the real steps must take.
+    """
 
     def __init__(self, description: Description) -> None:
         self._description, self._threads = description, thread_count()
-        self._plans = [_plan(leaf) for leaf in description.leaves]
-        self.transforms_labels = any(plan.transforms_labels for plan in self._plans)
-        if len({(plan.path, plan.result) for plan in self._plans}) > 1:
+        self._leaves = [_image_leaf(leaf) for leaf in description.leaves]
+        self._paddings = [[it for it in leaf.wrappers if it.pads] for leaf in description.leaves]
+        paths = list(map(_path_to_images, self._leaves, self._paddings))
+        results = [(leaf.pipeline.chain.result[1:], leaf.result_shape) for leaf in self._leaves]
+        if len(set(zip(paths, results, strict=True))) > 1:
             raise NotFusedError("the parts of a ConcatDataset give different shapes or types")
-        if self.transforms_labels and len(self._plans) > 1:  # It would be called in another order.
+        self._path = paths[0]
+        self.runs_users_code = any(leaf.runs_users_code for leaf in self._leaves)
+        if self.runs_users_code and len(self._leaves) > 1:  # It would be called in another order.
             raise NotFusedError("a part of a ConcatDataset has a target_transform")
+        self.only_moves_pixels = all(leaf.pipeline.chain.only_moves for leaf in self._leaves)
 
-    def read(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Batch:
+    def columns(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Batch:
         """Return the columns of consecutive batches, each drawn from its seed, as one batch."""
-        parts, path = self._description.locate(as_rows(rows)), self._plans[0].path
-        picks = list(map(self._pick, parts))
-        if len(picks) == 1:
-            columns, owners, rows = picks[0].columns, ONE_SOURCE, picks[0].rows
-        else:
-            if (whole := joined([_replaced(it.columns, path, it.rows) for it in picks])) is None:
-                raise NotFusedError("the parts of a ConcatDataset have different columns")
-            order = batch_order(parts)
-            columns = gatherer(whole)(order)
-            owners = group_numbers(np.array([len(it.rows) for it in picks]))[order]
-            rows = np.concatenate([it.rows for it in picks])[order]
-        sources = [it.source for it in picks]
-        images = augmented(sources, owners, rows, offsets, seeds, self._threads)
-        self._description.count_reads(parts)
-        batch: Batch = _replaced(columns, path, images)
-        return batch
-
-    def _pick(self, part: Part) -> _Picked:
-        picked = self._plans[part.leaf].pick(part.rows)
-        wrappers = self._description.leaves[part.leaf].wrappers
-        for wrapper, indices in zip(wrappers, part.indices, strict=True):
-            if wrapper.pads:
+        parts = self._locate(rows)
+        picks = [self._leaves[part.leaf].columns(part.rows) for part in parts]
+        for part, picked in zip(parts, picks, strict=True):
+            for wrapper, indices in self._paddings_of(part):
                 if not wrapper.takes_columns(indices):
                     raise NotFusedError("the batch has a padded_sample")
-                picked = picked._replace(columns=wrapper.apply_to_columns(picked.columns, indices))
-        return picked
+                picked.rest = wrapper.apply_to_columns(picked.rest, indices)
+        columns = picks[0].rest
+        if len(picks) > 1:
+            if (whole := joined([_replaced(it.rest, self._path, it.rows) for it in picks])) is None:
+                raise NotFusedError("the parts of a ConcatDataset have different columns")
+            columns = gatherer(whole)(batch_order(parts))
+        images = self._images(parts, picks, offsets, list(map(seeded_draws, seeds)))
+        batch: Batch = _replaced(columns, self._path, images)
+        return batch
+
+    def samples(self, rows: Rows) -> list[object]:
+        """Return the samples of one batch. They draw from the global generators, so that the draws
+        of a ``collate_fn`` follow theirs."""
+        parts = self._locate(rows)
+        picks = [self._leaves[part.leaf].samples(part.rows) for part in parts]
+        images = self._images(parts, picks, [0, len(rows)], [GLOBAL.draws]).unbind()
+        samples: list[object] = [None] * len(rows)
+        for part, picked in zip(parts, picks, strict=True):
+            leaf, places = self._leaves[part.leaf], part.places.tolist()
+            path, as_result = _path_to_images(leaf, []), leaf.pipeline.chain.as_result
+            for place, sample in zip(places, picked.rest, strict=True):
+                samples[place] = _replaced(sample, path, as_result(images[place]))
+            for wrapper, indices in self._paddings_of(part):
+                for place, index in zip(places, indices.tolist(), strict=True):
+                    samples[place] = wrapper.apply(samples[place], index)
+        return samples
+
+    def _locate(self, rows: Rows) -> list[Part]:
+        parts = self._description.locate(as_rows(rows))
+        for part in parts:
+            self._leaves[part.leaf].pipeline.check_unchanged()
+        return parts
+
+    def _paddings_of(self, part: Part) -> list[tuple[Wrapper, IntArray]]:
+        if not self._paddings[part.leaf]:
+            return []
+        levels = zip(self._description.leaves[part.leaf].wrappers, part.indices, strict=True)
+        return [(wrapper, indices) for wrapper, indices in levels if wrapper.pads]
+
+    def _images(
+        self, parts: list[Part], picks: list[Picked[Any]], offsets: list[int], draws: list[Draws]
+    ) -> torch.Tensor:
+        """Return the transformed images in the order of the batch, and count them as read."""
+        chains = [self._leaves[part.leaf].pipeline.chain for part in parts]
+        stacks = [(chain, picked.stack) for chain, picked in zip(chains, picks, strict=True)]
+        owners, rows = _ONE_STACK, picks[0].rows
+        if len(picks) > 1:
+            order = batch_order(parts)
+            owners = group_numbers(np.array([len(it.rows) for it in picks]))[order]
+            rows = np.concatenate([it.rows for it in picks])[order]
+        images = run_on_batches(stacks, owners, rows, offsets, draws, self._threads)
+        self._description.count_reads(parts)
+        return images
 
 
-def _plan(leaf: Leaf) -> _LeafPlan:
+def with_fused_transforms(description: Description) -> Description:
+    """Return a description whose torchvision leaves read each sample with a fused transform."""
+
+    def fused(leaf: Leaf) -> Leaf:
+        has_transform = is_torchvisions(leaf.dataset) and "transform" in vars(leaf.dataset)
+        # The finaliser of a shallow copy could close what the dataset still uses.
+        if not has_transform or hasattr(leaf.dataset, "__del__"):
+            return leaf
+        is_last = not any(wrapper.runs_users_code for wrapper in leaf.wrappers)
+        return leaf._replace(dataset=WithTransform(leaf.dataset, ends_transform=is_last))
+
+    return description._replace(leaves=list(map(fused, description.leaves)))
+
+
+def _image_leaf(leaf: Leaf) -> ImageLeaf:
     outer: list[TransformedDataset] = []
-    padding: tuple[int, ...] = ()
+    is_padded = False
     for wrapper in leaf.wrappers:
         if wrapper.pads:
-            padding += (0,)
-        elif isinstance(wrapper, TransformedWrapper) and not padding:
+            is_padded = True
+        elif isinstance(wrapper, TransformedWrapper) and not is_padded:
             outer.append(wrapper.dataset)
         elif wrapper.changes_samples:
             raise NotFusedError(f"a {type(wrapper.dataset).__name__} gets more than an image")
-    reader, kind = leaf_reader(leaf.dataset), reading_class(leaf.dataset)
-    if reader.in_arrays and outer and not reader.draws():
-        plan = _of_arrays(reader, outer)
-    elif kind and kind.__module__.startswith("torchvision.") and kind.__name__ in _TORCHVISION:
-        plan = _of_torchvision(leaf.dataset, kind, outer)
-    else:
-        name = type(leaf.dataset).__name__
-        raise NotFusedError(f"the samples of {name} are not known to be images and a transform")
-    return plan._replace(path=padding + plan.path)
+    if name := stored_class_of(leaf.dataset):
+        return StoredLeaf(leaf.dataset, name, outer)
+    if outer and (reader := leaf_reader(leaf.dataset)).in_arrays and not reader.draws():
+        return ArrayLeaf(reader, outer)
+    raise NotFusedError(f"the samples of {type(leaf.dataset).__name__} are read one by one")
 
 
-def _of_arrays(reader: Reader, outer: list[TransformedDataset]) -> _LeafPlan:
-    model: Any = reader.batch([0]) if len(reader.dataset) else None
-    key = _transformed_key(outer, model)
-    images = model if key is None else model[key]
-    axes = "HW" if getattr(images, "ndim", 0) == 3 else "CHW"
-    pipeline = Pipeline(outer, Form.of(images, None, axes))
-
-    def pick(rows: IntArray) -> _Picked:
-        batch: Any = reader.batch(rows)
-        source = pipeline.source(batch if key is None else batch[key])
-        return _Picked(batch, source, np.arange(len(rows)))
-
-    return _LeafPlan(pick, () if key is None else (key,), pipeline.program[-2:])
+def _path_to_images(leaf: ImageLeaf, paddings: Sequence[Wrapper]) -> tuple[Key, ...]:
+    """Return the keys that lead from a sample to its image. Padding puts a sample into a pair."""
+    return (0,) * len(paddings) + (() if leaf.key is None else (leaf.key,))
 
 
-def _of_torchvision(dataset: Any, kind: type, outer: list[TransformedDataset]) -> _LeafPlan:
-    if outer and _transformed_key(outer, ("image", "label")) != 0:
-        raise NotFusedError("a TransformedDataset transforms the labels")
-    axes, labels_name = _TORCHVISION[kind.__name__]
-    pipeline = Pipeline([dataset, *outer], Form.of(dataset.data, kind, axes))
-    target_transform = dataset.target_transform
-    if target_transform is not None and len(dataset):
-        with generators_restored():  # This trial raises if the target_transform draws from torch.
-            _labels(dataset, kind.__name__, getattr(dataset, labels_name), np.zeros(1, np.int64))
-
-    def pick(rows: IntArray) -> _Picked:
-        if dataset.target_transform is not target_transform:
-            raise NotFusedError("the target_transform has changed")
-        source, rows = pipeline.source(dataset.data), rows_within(rows, len(dataset.data))
-        labels = _labels(dataset, kind.__name__, getattr(dataset, labels_name), rows)
-        return _Picked((None, labels), source, rows)
-
-    return _LeafPlan(pick, (0,), pipeline.program[-2:], target_transform is not None)
-
-
-def _labels(dataset: Any, kind: str, stored: Any, rows: IntArray) -> Batch:
-    """Return the labels as the dataset gives them, collated."""
-    if kind == "QMNIST" and dataset.compat:
-        stored = stored[:, 0]
-    calls_int = kind != "CIFAR10" and (kind != "QMNIST" or dataset.compat)
-    if dataset.target_transform is None and (plain := _integers(stored, rows)) is not None:
-        return torch.from_numpy(plain.astype(np.int64, copy=False) if calls_int else plain)
-
-    labels = [int(stored[row]) if calls_int else stored[row] for row in rows.tolist()]
-    if dataset.target_transform is not None:
-        state = torch.get_rng_state()
-        labels = list(map(dataset.target_transform, labels))
-        if not torch.equal(state, torch.get_rng_state()):
-            raise NotFusedError("the target_transform draws between the images' draws")
-    collated: Batch = default_collate(labels)
-    return collated
-
-
-def _integers(stored: Any, rows: IntArray) -> Array | None:
-    """Return the labels if they are plain integers, which need no collating."""
-    if type(stored) is list:
-        return _native.take_ints(stored, rows)
-    labels = np.asarray(to_numpy(stored))[rows]
-    return labels if labels.dtype.kind in "iu" and labels.ndim == 1 else None
-
-
-def _transformed_key(outer: list[TransformedDataset], sample: Any) -> Any:
-    try:
-        found = [transformed_keys(dataset, sample) for dataset in outer]
-        (key,) = {key for keys in found for key in ((None,) if keys is None else keys)}
-    except ValueError:
-        raise NotFusedError("the transforms do not all get one column") from None
-    return key
-
-
-def _replaced(batch: Any, path: tuple[Any, ...], column: Any) -> Any:
+def _replaced(batch: Any, path: tuple[Key, ...], column: object) -> Any:
     if not path:
         return column
     if type(batch) is tuple and path == (0,):  # The usual case.
         return column, *batch[1:]
     items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
     parts = [_replaced(it, path[1:], column) if key == path[0] else it for key, it in items]
-    return rebuilt(batch, parts)
+    return refilled(batch, parts)

@@ -5,7 +5,7 @@ import sys
 from torchfedshard._native import NotNativeError, Step
 from torchfedshard.images._builder import Builder, Translator
 from torchfedshard.images._steps import choices, colour, conversions, geometry, moves, resizing
-from torchfedshard.images._torchvision import V1, V2, has_hook, is_sequence
+from torchfedshard.images._torchvision import V1, V2, has_hook, is_sequence, name_of
 
 _BY_NAME: dict[str, Translator] = {
     **choices.STEPS,
@@ -30,7 +30,9 @@ def translator_of(step: object) -> Translator | None:
 
 def translate(builder: Builder, step: object) -> Step:
     if (translator := translator_of(step)) is None:
-        raise NotNativeError("it is unknown")
+        raise NotNativeError(
+            "it is unknown" if not builder.in_branch else f"{name_of(step)} is unknown"
+        )
     if has_hook(step):
         raise NotNativeError("it has a hook")
     return translator(builder, step)
