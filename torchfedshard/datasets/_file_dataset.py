@@ -28,8 +28,7 @@ from torchfedshard.datasets._reading.readers import Reader, reads
 
 if TYPE_CHECKING:
     from torchfedshard._formats.files.cache import BlockCache
-    from torchfedshard._formats.files.source import Source
-    from torchfedshard._formats.files.values import Gather
+    from torchfedshard._formats.files.source import Block, Source, Window
 
 
 class FileDataset(Dataset[dict[str, Any]]):
@@ -238,28 +237,32 @@ class _BlockReader(Reader):
 class _FileReader(_BlockReader):
     def __init__(self, dataset: FileDataset) -> None:
         super().__init__(dataset)
-        self._numbers: list[int] = []
-        """The blocks of the last batch. The next batch of a window mostly has the same ones."""
-        self._gather: Gather | None = None
+        self._is_columnar = dataset._source.is_columnar
+        self._window: Window | None = None
+        """The blocks of the last batch. The next batch mostly needs the same ones."""
 
     def samples(self, rows: Rows) -> list[Any]:
         located = self.dataset._locate(rows)
         blocks = self.dataset._cache().get(located.blocks, len(rows))
+        if self._is_columnar and blocks:
+            return self._window_of(blocks).samples(located.owners, located.rows)
         by_block, places = located.by_block()
         parts = (block.samples(own.tolist()) for block, own in zip(blocks, by_block, strict=True))
         return _in_order(parts, places)
 
     def batch(self, rows: Rows) -> Batch | None:
-        if not self.dataset._source.is_columnar or len(rows) == 0:
+        if not self._is_columnar or len(rows) == 0:
             return None
         numbers, owners, within = self.dataset._locate(rows)
-        blocks = self.dataset._cache().get(numbers, len(rows))
-        if numbers != self._numbers:
-            from torchfedshard._formats.files.values import gatherer
+        gather = self._window_of(self.dataset._cache().get(numbers, len(rows))).batch
+        return None if gather is None else gather(owners, within)
 
-            parts = [block.values for block in blocks if block.values is not None]
-            self._numbers, self._gather = numbers, gatherer(parts, torch.from_numpy)
-        return None if self._gather is None else self._gather(owners, within)
+    def _window_of(self, blocks: list["Block"]) -> "Window":
+        if self._window is None or self._window.blocks is not blocks:
+            from torchfedshard._formats.files.source import Window
+
+            self._window = Window(blocks, torch.from_numpy)
+        return self._window
 
     def draws(self) -> bool:
         return False

@@ -7,22 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.datasets._reading.blocks import FindBlocks, Need
 
-_STRETCH_ROWS = 256
-"""Enough to meet every block of a window."""
-_MAX_STRETCHES, _STRETCHES_AT_ONCE = 4096, 16
+_MIN_STRETCH_ROWS, _MAX_STRETCH_ROWS = 256, 2048
+"""A *stretch* is consecutive batches with enough rows to meet every block of a window."""
+_MAX_STRETCHES, _STRETCHES_AT_ONCE = 1024, 16
 """How far it looks ahead, and how much further for each stretch that is read."""
 _MIN_BLOCKS = 4
 """A pass in order has one block in a window, which is too few to hide slow requests."""
 
 
 class _Stretch(NamedTuple):
-    batches: list[Any]
+    batches: list[Rows]
     needs: list[Need]
 
 
-def prefetched(batches: Iterator[Any], find: FindBlocks, in_workers: int) -> Iterator[Any]:
+def prefetched(batches: Iterator[Rows], find: FindBlocks, in_workers: int) -> Iterator[Rows]:
     """Yield ``batches``. ``in_workers`` is how many of them workers may have yet to read."""
     stretches = _stretches(batches, find)
     queue: deque[_Stretch] = deque()
@@ -62,10 +63,13 @@ def prefetched(batches: Iterator[Any], find: FindBlocks, in_workers: int) -> Ite
             load.cancel()
 
 
-def _stretches(batches: Iterator[Any], find: FindBlocks) -> Iterator[_Stretch]:
+def _stretches(batches: Iterator[Rows], find: FindBlocks) -> Iterator[_Stretch]:
+    """Stretches grow while they need the same blocks, since each costs some bookkeeping."""
+    wanted_rows = _MIN_STRETCH_ROWS
+    needs: list[Need] = []
     while True:
-        taken, num_rows = [], 0
-        while num_rows < _STRETCH_ROWS and (batch := next(batches, None)) is not None:
+        taken, num_rows, before = [], 0, needs
+        while num_rows < wanted_rows and (batch := next(batches, None)) is not None:
             taken.append(batch)
             num_rows += max(1, len(batch))
         if not taken:
@@ -74,4 +78,7 @@ def _stretches(batches: Iterator[Any], find: FindBlocks) -> Iterator[_Stretch]:
             needs = find(np.concatenate(taken))
         except (IndexError, TypeError, ValueError):
             needs = []  # The batch with the bad index raises when it is read.
+        wanted_rows = (
+            min(2 * wanted_rows, _MAX_STRETCH_ROWS) if needs == before else _MIN_STRETCH_ROWS
+        )
         yield _Stretch(taken, needs)

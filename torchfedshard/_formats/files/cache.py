@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+from torchfedshard._core.threads import thread_count
 from torchfedshard._core.warn import warn
 from torchfedshard._formats.files.background import Pool
 from torchfedshard._formats.files.source import Block, Source
@@ -40,7 +41,10 @@ class BlockCache:
         self._held: OrderedDict[int, tuple[Block, int]] = OrderedDict()
         """Each block with when it was last used, the oldest first."""
         self._coming: WeakValueDictionary[int, Future[Block]] = WeakValueDictionary()
-        self._pool = Pool(_REMOTE_THREADS if source.is_remote else _LOCAL_THREADS)
+        decoders = max(1, min(_LOCAL_THREADS, thread_count() - 1))  # The loop keeps one processor.
+        self._pool = Pool(_REMOTE_THREADS if source.is_remote else decoders)
+        self._last_numbers: list[int] = []
+        self._last_blocks: list[Block] = []
         self._lock = threading.Lock()
         self._rows_read = self._evictions = 0
 
@@ -54,14 +58,19 @@ class BlockCache:
 
     def get(self, numbers: list[int], num_rows: int) -> list[Block]:
         """Return blocks from which ``num_rows`` in all are about to be read."""
-        blocks = []
         with self._lock:
-            now = self._rows_read + num_rows
+            if numbers == self._last_numbers:  # Most batches of a window need the same blocks.
+                self._rows_read += num_rows
+                return self._last_blocks
+            for number, block in zip(self._last_numbers, self._last_blocks, strict=True):
+                if number in self._held:
+                    self._held[number] = block, self._rows_read
+            blocks, now = [], self._rows_read + num_rows
             for number in numbers:
                 held = self._held.pop(number, None)
                 blocks.append(self._admit(number) if held is None else held[0])
                 self._held[number] = blocks[-1], now
-            self._rows_read = now
+            self._rows_read, self._last_numbers, self._last_blocks = now, numbers, blocks
         return blocks
 
     def prefetch(self, number: int, for_workers: bool) -> Future[Block]:

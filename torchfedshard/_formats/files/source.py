@@ -14,11 +14,12 @@ import numpy as np
 import pyarrow as pa
 
 from torchfedshard._core.arrays import Array, IntArray, group_numbers, offsets_of
+from torchfedshard._core.lazy import lazy_property
 from torchfedshard._formats.files.background import map_requests
 from torchfedshard._formats.files.columns import Struct
 from torchfedshard._formats.files.file import File
 from torchfedshard._formats.files.index import Indexes
-from torchfedshard._formats.files.values import AsTensor, Values
+from torchfedshard._formats.files.values import AsTensor, Gather, Values, gatherer, sample_gatherer
 from torchfedshard._formats.labels.columns import listed
 
 Sample = dict[str, Any]
@@ -29,6 +30,22 @@ class Block(NamedTuple):
     """Returns these rows, in memory of their own."""
     values: Values | None = None
     """The rows as columns, in a format that stores them so."""
+
+
+class Window:
+    """Some blocks that have ``values``, prepared for reading many batches from them."""
+
+    def __init__(self, blocks: list[Block], as_tensor: AsTensor) -> None:
+        self.blocks, self._as_tensor = blocks, as_tensor
+        self._parts = [block.values for block in blocks if block.values is not None]
+
+    @lazy_property
+    def batch(self) -> Gather | None:
+        return gatherer(self._parts, self._as_tensor)
+
+    @lazy_property
+    def samples(self) -> Callable[[IntArray, IntArray], list[Any]]:
+        return sample_gatherer(self._parts)
 
 
 @dataclass

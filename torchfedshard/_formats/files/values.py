@@ -115,13 +115,33 @@ def gatherer(parts: Sequence[Values], as_tensor: AsTensor) -> Gather | None:
         if len(tables) < len(parts) or len({table.shape[1:] for table in tables}) > 1:
             return None
         return lambda owners, rows: as_tensor(_native.take_from_tables(tables, owners, rows))
+    values_of = sample_gatherer(parts)
+    return lambda owners, rows: PerSample(values_of(owners, rows))
+
+
+def sample_gatherer(parts: Sequence[Values]) -> Callable[[IntArray, IntArray], list[Any]]:
+    """Like ``gatherer``, but the function returns what ``get`` gives for each sample."""
+    column = parts[0].column
+    if isinstance(column, Struct) and not column.optional:
+        fields = [
+            (name, sample_gatherer([part.fields[name] for part in parts])) for name in column.fields
+        ]
+
+        def dicts(owners: IntArray, rows: IntArray) -> list[Any]:
+            samples: list[dict[str, Any]] = [{} for _ in range(len(rows))]
+            for name, values_of in fields:
+                for sample, value in zip(samples, values_of(owners, rows), strict=True):
+                    sample[name] = value
+            return samples
+
+        return dicts
     if texts := tuple(part.texts for part in parts if part.texts is not None):
         is_bytes = parts[0].is_bytes
-        return lambda owners, rows: PerSample(_native.take_texts(texts, owners, rows, is_bytes))
+        return lambda owners, rows: _native.take_texts(texts, owners, rows, is_bytes)
     getters = [part.get for part in parts]
-    return lambda owners, rows: PerSample(
+    return lambda owners, rows: [
         getters[owner](row) for owner, row in zip(owners.tolist(), rows.tolist(), strict=True)
-    )
+    ]
 
 
 def _is_valid(array: pa.Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from torchfedshard._formats.files.columns import PerSample
 from torchfedshard.datasets._arrays.tree import is_text, named_columns, parts_of
 
 RAGGED_REMEDY = "pass a collate_fn that pads them, or leave that column out with columns=[...]"
@@ -17,8 +18,10 @@ def as_collated(batch: Any) -> Any:
     """Give a batch that was read whole the very types that ``default_collate`` gives."""
     if type(batch) is tuple and ONLY_TENSORS.issuperset(map(type, batch)):
         return list(batch)  # The usual case, where the checks below would show in an epoch's time.
-    if type(batch) is torch.Tensor:
+    if type(batch) is torch.Tensor or type(batch) is PerSample:
         return batch
+    if type(batch) is dict:
+        return {name: as_collated(part) for name, part in batch.items()}
     if isinstance(batch, np.ndarray):
         return torch.from_numpy(batch)
     parts = parts_of(batch)
