@@ -8,6 +8,7 @@ from typing_extensions import Self
 _T = TypeVar("_T")
 _Ints = NDArray[np.int64]
 _Floats = NDArray[np.float64]
+_Entries = tuple[_Ints, NDArray[np.uint8], _Ints | None]
 
 class BlockIterator(Iterator[int]):
     def __new__(cls, blocks: Iterator[tuple[_Ints, _Ints | None]], counter: _Ints, /) -> Self: ...
@@ -237,11 +238,11 @@ def take_from_tables(
     tables: tuple[NDArray[Any], ...], owners: _Ints, rows: _Ints
 ) -> NDArray[Any] | None: ...
 def take_texts(
-    parts: tuple[tuple[_Ints, NDArray[np.uint8], _Ints | None], ...],
-    owners: _Ints,
-    rows: _Ints,
-    as_bytes: bool,
+    parts: tuple[_Entries, ...], owners: _Ints, rows: _Ints, as_bytes: bool
 ) -> list[str | bytes | None]: ...
+def take_lists(
+    parts: tuple[_Entries, ...], owners: _Ints, rows: _Ints, dtype: np.dtype[Any]
+) -> list[NDArray[Any] | None]: ...
 def locate_rows(starts: _Ints, rows: _Ints) -> tuple[list[int], _Ints, _Ints]: ...
 def find_row_groups(footer: NDArray[np.uint8]) -> _Ints: ...
 def take_ints(items: list[Any], rows: _Ints) -> _Ints | None: ...

@@ -271,6 +271,7 @@ VALID_CALLS = {
     "take_batches": (np.ones((3, 40)), ints(2, -3, 1), ints(0, 1, 3), 2),
     "take_from_tables": (np.ones((3, 40)), ints(0, 0), ints(2, -3)),
     "take_texts": (ints(0, 2, 9), RECORDS, ints(1, -1, 0), ints(0, 0), ints(2, -2), False),
+    "take_lists": (ints(0, 2, 8), RECORDS, None, ints(0, 0), ints(1, -2), np.dtype("i2")),
     "locate_rows": (ints(0, 2, 2, 5), ints(4, -5, 2)),
     "find_row_groups": (np.frombuffer(b"\x15\x02\x39\x2c\x18\x01a\x00\x19\x11\x01\x00", np.uint8),),
     "take_ints": ([5, 2**70, None, 7], ints(0, -1)),
@@ -336,7 +337,7 @@ def test_damaged_arguments_raise_or_return(name):
         ]
         if name in ("take_row", "take_rows"):
             return getattr(_native, name)((copies[0],), copies[1], np.sum)
-        if name == "take_texts":
+        if name in ("take_texts", "take_lists"):
             copies[:3] = [(tuple(copies[:3]),)]
         if name in ("take_batches", "take_from_tables"):
             copies[0] = (copies[0],)

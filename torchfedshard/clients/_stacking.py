@@ -73,7 +73,7 @@ def stacked_steps(
     device: torch.device | None,
 ) -> Iterator[CohortStep]:
     """Read ``steps``. For each client, ``seeds`` yields the seeds of its batches."""
-    batcher = Batcher(dataset, Collate(ragged_remedy=_RAGGED_REMEDY))
+    batcher = Batcher(dataset, Collate(ragged_remedy=_RAGGED_REMEDY, marks_lists=True))
     batches: Iterator[Batch]
     if not batcher.reader.draws() and (arrays := batcher.arrays()) is not None:
         indices = (rows.indices.ravel() for rows in steps)

@@ -261,7 +261,7 @@ class _FileReader(_BlockReader):
         if self._window is None or self._window.blocks is not blocks:
             from torchfedshard._formats.files.source import Window
 
-            self._window = Window(blocks, torch.from_numpy)
+            self._window = Window(blocks)
         return self._window
 
     def draws(self) -> bool:

@@ -175,6 +175,14 @@ def test_dtype_casts_tensors_and_refuses_a_list(data):
         next(iter(tfs.ShardLoader(data, batch_sampler=[[3]], dtype={"w": torch.float32})))
 
 
+def test_stacked_clients_get_a_list_each(data):
+    shards = tfs.Partition.from_indices([[0, 1, 2], [3]])
+    (step,) = tfs.ClientSchedule(shards, 2).batches(0, data, 3)
+    for client, numbers in enumerate(step.batch["n"].tolist()):
+        for name in ("w", "chat"):
+            assert step.batch[name][client] == [FORMS[name][n - 1] for n in numbers]
+
+
 @pytest.mark.parametrize("ending", ["parquet", "jsonl"])
 def test_lists_of_numbers(folder, ending):
     columns = {

@@ -10,7 +10,7 @@ from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard._formats.files.arrow_types import column_type, notes_on, plain_type
 from torchfedshard._formats.files.columns import Numbers
-from torchfedshard._formats.files.values import Values, gatherer
+from torchfedshard._formats.files.values import Values, gatherer, sample_gatherer
 
 _known: dict[int, dict[str, "ChunkedColumn"]] = {}
 """The columns of each living table, by its id. The clients of one dataset share its table."""
@@ -37,8 +37,7 @@ class ChunkedColumn:
         is_flat = isinstance(self._type, Numbers) and self._type.ndim == 1
         if not is_flat or (chunks := self.regular_chunks(numbers)) is None:
             return None
-        places = zip(owners.tolist(), within.tolist(), strict=True)
-        return [chunks[owner].get(row) for owner, row in places]
+        return sample_gatherer(chunks)(owners, within)
 
     def regular_chunks(self, numbers: list[int]) -> list[Values] | None:
         """Return these chunks, or ``None`` if one of them has a null or an irregular list."""
@@ -80,7 +79,7 @@ def take_rows(parts: list[tuple[ChunkedColumn, IntArray]], order: IntArray | Non
         all_owners.append(owners + len(chunks))
         all_rows.append(within)
         chunks += regular
-    if (gather := gatherer(chunks, np.asarray)) is None:
+    if (gather := gatherer(chunks)) is None:
         return None
     if order is None:
         return gather(np.concatenate(all_owners), np.concatenate(all_rows))

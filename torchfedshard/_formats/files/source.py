@@ -35,13 +35,13 @@ class Block(NamedTuple):
 class Window:
     """Some blocks that have ``values``, prepared for reading many batches from them."""
 
-    def __init__(self, blocks: list[Block], as_tensor: AsTensor) -> None:
-        self.blocks, self._as_tensor = blocks, as_tensor
+    def __init__(self, blocks: list[Block]) -> None:
+        self.blocks = blocks
         self._parts = [block.values for block in blocks if block.values is not None]
 
     @lazy_property
     def batch(self) -> Gather | None:
-        return gatherer(self._parts, self._as_tensor)
+        return gatherer(self._parts)
 
     @lazy_property
     def samples(self) -> Callable[[IntArray, IntArray], list[Any]]:

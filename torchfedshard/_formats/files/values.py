@@ -16,7 +16,7 @@ AsTensor = Callable[[Any], Any]
 Getter = Callable[[int], Any]
 Gather = Callable[[IntArray, IntArray], Any]
 """From each sample's block and row to a tensor, a ``PerSample`` or a dict of those."""
-Texts = tuple[IntArray, Array, IntArray | None]
+Entries = tuple[IntArray, Array, IntArray | None]
 """Offsets, bytes, and which entry each row has if that is not its own. -1 stands for a null."""
 
 
@@ -26,11 +26,11 @@ class Values:
     Args:
         array: The column. Its lists, text and bytes have 64-bit offsets.
         column: Its type in the whole dataset.
-        as_tensor: Gets each list of numbers that a sample is to hold, as an array.
+        as_tensor: Gets each array of numbers that a sample or a batch is to hold.
     """
 
     def __init__(self, array: pa.Array, column: ColumnType, as_tensor: AsTensor) -> None:
-        self.array, self.column, self._as_tensor = array, column, as_tensor
+        self.array, self.column, self.as_tensor = array, column, as_tensor
 
     @lazy_property
     def fields(self) -> dict[str, "Values"]:
@@ -38,7 +38,7 @@ class Values:
         assert isinstance(self.column, Struct)
         arrays = dict(zip(self.array.type.names, self.array.flatten(), strict=True))
         return {
-            name: Values(arrays[name], column, self._as_tensor)
+            name: Values(arrays[name], column, self.as_tensor)
             for name, column in self.column.fields.items()
         }
 
@@ -50,7 +50,7 @@ class Values:
         return _table_of(self.array)
 
     @lazy_property
-    def texts(self) -> Texts | None:
+    def texts(self) -> Entries | None:
         """The buffers of a column of text or bytes."""
         entries, codes = self.array, None
         if types.is_dictionary(entries.type):
@@ -69,6 +69,17 @@ class Values:
         )
 
     @lazy_property
+    def lists(self) -> Entries | None:
+        """The buffers of a column in which each row is a flat list of numbers."""
+        array, column = self.array, self.column
+        if not isinstance(column, Numbers) or column.ndim != 1 or column.optional:
+            return None
+        if not types.is_large_list(array.type):
+            return None
+        offsets, items = array.offsets.to_numpy(), array.flatten().to_numpy(zero_copy_only=False)
+        return (offsets - offsets[0]) * items.itemsize, items.view(np.uint8), None
+
+    @lazy_property
     def is_bytes(self) -> bool:
         kind = self.array.type
         return bool(types.is_large_binary(kind.value_type if types.is_dictionary(kind) else kind))
@@ -83,13 +94,13 @@ class Values:
             return lambda row: array[row].as_py()
         if array.null_count:
             is_valid = _is_valid(array)
-            valid = Values(array.drop_null(), column, self._as_tensor).get
+            valid = Values(array.drop_null(), column, self.as_tensor).get
             places = is_valid.cumsum() - 1
             return lambda row: valid(places[row]) if is_valid[row] else None
         if isinstance(column, Struct):
             getters = [(name, values.get) for name, values in self.fields.items()]
             return lambda row: {name: get(row) for name, get in getters}
-        as_tensor = self._as_tensor
+        as_tensor = self.as_tensor
         if (table := _table_of(array)) is None:
             return _ragged_getter(array, as_tensor)
         if column.ndim > 0:
@@ -97,16 +108,16 @@ class Values:
         return table.item if column.optional else table.__getitem__
 
 
-def gatherer(parts: Sequence[Values], as_tensor: AsTensor) -> Gather | None:
+def gatherer(parts: Sequence[Values]) -> Gather | None:
     """Return a function that reads a batch's column from the same column of several blocks.
 
     There is none if a block has lists of numbers that differ in length.
     """
-    column = parts[0].column
+    column, as_tensor = parts[0].column, parts[0].as_tensor
     if isinstance(column, Struct) and not column.optional:
         fields = []
         for name in column.fields:
-            if (gather := gatherer([part.fields[name] for part in parts], as_tensor)) is None:
+            if (gather := gatherer([part.fields[name] for part in parts])) is None:
                 return None
             fields.append((name, gather))
         return lambda owners, rows: {name: gather(owners, rows) for name, gather in fields}
@@ -138,6 +149,12 @@ def sample_gatherer(parts: Sequence[Values]) -> Callable[[IntArray, IntArray], l
     if texts := tuple(part.texts for part in parts if part.texts is not None):
         is_bytes = parts[0].is_bytes
         return lambda owners, rows: _native.take_texts(texts, owners, rows, is_bytes)
+    if lists := tuple(part.lists for part in parts if part.lists is not None):
+        assert isinstance(column, Numbers)
+        dtype, as_tensor = column.dtype, parts[0].as_tensor
+        return lambda owners, rows: list(
+            map(as_tensor, _native.take_lists(lists, owners, rows, dtype))
+        )
     getters = [part.get for part in parts]
     return lambda owners, rows: [
         getters[owner](row) for owner, row in zip(owners.tolist(), rows.tolist(), strict=True)
@@ -173,9 +190,7 @@ def _ragged_getter(array: pa.Array, as_tensor: AsTensor) -> Getter:
         offsets = array.offsets.to_numpy()
         levels.append((offsets - offsets[0]).data)
         array = array.flatten()
-    items, outer = array.to_numpy(zero_copy_only=False), levels[0]
-    if len(levels) == 1:
-        return lambda row: as_tensor(items[outer[row] : outer[row + 1]].copy())
+    items = array.to_numpy(zero_copy_only=False)
 
     def get(row: int) -> Any:
         start, stop, shape = row, row + 1, []
@@ -187,7 +202,7 @@ def _ragged_getter(array: pa.Array, as_tensor: AsTensor) -> Getter:
     return get
 
 
-def _text_getter(texts: Texts, is_bytes: bool) -> Getter:
+def _text_getter(texts: Entries, is_bytes: bool) -> Getter:
     """Arrow's own scalars take five times as long."""
     offsets, data, codes = texts[0].data, texts[1].data, texts[2]
 
