@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard._distributed.devices import device_and_backend, refuse_shared_gpus
 from torchfedshard._distributed.ranks import (
     Group,
     as_process_group,
@@ -22,13 +23,18 @@ from torchfedshard._distributed.ranks import (
 
 _ERROR_TYPES = (TypeError, ValueError, OSError, MemoryError, RuntimeError)
 _SHORT_TEXT = 504
+"""How many bytes of a gathered value travel with its length, in the first collective."""
 _CONNECTING_SECONDS = 120
 _OWN_GROUPS: dict[str, Any] = {}
-"""The only references to them. A forked worker that collected one would wait for its threads."""
+"""The group of each open ``SideCommunicator``, by name.
+
+They are kept here so that a forked worker never collects one as garbage. It would wait for the
+group's threads, which do not exist after a fork.
+"""
 
 
 class LostContactError(RuntimeError):
-    """The group is of no further use."""
+    """A collective failed because a rank did not answer. The group cannot be used again."""
 
 
 class Communicator:
@@ -38,12 +44,12 @@ class Communicator:
         """``caller`` is the public call that errors name."""
         self._group, self._caller = as_process_group(group), caller
         self.rank, self.global_rank, self.size = 0, 0, 1
-        self._is_grouped, self._takes_cpu = has_process_group(), True
+        self._is_grouped = has_process_group()
+        self._device, self._backend = torch.device("cpu"), "gloo"
         if self._is_grouped:
             self.rank, self.global_rank = dist.get_rank(self._group), dist.get_rank()
             self.size = dist.get_world_size(self._group)
-            # `get_backend` says "undefined" where no backend was named.
-            self._takes_cpu = "cpu:" in dist.get_backend_config(self._group)
+            self._device, self._backend = device_and_backend(self._group)
         elif discover_ranks().world_size > 1:
             raise ValueError(
                 f"{caller} needs a process group to reach the other ranks; call "
@@ -54,7 +60,7 @@ class Communicator:
         """Return every rank's ``value``, which JSON must be able to carry."""
         if not self._is_grouped:
             return [value]
-        # Most values fit behind their length, which saves the second collective.
+        # Short values are sent together with their length. Longer ones need a second collective.
         text = json.dumps(value).encode()
         head = len(text).to_bytes(8, "little") + text[:_SHORT_TEXT].ljust(_SHORT_TEXT)
         heads = self._gather_bytes(head)
@@ -67,21 +73,24 @@ class Communicator:
     def all_to_all(
         self, inbox: Array, outbox: Array, in_sizes: list[int], out_sizes: list[int]
     ) -> Iterator[None]:
-        """Send the ranks consecutive runs of ``outbox``, and fill ``inbox``, while a block runs."""
+        """Send each rank its part of ``outbox``, while the body of the ``with`` statement runs.
+
+        Afterwards, ``inbox`` holds the part that each rank has sent. In both arrays the parts lie
+        in the order of the ranks, and the sizes count their rows.
+        """
         if not self._is_grouped:
             inbox[:] = outbox
             yield
             return
-        device, target = self._device(), torch.from_numpy(inbox)
-        received = target if device.type == "cpu" else torch.empty_like(target, device=device)
-        source = torch.from_numpy(outbox).to(device)
+        source, target = self._staged(torch.from_numpy(outbox)), torch.from_numpy(inbox)
+        received = target if source.is_cpu else torch.empty_like(target, device=source.device)
         with self._explaining_lost_contact():
             work = self._start_all_to_all(received, source, in_sizes, out_sizes)
         yield
         with self._explaining_lost_contact():
             work.wait()
-        if received is not target:
-            target.copy_(received)
+            if received is not target:  # On a GPU, `wait` returns at once, and this copy waits.
+                target.copy_(received)
 
     def swap_rows(self, rows: IntArray) -> IntArray:
         """Send each rank its row, and return the row that each sent."""
@@ -100,9 +109,9 @@ class Communicator:
             self.raise_together(None)
 
     def raise_together(self, error: Exception | None) -> None:
-        """Raise if any rank passes an error: the same type on all, so that all handle it alike.
+        """Raise on all ranks if any passes an error. All raise one type, to handle it alike.
 
-        Only the type and the errno travel. The text may quote a file, a label or a sample.
+        Only the error's type and errno are sent, since its text may quote private data.
         """
         codes = self.swap_rows(np.full(self.size, _code_of(error), np.int64))
         failed = np.flatnonzero(codes).tolist()
@@ -134,17 +143,18 @@ class Communicator:
         dist.all_gather(parts, source, group=self._group)
 
     def _gather_bytes(self, mine: bytes) -> list[bytes]:
-        source = torch.frombuffer(bytearray(mine), dtype=torch.uint8).to(self._device())
+        source = self._staged(torch.frombuffer(bytearray(mine), dtype=torch.uint8))
         parts = [torch.empty_like(source, device=source.device) for _ in range(self.size)]
         with self._explaining_lost_contact():
             self._all_gather(parts, source)
-        return [part.cpu().numpy().tobytes() for part in parts]
+            return [part.cpu().numpy().tobytes() for part in parts]
 
-    def _device(self) -> torch.device:
-        """Return where tensors must be for a collective: the CPU if the group can use it."""
-        if self._takes_cpu:
-            return torch.device("cpu")
-        return torch.device("cuda", torch.cuda.current_device())
+    def _staged(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return ``tensor`` on the device from which the group's backend can send it."""
+        if self._backend == "nccl" and self.size > 1:
+            with self._explaining_lost_contact():
+                refuse_shared_gpus(self._process_group(), self._device, self._caller)
+        return tensor.to(self._device)
 
     @contextmanager
     def _explaining_lost_contact(self) -> Iterator[None]:
@@ -158,25 +168,31 @@ class Communicator:
             ) from error
 
     def _is_cut_off(self, rank: int) -> bool:
-        """gloo's errors name an address at best, but it refuses a closed connection at once."""
+        """Return whether gloo has lost its connection to ``rank``. Other backends cannot tell.
+
+        gloo's errors do not name the rank. But starting to receive from a rank fails at once if
+        the connection is closed.
+        """
+        if self._backend != "gloo" or rank == self.rank:
+            return False
         try:
-            if self._takes_cpu and rank != self.rank:
-                self._process_group().recv([torch.empty(1, device="cpu")], rank, 0)
+            self._process_group().recv([torch.empty(1, device="cpu")], rank, 0)
         except RuntimeError:
             return True
         return False
 
 
 class SideCommunicator(Communicator):
-    """The same ranks on a gloo group of their own, which never meets the job's collectives.
+    """The same ranks in a gloo group of their own, which a background thread can use.
 
-    It is no ``new_group``: ranks name those by counting, so the job's other ranks must call too.
+    Its collectives cannot get mixed up with those of the training loop. It does not come from
+    ``new_group``, which all ranks of the job would have to call, even those outside the group.
     """
 
     def __init__(self, main: Communicator, timeout: float) -> None:
-        """A collective. ``timeout`` is in seconds."""
+        """Connect the ranks of ``main``, which must all call this. ``timeout`` is in seconds."""
         super().__init__(main._group, main._caller)
-        self._group, self._takes_cpu = None, True
+        self._group, self._device, self._backend = None, torch.device("cpu"), "gloo"
         self._name = main.gather(f"torchfedshard-{secrets.token_hex(16)}")[0]
         try:
             with main.together():
@@ -192,7 +208,8 @@ class SideCommunicator(Communicator):
 
     def _connect(self, store: Any, timeout: float) -> None:
         store = dist.PrefixStore(self._name, store)  # type: ignore[attr-defined]
-        limit = timedelta(seconds=min(timeout, _CONNECTING_SECONDS))  # All ranks are here by now.
+        # All ranks have just met in a collective, so connecting needs no long timeout.
+        limit = timedelta(seconds=min(timeout, _CONNECTING_SECONDS))
         try:
             _OWN_GROUPS[self._name] = dist.ProcessGroupGloo(store, self.rank, self.size, limit)
         except RuntimeError as error:
@@ -213,7 +230,7 @@ class SideCommunicator(Communicator):
 
 
 def _code_of(error: Exception | None) -> int:
-    """Return 0 for no error, an errno negated, or else the type's number from 1."""
+    """Return 0 for no error, minus its errno if it has one, or else its type's place from 1."""
     if error is None:
         return 0
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:

@@ -19,7 +19,7 @@ class Ranks(NamedTuple):
     rank: int
     world_size: int
     assumed: bool = False
-    """The number of ranks came from neither an argument nor a process group."""
+    """Whether the number of ranks came from neither an argument nor a process group."""
 
 
 def has_process_group() -> bool:
@@ -65,7 +65,11 @@ def ranks_of_reader(num_replicas: int | None, rank: int | None, group: Group) ->
 
 
 def discover_ranks(num_replicas: int | None = None, rank: int | None = None) -> Ranks:
-    """Take the arguments, else the process group, else RANK and WORLD_SIZE, else one process."""
+    """Return this rank and the number of ranks.
+
+    Each comes from its argument, or else from the process group, or else from the environment
+    variable ``RANK`` or ``WORLD_SIZE``. Without any of those, this is the only process.
+    """
     if num_replicas is not None:
         num_replicas = as_int(num_replicas, "num_replicas", minimum=1)
     if rank is not None:

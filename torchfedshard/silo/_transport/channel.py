@@ -15,12 +15,13 @@ CHUNK_BYTES = 2**23
 _BLOCK_BYTES = 2**19
 """A chunk is filled in blocks, each checksummed while it is still in the cache of its core."""
 
-# Before each round, each rank tells each other rank these numbers.
+# Before each round, each rank sends each other rank a header: the size and the checksum of the
+# chunk for that rank, whether the sender has a chunk for anyone, and whether it has met an error.
 _SIZE, _CHECKSUM, _BUSY, _FAILED = _HEADER = range(4)
 
 
 class RowSelection(NamedTuple):
-    """A piece of a stream that is some rows of a table of bytes, to be copied only once."""
+    """Some rows of a table of bytes. They are copied straight into the buffer that is sent."""
 
     table: Array
     rows: IntArray
@@ -38,14 +39,14 @@ class Sink(Protocol):
     """Takes one sender's stream."""
 
     def window(self, size: int) -> Array | None:
-        """Return where the next bytes will end up, if they can be received right there."""
+        """Return the memory for the next ``size`` bytes, if they can be received into it."""
 
     def write(self, data: Array) -> None:
-        """Take the next bytes. Unless they are in the window, they are soon overwritten."""
+        """Take the next bytes. Unless ``data`` is the window, copy it: its buffer is reused."""
 
 
 class Channel:
-    """In one round a rank sends at most ``chunk_bytes``, and receives at most as many."""
+    """Sends in rounds. In one round a rank sends at most ``chunk_bytes``, and receives as many."""
 
     def __init__(self, communicator: Communicator, chunk_bytes: int) -> None:
         self.communicator = communicator
@@ -60,9 +61,9 @@ class Channel:
         """Write each stream to its receiver's sink. If a stream or sink raises, all ranks do.
 
         Args:
-            streams: This rank's, by receiver.
-            sinks: This rank's, by sender: one for each rank that has a stream for it.
-            after_round: Shows progress.
+            streams: What this rank sends, by the receiver's rank.
+            sinks: Where it puts what it receives. There is one for each rank that sends to it.
+            after_round: Called after each round, to show progress.
         """
         communicator, error = self.communicator, None
         own = np.full((communicator.size, 2), [len(streams), len(sinks)], np.int64)
@@ -88,13 +89,14 @@ class Channel:
             received = _receive_buffer(in_buffer, in_sizes, sinks)
             sent = out_buffer[: out_sizes.sum()]
             out_buffer, next_buffer = next_buffer, out_buffer
-            # An error waits for the next header, since the other ranks are in mid-round.
+            # The next round is packed while this one travels. An error is not raised here, where
+            # the other ranks are in a collective. The next header tells them of it.
             with communicator.all_to_all(received, sent, in_sizes.tolist(), out_sizes.tolist()):
                 try:
                     out_headers = _pack(readers, out_quotas, out_buffer)
                 except Exception as caught:
                     error = error or caught
-                next_headers = swap_headers()  # Its round trip overlaps with the data.
+                next_headers = swap_headers()  # The headers travel beside the chunks.
             try:
                 if error is None:
                     _unpack(received, in_headers, sinks)
@@ -117,13 +119,19 @@ class Channel:
         return {sender: np.frombuffer(each.data, "<i8") for sender, each in collectors.items()}
 
     def _quotas(self, peers: Iterable[int], num_sharing: IntArray) -> IntArray:
-        """Return the bytes a round for each rank: a route's share of its busier end's chunk."""
+        """Return how many bytes a round may carry between this rank and each other rank.
+
+        A sender divides ``chunk_bytes`` among its receivers, and a receiver among its senders. For
+        each pair, ``num_sharing`` is the larger of those two counts, so both ends agree.
+        """
         quotas, ranks = np.zeros_like(num_sharing), list(peers)
         quotas[ranks] = (self._chunk_bytes // num_sharing[ranks].clip(min=1)).clip(min=1)
         return quotas
 
 
 class _Collector:
+    """A sink that keeps its bytes in memory."""
+
     def __init__(self) -> None:
         self.data = bytearray()
 
@@ -135,14 +143,14 @@ class _Collector:
 
 
 class _StreamReader:
-    """Cuts a stream where asked, whatever pieces it comes in."""
+    """Reads a stream into buffers of any size, whatever the sizes of its pieces are."""
 
     def __init__(self, stream: Stream) -> None:
         self._pieces = iter(stream)
         self._unread: list[Piece | RowSelection] = []
 
     def read_into(self, target: memoryview) -> int:
-        """Return how many bytes there were: fewer than fit only at the end of the stream."""
+        """Fill ``target``, unless the stream ends first, and return the number of bytes read."""
         room = target
         while len(room):
             piece = self._unread.pop() if self._unread else next(self._pieces, None)
@@ -176,7 +184,10 @@ class _StreamReader:
 
 
 def _receive_buffer(in_buffer: Array, sizes: IntArray, sinks: Mapping[int, Sink]) -> Array:
-    """Return where a round is received. It is one array, so only a lone sender saves the copy."""
+    """Return the array into which a round is received.
+
+    If only one rank sends, that can be its sink's own memory, which saves a copy.
+    """
     senders, total = np.flatnonzero(sizes).tolist(), int(sizes.sum())
     window = sinks[senders[0]].window(total) if len(senders) == 1 else None
     return in_buffer[:total] if window is None else window
