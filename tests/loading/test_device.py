@@ -1,7 +1,10 @@
 """ShardLoader(device=), and arrays that live on a device. Without a GPU, on the meta device."""
 
 import gc
+import importlib
 import multiprocessing
+import subprocess
+import sys
 from collections import OrderedDict, UserDict
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import torchfedshard as tfs
 
@@ -51,6 +54,20 @@ def test_nested_batches_arrive_in_their_own_types(device):
     assert (sparse.device.type, packed.data.device.type) == (device, device)
     assert packed.batch_sizes.is_cpu
     assert (type(array), plain) == (np.ndarray, [["a", "b"], 7])
+
+
+def hard_to_pin(samples):
+    x = torch.stack(samples)
+    return {"x": x, "expanded": x[:1].expand(4, 3), "record": Record(x[:, :1].expand(4, 3), "kept")}
+
+
+@pytest.mark.parametrize("pin_memory", [None, False])
+def test_expanded_tensors_arrive_from_workers(device, pin_memory):
+    options = {"num_workers": 1, "collate_fn": hard_to_pin, "pin_memory": pin_memory}
+    batches = list(tfs.ShardLoader(X, 4, train=False, device=device, **options))
+    for batch, x in zip(batches, X.split(4), strict=True):
+        tensors = [batch["x"], batch["expanded"], batch["record"].x]
+        assert_on(device, tensors, [x, x[[0] * 4], x[:, [0] * 3]])
 
 
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "persistent_workers": True}])
@@ -116,6 +133,41 @@ def test_arrays_on_the_device_are_gathered_there(device, options):
 def test_a_bad_index_never_reaches_the_device(device):
     with pytest.raises(IndexError, match="index 20 is outside"):
         tfs.ArrayDataset(X.to(device))[[0, 20]]
+
+
+@pytest.mark.parametrize("bad", [20, -21])
+@pytest.mark.parametrize("batch_transform", [None, torch.clone])
+def test_a_bad_index_on_the_fast_path_fails_its_own_batch(device, batch_transform, bad):
+    arrays = tfs.ArrayDataset(X.to(device), batch_transform=batch_transform)
+    loader = tfs.ShardLoader(Subset(arrays, [0, -1, 2, bad, 4, 5]), 2, train=False, device=device)
+    assert "fast path" in repr(loader)
+    batches = iter(loader)
+    assert_on(device, [next(batches)], [X[[0, 19]]])
+    with pytest.raises(IndexError, match=f"index {bad} is outside"):
+        next(batches)
+    assert_on(device, batches, [X[4:6]])  # After a failed assertion, a GPU would be unusable.
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"pin_memory": True}], ids=str)
+@pytest.mark.parametrize(
+    "make",
+    [
+        TensorDataset,
+        lambda x: tfs.ArrayDataset((x,)),
+        lambda x: tfs.ArrayDataset((x.T.contiguous().T,)),
+        lambda x: Subset(TensorDataset(x), range(20)),
+        lambda x: TensorDataset(x[:7]) + TensorDataset(x[7:]),
+        lambda x: tfs.ArrayDataset((x[:7],)) + tfs.ArrayDataset((x[7:],)),
+        lambda x: tfs.TransformedDataset(TensorDataset(x), torch.clone),
+    ],
+)
+def test_the_default_device_leaves_rows_on_the_cpu_as_they_are(device, make, options):
+    with torch.device(device):
+        loader = tfs.ShardLoader(make(X), 6, **options)
+        batches = [x for (x,) in loader]
+    loader.sampler.set_epoch(0)
+    assert_on("cpu", batches, X[list(loader.sampler)].split(6))
 
 
 @pytest.mark.parametrize("make", [tfs.ShardLoader, tfs.make_loader])
@@ -186,6 +238,109 @@ def test_spawned_workers_read_arrays_on_the_gpu():
     options = {"num_workers": 1, "multiprocessing_context": "spawn", "device": "cuda"}
     loader = tfs.ShardLoader(tfs.ArrayDataset(X.cuda()), 6, train=False, **options)
     assert_on("cuda", loader, X.split(6))
+
+
+def noise_like(batch):
+    return torch.rand(batch.shape, device="cuda")
+
+
+class OwnClassOnGpu:
+    """Nothing about it tells the loader that it draws on a GPU."""
+
+    def __init__(self, device="cuda"):
+        self.x = X.to(device)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return torch.rand_like(self.x[index])
+
+
+def draws_of(batches):
+    return [tuple(batch.flatten().tolist()) for batch in batches]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tfs.ArrayDataset(X.cuda(), batch_transform=noise_like),
+        lambda: tfs.ArrayDataset(X, batch_transform=noise_like),
+        lambda: tfs.TransformedDataset(tfs.ArrayDataset(X.cuda()), noise_like),
+        OwnClassOnGpu,
+        pytest.param(lambda: OwnClassOnGpu("cuda:1"), marks=pytest.mark.cuda(2)),
+    ],
+)
+def test_draws_on_a_gpu_are_seeded_for_each_batch_and_put_back(make):
+    importlib.import_module("torchvision.transforms")  # A batch_transform then gets a trial call.
+    before = torch.cuda.get_rng_state_all()
+    dataset = make()
+
+    def loader_of(rank):
+        sampler = tfs.DistributedShardSampler(dataset, 2, rank)
+        return tfs.ShardLoader(dataset, 2, sampler=sampler, seed=0)
+
+    unbroken, of_other_rank = draws_of(loader_of(0)), draws_of(loader_of(1))
+    assert len(set(unbroken + of_other_rank)) == 10
+    assert all(map(torch.equal, before, torch.cuda.get_rng_state_all()))
+
+    torch.cuda.manual_seed_all(1)
+    stopped, resumed = loader_of(0), loader_of(0)
+    first = draws_of(islice(stopped, 2))
+    resumed.load_state_dict(stopped.state_dict())
+    assert first + draws_of(resumed) == unbroken
+
+
+@pytest.mark.cuda
+def test_a_spawned_worker_draws_on_the_gpu_what_the_main_process_does():
+    dataset, worker = OwnClassOnGpu(), {"num_workers": 1, "multiprocessing_context": "spawn"}
+    in_worker = draws_of(tfs.ShardLoader(dataset, 5, seed=0, device="cuda", **worker))
+    assert in_worker == draws_of(tfs.ShardLoader(dataset, 5, seed=0))
+
+
+@pytest.mark.cuda
+def test_seeding_batches_does_not_shift_the_dropout_of_a_recurrent_layer():
+    layer = torch.nn.LSTM(3, 8, num_layers=2, dropout=0.5).cuda()
+
+    def outputs(batches):
+        torch.cuda.manual_seed(0)
+        return torch.stack([layer(batch.cuda())[0] for batch in batches])
+
+    dataset = tfs.TransformedDataset(X, torch.clone)
+    ours = outputs(tfs.ShardLoader(dataset, 5, train=False))
+    torch.testing.assert_close(ours, outputs(DataLoader(dataset, 5)))
+
+
+@pytest.mark.cuda
+def test_a_draw_on_a_gpu_is_noticed_even_if_it_seldom_changes_a_sample():
+    dataset = tfs.TransformedDataset(X.cuda(), lambda x: x + (noise_like(x) < 1e-9))
+    with pytest.raises(ValueError, match="draws random numbers"):
+        tfs.ReshuffledDataset(dataset, 0.5)
+
+
+ONLY_ON_GPU_1 = """
+import sys
+import torch
+import torchfedshard as tfs
+
+x = torch.arange(60.0).view(20, 3)
+loaders = {
+    "worker": tfs.ShardLoader(list(x), 6, train=False, device="cuda:1", num_workers=1),
+    "arrays": tfs.ShardLoader(tfs.ArrayDataset(x), 6, train=False, device="cuda:1"),
+}
+assert torch.cat(list(loaders[sys.argv[1]])).cpu().equal(x)
+assert torch.cuda.current_device() == 0
+print([torch._C._cuda_hasPrimaryContext(gpu) for gpu in (0, 1)])
+"""
+
+
+@pytest.mark.cuda(2)
+@pytest.mark.parametrize("kind", ["worker", "arrays"])
+def test_without_set_device_only_the_loaders_gpu_gets_a_context(kind):
+    command = [sys.executable, "-c", ONLY_ON_GPU_1, kind]  # This process has contexts already.
+    job = subprocess.run(command, capture_output=True, text=True)
+    assert job.stdout.strip() == "[False, True]", job.stderr
 
 
 @pytest.mark.cuda(2)

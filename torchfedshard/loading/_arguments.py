@@ -5,7 +5,7 @@ import multiprocessing
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.context import BaseContext
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ _NARROWED: dict[type, Callable[[Any, list[Any]], Any]] = {
     _file_dataset.FileDataset: _file_dataset.narrowed,
     _mindrecord_dataset.MindRecordDataset: _mindrecord_dataset.narrowed,
 }
-"""For datasets that read less when they are asked for fewer columns."""
+"""For each class that can skip columns, the function that narrows a dataset to some columns."""
 
 
 def refuse_sampler_options(options: Mapping[str, object]) -> None:
@@ -45,7 +45,7 @@ def refuse_sampler_options(options: Mapping[str, object]) -> None:
 def reading_arguments(
     dataset: MapDataset[object], columns: Columns, dtype: DTypes, options: dict[str, Any]
 ) -> dict[str, Any]:
-    """Return ``DataLoader``'s arguments about reading, of which ``options`` are the user's."""
+    """Return the user's ``options`` for ``DataLoader``, with ``columns`` and ``dtype`` applied."""
     if options["num_workers"] or options["pin_memory"]:
         device = _device_of(dataset)
         if device is not None:
@@ -91,34 +91,54 @@ def _refuse_forked_workers(
         )
 
 
-def _collate_for(dataset: Any, columns: Any, dtype: Any, collate_fn: Any) -> Collate:
+def _collate_for(
+    dataset: MapDataset[object],
+    columns: Columns,
+    dtype: DTypes,
+    collate_fn: Callable[[list[object]], object] | None,
+) -> Collate:
     """Check ``columns`` and ``dtype`` against a sample, and return what applies them."""
-    if columns is not None:
-        is_single = isinstance(columns, str) or not isinstance(columns, Iterable)
-        columns = [columns] if is_single else list(columns)
-        if not columns:
-            raise ValueError("columns is empty; name at least one, or pass None for all")
-    if isinstance(dtype, Mapping):
-        dtype = {name: _as_dtype(value, f"dtype[{name!r}]") for name, value in dtype.items()}
-    elif dtype is not None and not (dtype := _as_dtype(dtype, "dtype")).is_floating_point:
-        raise ValueError(
-            f"dtype={dtype} is not a floating type; to cast a column to it, name the column: "
-            f"dtype={{'label': {dtype}}}"
-        )
+    names, dtypes, padded = _as_names(columns), _as_dtypes(dtype), describe(dataset).is_padded
+    # A collate_fn may rename the columns, so the names in dtype are then checked in each batch.
+    cast_names = list(dtypes) if isinstance(dtypes, dict) and collate_fn is None else None
+    if (names is not None or cast_names is not None) and len(dataset):
+        sample = _example_of(dataset, padded)
+        if names is not None:
+            check_names(names, sample, "columns")
+            sample = dict.fromkeys(names) if isinstance(sample, Mapping) else names
+        if cast_names is not None:
+            check_names(cast_names, sample, "dtype")
+    return Collate(names, dtypes, None if collate_fn is default_collate else collate_fn, padded)
 
-    padded = describe(dataset).is_padded
-    names_dtypes = isinstance(dtype, dict) and collate_fn is None
-    if (columns is not None or names_dtypes) and len(dataset):
-        if type(dataset) is _file_dataset.FileDataset:  # Sample 0 would cost a whole block.
-            sample: Any = dict.fromkeys(dataset.columns)
-        else:
-            sample = dataset[0][0] if padded else dataset[0]
-        if columns is not None:
-            check_names(columns, sample, "columns")
-            sample = dict.fromkeys(columns) if isinstance(sample, Mapping) else columns
-        if names_dtypes:
-            check_names(list(dtype), sample, "dtype")
-    return Collate(columns, dtype, None if collate_fn is default_collate else collate_fn, padded)
+
+def _example_of(dataset: MapDataset[object], padded: bool) -> object:
+    """Return something that has the columns of a sample."""
+    if type(dataset) is _file_dataset.FileDataset:  # Reading sample 0 would load a whole block.
+        return dict.fromkeys(dataset.columns)
+    return cast(tuple[object, bool], dataset[0])[0] if padded else dataset[0]
+
+
+def _as_names(columns: Columns) -> list[str | int] | None:
+    if columns is None:
+        return None
+    if isinstance(columns, str) or not isinstance(columns, Iterable):
+        return [columns]
+    if not (names := list(columns)):
+        raise ValueError("columns is empty; name at least one, or pass None for all")
+    return names
+
+
+def _as_dtypes(dtype: DTypes) -> torch.dtype | dict[str | int, torch.dtype] | None:
+    if dtype is None:
+        return None
+    if isinstance(dtype, Mapping):
+        return {name: _as_dtype(value, f"dtype[{name!r}]") for name, value in dtype.items()}
+    if not (for_all := _as_dtype(dtype, "dtype")).is_floating_point:
+        raise ValueError(
+            f"dtype={for_all} is not a floating type; to cast a column to it, name the column: "
+            f"dtype={{'label': {for_all}}}"
+        )
+    return for_all
 
 
 def _as_dtype(value: object, name: str) -> torch.dtype:

@@ -252,7 +252,9 @@ class Loader(DataLoader[Any]):
         if has_workers or self._pins():
             workers = self._persistent
             if workers is None or not has_workers or not workers.are_alive():
-                workers = Workers(self, batcher, self._dataset_epoch, only_pins=not has_workers)
+                workers = Workers(
+                    self, batcher, self._dataset_epoch, self._device, only_pins=not has_workers
+                )
             self._persistent = workers if has_workers and self.persistent_workers else None
             tasks = map(partial(Task, key, self._dataset_epoch), numbers, indices, seeds)
             numbered = workers.read(tasks, key)
@@ -328,10 +330,10 @@ def adopt_seeds(loader: Loader, seeds: DrawnSeeds) -> None:
 
 
 def rebuilt_as(kind: type[_L], original: object, **arguments: Any) -> _L:
-    """Build a loader with the seed of ``original``, if that is one of ours."""
+    """Build a loader with the seed and the device of ``original``, if that is one of ours."""
     if not isinstance(original, Loader):
         return kind(**arguments)
-    loader = kind(seed=original._seed.value, **arguments)
+    loader = kind(seed=original._seed.value, device=original._device, **arguments)
     loader._seed = original._seed
     return loader
 

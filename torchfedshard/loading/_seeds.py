@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from torchfedshard._core.seeds import derive_key
+from torchfedshard.datasets._reading.gpu_generators import gpu_generators, gpu_states_set_aside
 from torchfedshard.sampling._positions.rules import PassCount
 
 _T = TypeVar("_T")
@@ -27,7 +28,7 @@ def pass_key(seed: int, sampler: object, epoch: int, passes: PassCount) -> int:
 
 
 def rank_key(seed: int, sampler_numbers: list[int], epoch: int, passes: PassCount) -> int:
-    """Return what ``pass_key`` does, given the sampler's seed, rank and number of ranks."""
+    """Return the key of one pass. ``sampler_numbers`` are a seed, a rank and a number of ranks."""
     return derive_key(seed, "pass", *sampler_numbers, epoch, *passes)
 
 
@@ -41,11 +42,14 @@ def batch_seeds(key: int, first_step: int) -> Iterator[int]:
 def with_seed(seed: int, work: Callable[..., _T], *arguments: object) -> _T:
     """Call ``work`` with the generators of torch, NumPy and Python seeded, and put them back.
 
-    Outside the main thread they are left alone, because the other threads use them too.
+    torch has a generator for the CPU and one for each GPU. Outside the main thread all generators
+    are left alone, because the other threads use them too.
     """
     if threading.current_thread() is not threading.main_thread():
         return work(*arguments)
-    if get_worker_info() is not None:  # Nothing else draws in a worker.
+    if gpu_generators():
+        work = partial(_with_gpu_seed, seed, work)
+    if get_worker_info() is not None:  # Nothing else draws in a worker, so nothing is put back.
         _seed_all(seed)
         return work(*arguments)
     of_torch = torch.default_generator.get_state()
@@ -59,8 +63,13 @@ def with_seed(seed: int, work: Callable[..., _T], *arguments: object) -> _T:
         random.setstate(of_python)
 
 
+def _with_gpu_seed(seed: int, work: Callable[..., _T], *arguments: object) -> _T:
+    with gpu_states_set_aside(seed):
+        return work(*arguments)
+
+
 def _seed_all(seed: int) -> None:
-    # Each gets other bits, since torch and NumPy would make the same stream from the same seed.
+    # torch and NumPy get different bits of the seed, since the same bits give the same stream.
     torch.default_generator.manual_seed(seed % 2**32)
     np.random.seed(seed >> 32)  # noqa: NPY002
     random.seed(seed)

@@ -50,7 +50,8 @@ class ShardLoader(Loader):
         batch_sampler: Takes the place of ``sampler`` and ``batch_size``.
         num_workers: How many processes read the dataset.
         collate_fn: Makes a batch from a list of samples.
-        pin_memory: Whether to pin the batches. By default, those that workers read for a GPU are.
+        pin_memory: Whether to pin the batches. Those for a CUDA ``device`` are always pinned.
+            A background thread does that for workers' batches, unless this is ``False``.
         drop_last: Leave out a last batch that is short.
         timeout: How many seconds to wait for a worker's batch; 0 for no limit.
         worker_init_fn: Runs at the start of each worker.

@@ -2,6 +2,8 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.loading._batcher import Batcher
+from torchfedshard.loading._device import BatchToPin
 from torchfedshard.loading._epochs import set_dataset_epoch
 
 _PIN_OPTIONS = ("pin_memory", "pin_memory_device")
@@ -33,19 +36,29 @@ class Task(NamedTuple):
     epoch: int | None
     """What the dataset's ``set_epoch`` was last given."""
     number: int
-    """It comes back with the batch. Calls of ``next`` cannot be counted, as one may time out."""
+    """The batch's number in its pass. It comes back with the batch, because counting the calls of
+    ``next`` would go wrong when one of them times out."""
     rows: Rows
     seed: int
 
 
 class Workers:
-    """Reads as ``loader``'s options say. Persistent workers last as long as this object does."""
+    """Reads batches in workers. Persistent workers last as long as this object does.
+
+    Args:
+        loader: Has the dataset, and the options for workers and for pinning.
+        batcher: Each worker builds one like it for every pass.
+        epoch: What the dataset's ``set_epoch`` was last given.
+        device: Where the caller will move the batches.
+        only_pins: Start no workers: read in this process, and let torch pin the batches.
+    """
 
     def __init__(
         self,
         loader: DataLoader[object],
         batcher: Batcher,
         epoch: int | None,
+        device: torch.device | None,
         *,
         only_pins: bool,
     ) -> None:
@@ -54,20 +67,28 @@ class Workers:
         names = _PIN_OPTIONS if only_pins else WORKER_OPTIONS
         options = {name: getattr(loader, name) for name in names}
         options["worker_init_fn"] = _WorkerStart(options.get("worker_init_fn"))
+        before_sending: Callable[[object], object] = _same
+        if loader.pin_memory and device is not None and device.type == "cuda":
+            before_sending = partial(BatchToPin, device=device)
         self._loader = DataLoader(
             _TaskRunner(loader.dataset, batcher.renewal(), epoch),
             batch_size=None,
             sampler=self._tasks,
-            collate_fn=_same,
+            collate_fn=before_sending,
             generator=self._generator,
             **options,
         )
 
     def read(self, tasks: Iterator[Task], pass_key: int) -> Iterator[tuple[int, object]]:
+        """Start a pass, and return the number and the batch of each task."""
         self._tasks.upcoming = tasks
         self._generator.manual_seed(pass_key)  # Each worker's `get_worker_info().seed` follows.
         before = set(multiprocessing.active_children())
-        batches = iter(self._loader)
+        # torch draws the workers' seeds on the default device, but our generator is on the CPU.
+        # The context is entered only if needed, since it slows every torch call in forked workers.
+        is_default_cpu = torch.get_default_device().type == "cpu"
+        with nullcontext() if is_default_cpu else torch.device("cpu"):
+            batches = iter(self._loader)
         self._processes |= set(multiprocessing.active_children()) - before
         return batches
 
@@ -77,7 +98,7 @@ class Workers:
 
 
 class _Tasks:
-    """Persistent workers keep one sampler, so each pass puts its tasks in here."""
+    """The sampler of the stock loader. That loader keeps it, so each pass puts its tasks in it."""
 
     upcoming: Iterator[Task]
 

@@ -1,4 +1,4 @@
-"""Gathers many batches from some arrays in one call."""
+"""Gathers a chunk, which is the rows of many consecutive batches, from arrays in one call."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._core.threads import thread_count
 from torchfedshard.datasets._arrays.collation import as_collated
-from torchfedshard.datasets._arrays.gather import indexer, table_of, upload
+from torchfedshard.datasets._arrays.gather import indexer, table_of, upload_rows
 from torchfedshard.datasets._arrays.tree import (
     Batch,
     Column,
@@ -29,17 +29,22 @@ class Arrays(NamedTuple):
     """Samples that are rows of arrays, so that one call can gather many batches."""
 
     take: Callable[[IntArray, list[int]], Iterator[Batch]]
-    """From rows and the sizes of their batches to those batches. It runs no code of the user's."""
+    """Takes a chunk's rows and its batches' sizes, and gives the batches. It runs no user code."""
     transform: Callable[[Batch, int], Batch] | None
-    """What each batch must then go through, with its size."""
+    """The dataset's ``batch_transform``, if it has one. It takes a batch and that batch's size."""
     collate: Callable[[Any], Any]
     """The quickest function that does the work of ``as_collated`` on these batches."""
     row_bytes: int
+    """The bytes that gathering one sample takes."""
     on_host: bool
+    """Whether all arrays are in the host's memory."""
 
 
 def as_arrays(data: object, transform: Callable[[Batch, int], Batch] | None) -> Arrays | None:
-    """Return ``None`` if a column has a gradient: each training step may change it."""
+    """Return how to gather chunks of ``data``, or ``None`` if a column requires a gradient.
+
+    Each training step may change such a column, so its rows must not be gathered early.
+    """
     columns = [column for _, column in named_columns(data, "data")]
     tensors = [column for column in columns if isinstance(column, torch.Tensor)]
     if any(tensor.requires_grad for tensor in tensors):
@@ -48,11 +53,11 @@ def as_arrays(data: object, transform: Callable[[Batch, int], Batch] | None) -> 
     row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in columns)
 
     def take(rows: IntArray, sizes: list[int]) -> Iterator[Batch]:
-        # Anew each time: spawning a worker moves a tensor to shared memory.
+        # The views are made for each chunk, since spawning a worker moves a tensor's memory.
         tables = [table_of(column) for column in columns]
         plain = tuple(table for table in tables if table is not None)
         gathered = iter(_take_tables(plain, rows, sizes, row_bytes, threads))
-        rows_on = {device: upload(rows, device) for device in devices}
+        rows_on = {device: upload_rows(rows, len(columns[0]), device) for device in devices}
         is_plain = (table is not None for table in tables)
 
         def batches_of(column: object) -> Iterator[Column]:

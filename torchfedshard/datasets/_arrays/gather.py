@@ -7,7 +7,7 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.datasets._arrays.indices import Rows, as_rows
+from torchfedshard.datasets._arrays.indices import Rows, as_rows, rows_within
 from torchfedshard.datasets._arrays.tree import Batch, parts_of, rebuilt
 
 Gather = Callable[[Rows], Batch]
@@ -44,8 +44,16 @@ def upload(array: Array, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+def upload_rows(rows: IntArray, size: int, device: torch.device) -> torch.Tensor:
+    """Return ``rows`` on ``device``, or raise ``IndexError`` if one lies outside ``size`` rows.
+
+    A GPU would report a bad index only later, by an assertion that leaves the device unusable.
+    """
+    return upload(rows_within(rows, size), device)
+
+
 def table_of(column: object) -> Array | None:
-    """Return a column as an array that the kernel can read, if it is one."""
+    """Return a column as an array that the native gather can read, or else ``None``."""
     if isinstance(column, torch.Tensor):
         try:
             column = column.numpy()
@@ -99,7 +107,7 @@ def _tables_of(columns: list[object]) -> Callable[[], tuple[Array, ...]]:
 
     def current_tables() -> tuple[Array, ...]:
         nonlocal tables, addresses
-        # Spawning a worker moves a tensor to shared memory, and leaves its array dangling.
+        # Spawning a worker moves a tensor to shared memory. An older view then sees freed memory.
         if (current := list(map(data_ptr, tensors))) != addresses:
             tables, addresses = tuple(np.asarray(table_of(each)) for each in columns), current
         return tables
@@ -108,7 +116,7 @@ def _tables_of(columns: list[object]) -> Callable[[], tuple[Array, ...]]:
 
 
 def indexer(column: object) -> Gather:
-    """Return a function from rows to their batch, for a column that the kernel cannot read."""
+    """Return a function from rows to their batch, for a column that ``table_of`` turns down."""
     if isinstance(column, torch.Tensor):
         return lambda rows: _index_tensor(column, as_rows(rows))
     array = np.asarray(column)
@@ -118,7 +126,4 @@ def indexer(column: object) -> Gather:
 
 
 def _index_tensor(column: torch.Tensor, rows: IntArray) -> torch.Tensor:
-    # On a GPU, a bad index would be found later, and leave the device unusable.
-    if not column.is_cpu and ((rows < -len(column)) | (rows >= len(column))).any():
-        raise IndexError("an index lies outside the array")
-    return column[upload(rows, column.device)]
+    return column[upload_rows(rows, len(column), column.device)]

@@ -11,6 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from torchfedshard.datasets._arrays.tree import named_columns
+from torchfedshard.datasets._reading.gpu_generators import gpu_generators, gpu_states_set_aside
 
 _TORCHVISION = "torchvision.transforms"
 
@@ -18,7 +19,10 @@ _TORCHVISION = "torchvision.transforms"
 def generator_states() -> tuple[object, ...]:
     """Return the states of the global generators, in a form that ``==`` compares."""
     of_numpy = pickle.dumps(np.random.get_state(legacy=False))  # noqa: NPY002
-    return torch.get_rng_state().numpy().tobytes(), of_numpy, random.getstate()
+    of_torch = [
+        each.get_state().numpy().tobytes() for each in (torch.default_generator, *gpu_generators())
+    ]
+    return of_torch, of_numpy, random.getstate()
 
 
 @contextmanager
@@ -26,7 +30,7 @@ def generators_restored() -> Iterator[None]:
     """Let a block draw from the global generators without using up any of their numbers."""
     of_numpy, of_python = np.random.get_state(legacy=False), random.getstate()  # noqa: NPY002
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), gpu_states_set_aside():
             yield
     finally:
         np.random.set_state(of_numpy)  # noqa: NPY002

@@ -13,7 +13,7 @@ _DTYPES = frozenset([*_INTEGERS, torch.float16, torch.bfloat16, torch.float32, t
 
 @reads(TensorDataset)
 class TensorReader(Reader):
-    """Gathers no batch before it is due, since a loop may write to the tensors in mid-epoch."""
+    """Gathers each batch only when it is due, since a loop may change the tensors in mid-epoch."""
 
     in_arrays = True
     dataset: TensorDataset
@@ -22,7 +22,7 @@ class TensorReader(Reader):
         tensors = tuple(self.dataset.tensors)
         if len(rows) == 0 or not all(map(_is_plain, tensors)):
             return None
-        index = torch.tensor(rows_within(rows, len(tensors[0])))
+        index = torch.tensor(rows_within(rows, len(tensors[0])), device="cpu")
         return tuple(tensor.index_select(0, index) for tensor in tensors)
 
     def draws(self) -> bool:
@@ -30,7 +30,10 @@ class TensorReader(Reader):
 
 
 def _is_plain(column: object) -> bool:
-    """``index_select`` lacks some types, and a subclass may index in its own way."""
+    """Return whether ``index_select`` gives the rows that indexing would.
+
+    It does not take every dtype, and a subclass of ``Tensor`` may index in its own way.
+    """
     return (
         type(column) is torch.Tensor
         and column.is_cpu
