@@ -15,13 +15,14 @@ from torch.utils.data import BatchSampler
 import torchfedshard as tfs
 
 # Only the jobs import them, which takes seconds.
-for package in ("accelerate", "datasets", "lightning", "torchdata", "transformers"):
+for package in ("accelerate", "datasets", "lightning", "torchdata", "transformers", "trl"):
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"needs {package}", allow_module_level=True)
 
 SIZE, BATCH, EPOCHS, SHORT_EPOCHS = 42, 6, 4, 3
 STEPS = 4  # An epoch on two ranks; its last batch is short.
 CLIENTS = [list(range(start, start + 7)) for start in range(0, SIZE, 7)]
+TRL_CLIENTS = [list(range(8)), list(range(8, 16))]
 GROWING = [[list(range(n)), list(range(21, 21 + n))] for n in (9, 21, 15)]
 SOURCES = {
     "shared": None,
@@ -71,6 +72,7 @@ SETUP = {
     **{"clients": CLIENTS, "growing": GROWING, "tokens": TOKENS, "stops": STOPS},
     **{"recipes": RECIPES, "lightning variants": LIGHTNING_VARIANTS, "resized": RESIZED},
     **{"fits": FITS, "stored": [1, 2, 3], "drawn fits": DRAWN_FITS, "fabric": FABRIC},
+    "trl clients": TRL_CLIENTS,
     "fabric stops": [0, 1, 3, 4, 5, 6, 8],
 }
 ALL_ONCE = [SIZE, 0, 0, 0]
@@ -378,6 +380,10 @@ def test_accelerate_evaluates_each_sample_once(two_ranks, three_ranks):
         assert (found["uneven"], found["partition"]) == ([SIZE + 1, 0, 0, 0], ALL_ONCE)
 
 
+def test_prepare_keeps_the_loaders_device_unless_accelerate_places_the_batches(two_ranks):
+    assert two_ranks[0]["accelerate devices"] == [["meta"] * 4] * 2
+
+
 def test_prepare_tells_deepspeed_the_batch_size(two_ranks):
     assert two_ranks[0]["accelerate micro batch"] == [True, BATCH]
 
@@ -385,6 +391,7 @@ def test_prepare_tells_deepspeed_the_batch_size(two_ranks):
 def test_prepare_refuses_what_would_be_wrong(two_ranks):
     expected = {
         "replica": "give it the data-parallel group=",
+        "ulysses": "sp_size=2",
         "foreign": "leave this loader to accelerator.prepare",
         "split": "split_batches=True",
         "skip": "leave skip_first_batches out",
@@ -456,6 +463,7 @@ def test_the_trainer_refuses_what_would_be_wrong(two_ranks, three_ranks):
         "growing": "epoch 1 has 4 batches",
         "strategy": "train_sampling_strategy must be one of",
         "split": "split_batches=True",
+        "ulysses": "sp_size=2",
         "seed": "seed was 0 and is now 1",
         "batch": "keep the global batch size",
     }
@@ -464,6 +472,37 @@ def test_the_trainer_refuses_what_would_be_wrong(two_ranks, three_ranks):
     for report in three_ranks:
         assert "keep the global batch size" in report["transformers resized"]
         assert report["transformers anyway"] is None
+
+
+def test_the_trainer_moves_batches_that_have_a_to_method(two_ranks):
+    for report in two_ranks:
+        assert report["transformers graphs"] == ["meta"] * STEPS
+
+
+def test_the_trl_recipe_trains_each_client_on_new_rows_of_its_own(two_ranks):
+    reports = [report["trl recipe"] for report in two_ranks]
+    assert reports[0]["weights"] == reports[1]["weights"]
+    assert reports[0]["is_the_average"]
+    # A turn has two steps of one row on each rank. Both clients have a turn in both rounds.
+    assert [[len(turn) for turn in report["turns"]] for report in reports] == [[2] * 4] * 2
+    turns = [joined(ranks) for ranks in zip(*(report["turns"] for report in reports), strict=True)]
+    by_client = [[turn for turn in turns if turn[0] in client] for client in TRL_CLIENTS]
+    assert [sorted(joined(own)) for own in by_client] == TRL_CLIENTS
+
+
+def test_under_trl_a_rank_reads_its_client_or_the_option_is_named(two_ranks):
+    expected = {
+        "shuffle_dataset": "under shuffle_dataset=True",
+        "packing": "under packing=True",
+        "weights": "weights in sampler_options",
+        "set later": "under shuffle_dataset=True",
+        "dropped": "made 15 rows of those 16",
+        "dropped, by position": "max_length",
+    }
+    for report, client in zip(two_ranks, TRL_CLIENTS, strict=True):
+        assert sorted(report["trl partition"]) == client
+        assert_messages(report["trl refusals"], expected)
+    assert sorted(joined(report["trl shuffled"] for report in two_ranks)) == list(range(16))
 
 
 def test_the_trainers_eval_loss_is_that_of_one_process(two_ranks, three_ranks):

@@ -5,10 +5,10 @@ from typing import Any
 
 from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard, DataLoaderStateMixin
-from accelerate.utils import send_to_device
 from torch.utils.data import BatchSampler, DataLoader
 
 from torchfedshard._core.arguments import as_flag
+from torchfedshard.integrations._accelerator import on_device_of, refuse_sequence_parallelism
 from torchfedshard.integrations._loaders import loading_options, sampler_of
 from torchfedshard.loading._loader import (
     DrawnSeeds,
@@ -31,8 +31,9 @@ def prepare(
 ) -> "PreparedLoader":
     """Use this in place of ``accelerator.prepare(loader)``, which would shard the loader again.
 
-    The batches arrive on the accelerator's device, and ``accumulate`` knows an epoch's last one.
-    ``save_state`` and ``load_state`` keep a training loader's position. Call it before
+    The batches arrive on the accelerator's device, or under ``device_placement=False`` on the
+    loader's own ``device``. ``accumulate`` knows an epoch's last batch, and ``save_state`` and
+    ``load_state`` keep a training loader's position. Call this function before
     ``accelerator.prepare(model)``, so that DeepSpeed learns the batch size. With
     ``ShardLoader(dataset, batch_size, train=False)``, ``gather_for_metrics`` returns every sample
     once, in order.
@@ -49,8 +50,8 @@ def prepare(
 
     Raises:
         TypeError: The loader's sampler is not a ``DistributedShardSampler``.
-        ValueError: The accelerator has ``split_batches=True``, or the sampler gives different
-            samples to ranks that run one model together.
+        ValueError: The accelerator has ``split_batches=True`` or uses DeepSpeed Ulysses, or the
+            sampler gives different samples to ranks that run one model together.
 
     Examples:
         >>> from torchfedshard import ShardLoader
@@ -121,15 +122,12 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
         (self._loader if isinstance(self._loader, Loader) else self.sampler).set_epoch(epoch)
 
     def _deliver(self, batches: Iterable[object]) -> Iterator[object]:
-        accelerator = self._accelerator
         self.begin()
         self.remainder = self._num_in_last_step
         try:
             for step, batch in enumerate(batches, start=1):
                 self.end_of_dataloader = self._is_last(step)
-                if accelerator.device_placement:
-                    batch = send_to_device(batch, accelerator.device, accelerator.non_blocking)
-                yield batch
+                yield on_device_of(self._accelerator, batch)
         finally:
             self.end()
 
@@ -138,7 +136,10 @@ class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
 
 
 class _TrainingLoader(PreparedLoader):
-    """``save_state`` writes only the main process's state, and ``load_state`` gives it to all."""
+    """A prepared loader whose position is part of Accelerate's checkpoints.
+
+    ``save_state`` writes only the main process's state, and ``load_state`` gives that to all.
+    """
 
     _loader: ShardLoader
 
@@ -175,6 +176,7 @@ def _check_accelerator(accelerator: Accelerator, sampler: DistributedShardSample
             "accelerator has split_batches=True, but this loader's batches are one rank's already; "
             "leave split_batches out, and divide batch_size by the number of ranks"
         )
+    refuse_sequence_parallelism(accelerator, "use cp_size, or leave a stock loader to Accelerate")
     config = accelerator.parallelism_config
     replica_size = 1 if config is None else config.tp_size * config.cp_size
     if replica_size > 1 and sampler.num_replicas * replica_size > accelerator.num_processes:

@@ -1,9 +1,12 @@
 """The adapter for the ``Trainer`` of Hugging Face transformers."""
 
+import inspect
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
+from functools import partial
 from typing import Any, cast
 
+from accelerate import Accelerator
 from accelerate.data_loader import BatchSamplerShard
 from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, SequentialSampler
@@ -12,6 +15,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from torchfedshard._core.arguments import as_choice, check_version
 from torchfedshard.datasets._reading.rank_local import local_data_within
+from torchfedshard.integrations._accelerator import on_device_of, refuse_sequence_parallelism
 from torchfedshard.integrations._loaders import loading_options
 from torchfedshard.loading._shard_loader import ShardLoader
 from torchfedshard.sampling._positions.state import State
@@ -20,6 +24,10 @@ from torchfedshard.sampling._sampler import DistributedShardSampler
 __all__ = ["ShardTrainer"]
 
 _KEY, _VERSION = "ShardResumeCheck", 2
+_OPTIONS_BY_ROW = ("partition", "weights", "balance")
+"""The sampler's options that refer to the training set's rows by their positions."""
+_REORDERING_ARGUMENTS = ("packing", "shuffle_dataset")
+"""The arguments under which TRL's trainers merge or reorder the rows that they are given."""
 
 
 class ShardTrainer(Trainer):
@@ -37,8 +45,10 @@ class ShardTrainer(Trainer):
         **kwargs: For ``Trainer``.
 
     Raises:
-        ValueError: Training starts with ``tail="uneven"``, epochs of unequal length or
-            ``split_batches``, or from a checkpoint of other settings.
+        ValueError: ``sampler_options`` refers to rows that another base class, such as TRL's
+            ``SFTTrainer``, shuffles, packs or drops. Or training starts with ``tail="uneven"``,
+            epochs of unequal length, ``split_batches`` or DeepSpeed Ulysses, or from a checkpoint
+            of other settings.
 
     Examples:
         >>> import torch
@@ -64,6 +74,9 @@ class ShardTrainer(Trainer):
         super().__init__(*args, **kwargs)
         self.sampler_options = dict(sampler_options or {})
         self.add_callback(ShardResumeCheck)
+        # The position of train_dataset among the arguments depends on the next base class.
+        arguments = inspect.signature(super().__init__).bind_partial(*args).arguments | kwargs
+        self._refuse_moved_rows(arguments.get("train_dataset"))
 
     def get_train_dataloader(self) -> DataLoader[object]:
         """Return this rank's loader, with the Trainer's batch size, collator and workers."""
@@ -84,8 +97,10 @@ class ShardTrainer(Trainer):
                 "with dataloader_in_order=False no checkpoint can say which batches were trained "
                 "on; leave it out"
             )
+        refuse_sequence_parallelism(self.accelerator, "use cp_size, or a stock Trainer")
+        self._refuse_moved_rows(self.train_dataset)  # The options may have been set since.
         stock = super().get_train_dataloader()
-        return _EqualEpochs(
+        loader = _EqualEpochs(
             stock.dataset,
             self._train_batch_size,
             sampler=self._sampler_for(stock.dataset),
@@ -93,6 +108,8 @@ class ShardTrainer(Trainer):
             seed=self.args.seed,
             **loading_options(stock),
         )
+        loader.accelerator = self.accelerator
+        return loader
 
     def get_resumed_dataloader(
         self, dataloader: DataLoader[object], num_batches: int
@@ -136,7 +153,10 @@ class ShardTrainer(Trainer):
         return loss, logits, labels
 
     def _short_last_batch(self) -> tuple[Any, bool] | None:
-        """At the last step, return that batch without its repeats, and whether this rank has it."""
+        """Return the short last batch without its repeats, and whether this rank has that batch.
+
+        Return ``None`` before the last step, and if Accelerate has filled up no batch.
+        """
         state = self.accelerator.gradient_state
         shard = getattr(loader := state.active_dataloader, "batch_sampler", None)
         if not (state.end_of_dataloader and isinstance(shard, BatchSamplerShard)):
@@ -153,6 +173,27 @@ class ShardTrainer(Trainer):
     def _replica_size(self) -> int:
         """How many ranks run one copy of the model, and so need the same batches."""
         return self.get_tp_size() * self.get_cp_size()
+
+    def _refuse_moved_rows(self, given: object) -> None:
+        """Raise if the sampler's options refer to rows of ``given`` that the trainer has moved."""
+        by_row = [name for name in _OPTIONS_BY_ROW if self.sampler_options.get(name) is not None]
+        if not by_row:
+            return
+        problem = f"{by_row[0]} in sampler_options refers to the rows of train_dataset by position"
+        selecting = "give the trainer one client's rows, as train_dataset.select(partition[client])"
+        for name in _REORDERING_ARGUMENTS:
+            if getattr(self.args, name, False):
+                raise ValueError(
+                    f"{problem}, but under {name}=True the trainer moves those rows; leave {name} "
+                    f"out, or {selecting}"
+                )
+        kept = self.train_dataset
+        if isinstance(given, Sized) and isinstance(kept, Sized) and len(kept) != len(given):
+            raise ValueError(
+                f"{problem}, but the trainer has made {len(kept)} rows of those {len(given)}. TRL "
+                "drops a row that has nothing to learn from within max_length; raise max_length, "
+                f"remove such rows beforehand, or {selecting}"
+            )
 
     def _sampler_for(self, dataset: Dataset[object]) -> DistributedShardSampler:
         args, replica_size = self.args, self._replica_size()
@@ -173,9 +214,18 @@ class ShardTrainer(Trainer):
 
 
 class _EqualEpochs(ShardLoader):
-    """Refuses epochs of unequal length: the Trainer measures one, and cuts longer ones short."""
+    """The Trainer's loader. It moves batches to the device, and refuses epochs of unequal length.
+
+    The Trainer measures only the first epoch, and would cut longer ones short.
+    """
 
     sampler: DistributedShardSampler
+    accelerator: Accelerator
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # The Trainer itself moves only tensors. It leaves other objects with a `to` method, such as
+        # the graphs of PyG, to Accelerate's loader, which this loader replaces.
+        return map(partial(on_device_of, self.accelerator), super().__iter__())
 
     def set_epoch(self, epoch: int) -> None:
         length = len(self)

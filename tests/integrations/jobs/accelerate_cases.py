@@ -113,6 +113,18 @@ def evaluations():
     return found | {"gathered": [gathered(size) for size in range(1, 14)]}
 
 
+def devices(device_placement):
+    """Return where the batches of loaders with ``device=`` arrive. ``prepare`` rebuilds some."""
+    accelerator = Accelerator(device_placement=device_placement)
+    loaders = [
+        make(DATASET, BATCH, train=train, device="cpu" if device_placement else "meta")
+        for make in (tfs.ShardLoader, tfs.make_loader)
+        for train in (True, False)
+    ]
+    with patch.object(Accelerator, "device", torch.device("meta" if device_placement else "cpu")):
+        return [next(iter(prepare(accelerator, loader))).device.type for loader in loaders]
+
+
 def micro_batch():
     """DeepSpeed itself needs a GPU, but its plugin says what it would be told."""
     accelerator = Accelerator()
@@ -129,8 +141,11 @@ def refusals():
     # Accelerate runs no tensor parallelism on CPUs.
     with patch.object(accelerator.state, "parallelism_config", ParallelismConfig(tp_size=2)):
         replica = error_of(prepare, accelerator, stock_loader())
+    with patch.object(accelerator.state, "parallelism_config", ParallelismConfig(sp_size=2)):
+        ulysses = error_of(prepare, accelerator, stock_loader())
     return {
         "replica": replica,
+        "ulysses": ulysses,
         "foreign": error_of(prepare, accelerator, DataLoader(DATASET, BATCH)),
         "split": error_of(prepare, accelerator_with(split_batches=True), stock_loader()),
         "skip": error_of(skip_first_batches, prepare(accelerator, stock_loader()), 1),
@@ -184,6 +199,7 @@ def first_launch():
         yield f"accelerate {name}", accumulating(make_loader, FOLDER / f"accumulating {name}")
     yield "accelerate epochs", epochs()
     yield "accelerate evaluations", evaluations()
+    yield "accelerate devices", [devices(placement) for placement in (False, True)]
     yield "accelerate micro batch", micro_batch()
     yield "accelerate refusals", refusals()
 

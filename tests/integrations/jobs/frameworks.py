@@ -11,7 +11,7 @@ import json
 import torch.distributed as dist
 from framework_job import FOLDER
 
-CASES = ["recipe", "lightning", "accelerate", "transformers", "augmented"]
+CASES = ["recipe", "lightning", "accelerate", "transformers", "trl", "augmented"]
 
 if __name__ == "__main__":  # Spawned workers import this file.
     dist.init_process_group("gloo")

@@ -4,10 +4,12 @@ import json
 import shutil
 import warnings
 from functools import partial
+from unittest.mock import patch
 
 import datasets
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator, ParallelismConfig
 from framework_job import (
     BATCH,
     FOLDER,
@@ -87,6 +89,12 @@ def with_loader(make, batch_size):
     return found | {"warnings": [str(warning.message) for warning in caught]}
 
 
+def under_ulysses():
+    trainer = ShardTrainer(Model(), arguments_for(FOLDER / "unused"), train_dataset=SAMPLES)
+    with patch.object(Accelerator, "parallelism_config", ParallelismConfig(sp_size=2)):
+        return error_of(trainer.get_train_dataloader)
+
+
 def refusals():
     growing = [tfs.Partition.from_indices(clients) for clients in SETUP["growing"]]
     saved = "transformers accumulating at 3"
@@ -99,6 +107,7 @@ def refusals():
         "growing": refusal(sampler={"partition": growing.__getitem__}),
         "strategy": refusal(train_sampling_strategy="group_by_length"),
         "split": refusal(accelerator_config={"split_batches": True}),
+        "ulysses": under_ulysses(),
         "seed": refusal(saved, **ACCUMULATING | {"data_seed": 1}),
         "batch": refusal(saved, **ACCUMULATING, per_device_train_batch_size=2),
     }
@@ -158,7 +167,27 @@ class InPairs(ShardTrainer):
         return dist.get_world_size()
 
 
+class Graph:
+    """Like a batch of PyG, it is no container, and moves its own tensors."""
+
+    def __init__(self, samples):
+        self.x = torch.stack([sample["inputs"] for sample in samples])
+
+    def to(self, device, non_blocking=False):
+        self.x = self.x.to(device, non_blocking=non_blocking)
+        return self
+
+
+def devices_of_graphs():
+    arguments = arguments_for(FOLDER / "unused")
+    trainer = ShardTrainer(Model(), arguments, lambda s: {"graph": Graph(s)}, SAMPLES)
+    loader = trainer.get_train_dataloader()
+    with patch.object(Accelerator, "device", torch.device("meta")):
+        return [batch["graph"].x.device.type for batch in loader]
+
+
 def first_launch():
+    yield "transformers graphs", devices_of_graphs()
     yield run_with_stops("transformers accumulating", partial(train, **ACCUMULATING), [3, 4, 7])
     saved = FOLDER / "transformers accumulating" / "checkpoint-1" / "trainer_state.json"
     state = json.loads(saved.read_text())
