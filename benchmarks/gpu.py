@@ -1,9 +1,10 @@
-"""What a training loop feels on a GPU: an epoch from the device or the host, and a round."""
+"""What a training loop feels on a GPU: epochs from the device or the host, and a round."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchfedshard as tfs
@@ -31,6 +32,8 @@ def rows_on(device: torch.device, scale: float) -> Iterator[Row]:
     images = torch.randint(256, (size, 3, 32, 32), dtype=torch.uint8), torch.randint(10, (size,))
     for batch_size in (64, 512):
         yield from _epochs(images, batch_size, device)
+
+    yield _epoch_from_workers(round(2_048 * scale), device)
 
     clients = max(2, round(100 * scale))
     inputs, targets = random_samples(600 * clients, 784)
@@ -64,6 +67,39 @@ def _epochs(data: Samples, batch_size: int, device: torch.device) -> Iterator[Ro
     )
     peer = "a pinned `DataLoader` with 8 workers, and `.to`"
     yield Row(f"{work}, from the host with `device=`", peer, *times, faster_by=5)
+
+
+class _Photos:
+    """Stands for a dataset that decodes photos, without the time that decoding takes."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._photo = size, torch.rand(3, 224, 224)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self._photo, index
+
+
+def _epoch_from_workers(size: int, device: torch.device) -> Row:
+    """Time large batches beside a training step, which the copies of ``device=`` overlap."""
+    model = nn.Sequential(nn.Conv2d(3, 64, 7, stride=2), nn.ReLU(), nn.Conv2d(64, 64, 3)).to(device)
+
+    def train(batches: Iterable[Sequence[torch.Tensor]]) -> list[int]:
+        seen = []
+        for photos, indices in batches:
+            model(photos.to(device, non_blocking=True)).mean().backward()
+            seen.append(indices)
+        return torch.cat(seen).tolist()
+
+    options = {"shuffle": False, "num_workers": 4, "persistent_workers": True}
+    ours = tfs.ShardLoader(_Photos(size), 32, device=device, **options)
+    stock = DataLoader(_Photos(size), 32, pin_memory=True, **options)
+    agree(train(ours) == train(stock), "the samples")
+    times = _measure(device, partial(train, ours), partial(train, stock))
+    work = "On a GPU, training on 2,048 x 3 x 224 x 224 floats from 4 workers, batch 32"
+    return Row(work, "a pinned `DataLoader`, and `.to`", *times, within=1.05)
 
 
 def _measure(
