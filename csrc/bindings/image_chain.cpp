@@ -2,6 +2,7 @@
 #include <string_view>
 
 #include "../images/chain.h"
+#include "../images/jpeg.h"
 #include "../kernels/rows.h"
 #include "module.h"
 #include "pooled.h"
@@ -11,6 +12,7 @@ namespace tfs::python {
 namespace {
 
 using images::Operation;
+using images::Sample;
 using images::Sides;
 using images::Source;
 
@@ -77,26 +79,73 @@ py::array new_results(const BoundChain& chain, std::optional<size_t> count, Side
   return pooled_array(dtype, shape, size);
 }
 
-py::array run_on_source(const BoundChain& chain, Source source, images::Draws& draws) {
+// A JPEG file that `plain_jpeg_sides` has accepted.
+struct Jpeg {
+  py::bytes file;
+  Sides sides;
+};
+
+Span<const uint8_t> bytes_of(const py::bytes& bytes) {
+  const std::string_view view = bytes;
+  return {reinterpret_cast<const uint8_t*>(view.data()), view.size()};
+}
+
+std::optional<Jpeg> scan_jpeg(const py::bytes& file) {
+  const auto sides = images::plain_jpeg_sides(bytes_of(file));
+  return sides ? std::optional(Jpeg{file, *sides}) : std::nullopt;
+}
+
+// Returns a sample that has no pixels yet.
+Sample sample_of_size(const BoundChain& chain, double height, double width) {
+  require(!chain.takes_floats, "the chain takes floats");
+  Sample sample{&chain};
+  sample.source.sides = images::checked_sides(height, width);
+  return sample;
+}
+
+Sample sample_of(const BoundChain& chain, const Jpeg& jpeg) {
+  Sample sample = sample_of_size(chain, jpeg.sides[0], jpeg.sides[1]);
+  sample.jpeg = bytes_of(jpeg.file);
+  return sample;
+}
+
+// If there is a `read`, the sample has only a size. `read(left, top, right, bottom)` then returns
+// the planes of the part that the drawn steps need.
+py::array run_on_sample(Sample sample, images::Draws& draws, const py::handle& read = {}) {
+  const auto& chain = static_cast<const BoundChain&>(*sample.chain);
   std::vector<Operation> operations;
   operations.reserve(8);
-  const Sides sides = images::draw(chain, source.sides, draws, operations);
-  images::narrow({operations.data(), operations.size()}, sides);
-  py::array result = new_results(chain, {}, sides);
+  images::draw(sample, draws, operations);
+  py::array result = new_results(chain, {}, sample.result);
   void* const out = result.mutable_data();
+
+  std::optional<py::array> planes;
+  const auto [first, sides] = sample.part;
+  if (read) planes = read(first[1], first[0], first[1] + sides[1], first[0] + sides[0]);
+  const Source pixels = planes ? first_image(chain, *planes, 3) : Source{};
   const auto render = [&] {
-    images::renderer_of_thread().render(chain, source, {operations.data(), operations.size()},
-                                        source.data, out);
+    images::Renderer& renderer = images::renderer_of_thread();
+    if (planes) sample.source = renderer.with_only(pixels, sample.part, sample.source.sides);
+    renderer.render(sample, {operations.data(), operations.size()}, sample.source.data, out);
   };
-  constexpr size_t kSmallArea =
-      1 << 13;  // Such an image is done before another thread could start.
-  images::area_of(source.sides) + images::area_of(sides) <= kSmallArea ? render()
-                                                                       : without_gil(render);
+  // A small image is done before another thread could start.
+  constexpr size_t kSmallArea = 1 << 13;
+  const size_t area = images::area_of(sample.source.sides) + images::area_of(sample.result);
+  area <= kSmallArea ? render() : without_gil(render);
   return result;
 }
 
 py::array run_on_array(const BoundChain& chain, const py::array& image, images::Draws& draws) {
-  return run_on_source(chain, first_image(chain, image, 3), draws);
+  return run_on_sample({&chain, first_image(chain, image, 3)}, draws);
+}
+
+py::array run_on_jpeg(const BoundChain& chain, const Jpeg& jpeg, images::Draws& draws) {
+  return run_on_sample(sample_of(chain, jpeg), draws);
+}
+
+py::array run_on_part(const BoundChain& chain, const py::function& read, std::array<double, 2> size,
+                      images::Draws& draws) {
+  return run_on_sample(sample_of_size(chain, size[1], size[0]), draws, read);
 }
 
 // The start of `struct ArrowArray` in Arrow's C data interface.
@@ -119,23 +168,77 @@ py::array run_on_arrow(const BoundChain& chain, const py::capsule& exported,
                         bytes.buffers[1] != nullptr &&
                         static_cast<size_t>(bytes.length) == 4 * images::area_of(sides));
   auto* data = static_cast<images::Pixel*>(const_cast<void*>(bytes.buffers[1]));
-  return run_on_source(chain, images::source_of({data, sides[1], sides}), draws);
+  return run_on_sample({&chain, images::source_of({data, sides[1], sides})}, draws);
 }
 
-using Stack = std::pair<const BoundChain*, py::array>;
+// Images that go through one chain. They are an array with the axes image, channel, row and column,
+// or one `Jpeg`, or packed: a pair of bytes and a table, whose rows have the offset, the channels,
+// the height and the width of each image's planes.
+class Stack {
+ public:
+  Stack(const BoundChain& chain, const py::object& held) {
+    if (py::isinstance<Jpeg>(held)) {
+      first_ = sample_of(chain, held.cast<const Jpeg&>());
+    } else if (py::isinstance<py::tuple>(held)) {
+      const auto [bytes, table] = held.cast<std::pair<py::array, py::array>>();
+      first_ = sample_of_size(chain, 1, 1);
+      packed_ = span_of<const uint8_t>(bytes);
+      table_ = span_of<const int64_t>(table);
+      count_ = table_.size / 4;
+      kept_ = py::make_tuple(bytes, table);
+    } else {
+      const auto array = held.cast<py::array>();
+      first_ = {&chain, first_image(chain, array, 4)};
+      count_ = static_cast<size_t>(array.shape(0));
+      stride_ = array.strides(0);
+      kept_ = array;
+    }
+  }
+
+  Sample sample(int64_t row) const {
+    const size_t place = place_of(row, count_);
+    Sample sample = first_;
+    if (table_.size == 0) {
+      sample.source.data += static_cast<ptrdiff_t>(place) * stride_;
+      return sample;
+    }
+    const int64_t* entry = table_.data + 4 * place;
+    const auto offset = static_cast<size_t>(entry[0]), channels = static_cast<size_t>(entry[1]);
+    const Sides sides =
+        images::checked_sides(static_cast<double>(entry[2]), static_cast<double>(entry[3]));
+    const size_t area = images::area_of(sides);
+    require(offset <= packed_.size && channels >= 1 && channels <= images::kMaxSide &&
+                channels * area <= packed_.size - offset,
+            "a packed image lies outside the bytes");
+    const uint8_t* data = packed_.data + offset;
+    sample.source = {data,  data + channels * area,       static_cast<int32_t>(channels),
+                     sides, static_cast<ptrdiff_t>(area), sides[1],
+                     1};
+    return sample;
+  }
+
+ private:
+  Sample first_;
+  size_t count_ = 1;
+  ptrdiff_t stride_ = 0;
+  Span<const uint8_t> packed_;
+  Span<const int64_t> table_;
+  py::object kept_;
+};
 
 // Sample i is image rows[i] of stacks[owners[i]], or of the first if `owners` is empty. The samples
 // from offsets[b] to offsets[b + 1] take their draws from draws[b].
-py::array run_on_batches(const std::vector<Stack>& stacks, const py::array& owners,
-                         const py::array& rows, const std::vector<int64_t>& offsets,
+py::array run_on_batches(const std::vector<std::pair<const BoundChain*, py::object>>& given,
+                         const py::array& owners, const py::array& rows,
+                         const std::vector<int64_t>& offsets,
                          const std::vector<images::Draws*>& draws, size_t threads) {
-  std::vector<Source> firsts;
-  for (const auto& [chain, stack] : stacks) {
+  std::vector<Stack> stacks;
+  for (const auto& [chain, held] : given) {
     require(chain != nullptr && chain->entries, "a batch needs chains that end in tensors");
-    const BoundChain& model = *stacks[0].first;
+    const BoundChain& model = *given[0].first;
     images::refuse_unless(chain->table.channels == model.table.channels &&
                           chain->entries->dtype().equal(model.entries->dtype()));
-    firsts.push_back(first_image(*chain, stack, 4));
+    stacks.emplace_back(*chain, held);
   }
   const auto chosen = span_of<const int64_t>(rows), which = span_of<const int64_t>(owners);
   require(chosen.size > 0, "there are no rows");
@@ -143,27 +246,20 @@ py::array run_on_batches(const std::vector<Stack>& stacks, const py::array& owne
   const Groups batches({offsets.data(), offsets.size()}, chosen.size);
   require(draws.size() == batches.count(), "each batch must have its draws");
 
-  std::vector<images::Sample> samples(chosen.size);
+  std::vector<Sample> samples;
+  samples.reserve(chosen.size);
   std::vector<Operation> operations;
   operations.reserve(4 * chosen.size);
-  Sides common{};
   for (size_t batch = 0; batch < batches.count(); ++batch) {
     require(draws[batch] != nullptr, "each batch must have its draws");
     for (size_t i = batches.start(batch); i < batches.start(batch + 1); ++i) {
-      const size_t owner = place_of(which.size ? which[i] : 0, stacks.size());
-      const auto& [chain, stack] = stacks[owner];
-      Source source = firsts[owner];
-      source.data += static_cast<ptrdiff_t>(place_of(chosen[i], stack.shape(0))) * stack.strides(0);
-      const size_t first = operations.size();
-      const Sides sides = images::draw(*chain, source.sides, *draws[batch], operations);
-      images::narrow({operations.data() + first, operations.size() - first}, sides);
-      if (i == 0) common = sides;
-      images::refuse_unless(sides == common);
-      samples[i] = {chain, source, first, operations.size()};
+      const Stack& stack = stacks[place_of(which.size ? which[i] : 0, stacks.size())];
+      images::draw(samples.emplace_back(stack.sample(chosen[i])), *draws[batch], operations);
+      images::refuse_unless(samples[i].result == samples[0].result);
     }
   }
 
-  py::array results = new_results(*stacks[0].first, chosen.size, common);
+  py::array results = new_results(*given[0].first, chosen.size, samples[0].result);
   auto* const out = static_cast<uint8_t*>(results.mutable_data());
   const size_t result_bytes = static_cast<size_t>(results.nbytes()) / chosen.size;
   without_gil([&] {
@@ -192,10 +288,15 @@ void bind_image_chain(py::module_& module) {
   py::class_<TorchDraws, images::Draws>(module, "TorchDraws").def(py::init<const py::object&>());
   py::class_<images::SeededDraws, images::Draws>(module, "SeededDraws")
       .def(py::init(&seeded_draws));
+  py::class_<Jpeg>(module, "Jpeg")
+      .def_static("decoder_version", images::libjpeg_version)
+      .def_static("scan", scan_jpeg);
   py::class_<BoundChain>(module, "Chain")
       .def(py::init(&chain_of))
       .def("run", run_on_array)
       .def("run_on_arrow", run_on_arrow)
+      .def("run_on_jpeg", run_on_jpeg)
+      .def("run_on_part", run_on_part)
       .def_static("run_on_batches", run_on_batches);
 }
 

@@ -18,6 +18,7 @@ PYBIND11_MODULE(_native, module) {
   python::bind_records(module);
   python::bind_reshuffling(module);
   python::bind_rows(module);
+  python::bind_shared_table(module);
 
   module.def("best_simd_level", [] { return static_cast<int>(best_simd_level()); });
   module.def(

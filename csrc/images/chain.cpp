@@ -4,6 +4,7 @@
 #include "../kernels/short_job.h"
 #include "colour.h"
 #include "geometry.h"
+#include "jpeg.h"
 
 namespace tfs::images {
 namespace {
@@ -18,7 +19,7 @@ TFS_INLINE void interleave_row(const uint8_t* __restrict row, ptrdiff_t channel_
 
 TFS_INLINE void interleave(Source in, Image out) {
   const ptrdiff_t channel_stride = in.channels == 1 ? 0 : in.channel_stride;
-  const bool has_gaps = in.y_stride != in.sides[1] * in.x_stride;
+  const bool has_gaps = in.y_stride != in.sides[1] * in.x_stride || out.stride != in.sides[1];
   const auto count = has_gaps ? in.sides[1] : static_cast<ptrdiff_t>(area_of(in.sides));
   for (int32_t y = 0; y < (has_gaps ? in.sides[0] : 1); ++y) {
     const uint8_t* row = in.data + y * in.y_stride;
@@ -63,23 +64,8 @@ TFS_INLINE void look_up_bytes(LookUp* look_up, const Trace* trace, Source in, co
   }
 }
 
-}  // namespace
-
-Sides draw(const Chain& chain, Sides sides, Draws& draws, std::vector<Operation>& operations) {
-  const size_t first = operations.size();
-  Plan plan(sides, operations);
-  chain.step.draw(draws, plan);
-  for (size_t i = first; i < operations.size(); ++i) {
-    const Pad* pad = operations[i].as<Pad>();
-    const Erase* erase = operations[i].as<Erase>();
-    if (erase || (pad && pad->mode == Padding::kConstant)) {
-      require((erase ? erase->fill : pad->fill) < chain.fills.size(), "the chain lacks a fill");
-    }
-    require(!chain.takes_floats || operations[i].is_move(), "floats can only be moved");
-  }
-  return plan.sides();
-}
-
+// Narrows each resize to the window that later operations read. Returns the part of the source that
+// is read then.
 Box narrow(Span<Operation> operations, Sides result) {
   Box box{{}, result};
   for (size_t i = operations.size; i-- > 0;) {
@@ -97,6 +83,36 @@ Box narrow(Span<Operation> operations, Sides result) {
     }
   }
   return box;
+}
+
+}  // namespace
+
+void draw(Sample& sample, Draws& draws, std::vector<Operation>& operations) {
+  const Chain& chain = *sample.chain;
+  sample.first_operation = operations.size();
+  Plan plan(sample.source.sides, operations);
+  chain.step.draw(draws, plan);
+  sample.end_operation = operations.size();
+  const Span<Operation> own{operations.data() + sample.first_operation,
+                            sample.end_operation - sample.first_operation};
+  for (const Operation& operation : own) {
+    const Pad* pad = operation.as<Pad>();
+    const Erase* erase = operation.as<Erase>();
+    if (erase || (pad && pad->mode == Padding::kConstant)) {
+      require((erase ? erase->fill : pad->fill) < chain.fills.size(), "the chain lacks a fill");
+    }
+    require(!chain.takes_floats || operation.is_move(), "floats can only be moved");
+  }
+  sample.result = plan.sides();
+  sample.part = narrow(own, sample.result);
+}
+
+Source Renderer::with_only(Source pixels, Box part, Sides whole) {
+  require(pixels.sides == part.sides && (pixels.channels == 1 || pixels.channels == 3),
+          "the pixels do not fit the part");
+  const Image image = canvases_.next(whole);
+  run_simd<interleave>(pixels, image.part(part));
+  return source_of(image);
 }
 
 Image Renderer::as_pixels(Source source) {
@@ -128,8 +144,17 @@ Image Renderer::moved(const Chain& chain, Source source, Span<const Operation> m
   return out;
 }
 
-void Renderer::render(const Chain& chain, Source source, Span<const Operation> operations,
+void Renderer::render(const Sample& sample, Span<const Operation> all_operations,
                       const uint8_t* next, void* out) {
+  const Chain& chain = *sample.chain;
+  const auto operations = all_operations.slice(sample.first_operation, sample.end_operation);
+  Source source = sample.source;
+  if (sample.jpeg.size > 0) {
+    const Image decoded = canvases_.next(source.sides);
+    refuse_unless(decode_jpeg(sample.jpeg, sample.part, decoded));
+    source = source_of(decoded);
+  }
+
   size_t first_move = 0;
   for (size_t i = 0; i < operations.size; ++i) {
     const Operation& operation = operations[i];
@@ -182,20 +207,19 @@ Renderer& renderer_of_thread() {
 
 void render_all(Span<const Sample> samples, Span<const Operation> operations, size_t result_bytes,
                 uint8_t* out, size_t max_threads) {
-  // Work is counted in bytes written, and an operation that is no move counts like two results.
+  // Work is counted in bytes written. The factors say how long other work takes in those units.
   constexpr size_t kPieceWork = size_t{1} << 17, kWorkPerThread = size_t{1} << 19;
   size_t work = samples.size * result_bytes;
   for (const Operation& each : operations) work += each.is_move() ? 0 : 24 * area_of(each.before);
+  for (const Sample& sample : samples) work += 64 * sample.jpeg.size;
   const size_t threads = std::min(max_threads, work / kWorkPerThread);
   const size_t per_piece = 1 + (threads > 1 ? kPieceWork : 32 * kPieceWork) * samples.size / work;
   run_pieces((samples.size + per_piece - 1) / per_piece, threads, [&](size_t piece) {
     const size_t first = piece * per_piece, last = std::min(first + per_piece, samples.size);
     Renderer& renderer = renderer_of_thread();
     for (size_t i = first; i < last; ++i) {
-      const Sample& sample = samples[i];
-      renderer.render(*sample.chain, sample.source,
-                      operations.slice(sample.first_operation, sample.end_operation),
-                      samples[std::min(i + 1, last - 1)].source.data, out + i * result_bytes);
+      const uint8_t* next = samples[std::min(i + 1, last - 1)].source.data;
+      renderer.render(samples[i], operations, next, out + i * result_bytes);
     }
     check_interrupt((last - first) * result_bytes);
   });

@@ -17,19 +17,31 @@ struct Chain {
   bool takes_floats;
 };
 
-// Appends the operations for an image of this size, and returns the size of the result.
-Sides draw(const Chain& chain, Sides sides, Draws& draws, std::vector<Operation>& operations);
+// An image to transform, and what has been drawn for it.
+struct Sample {
+  const Chain* chain = nullptr;
+  // If there is a `jpeg`, the source has only a size.
+  Source source{};
+  Span<const uint8_t> jpeg{};
 
-// Narrows each resize to the window that later operations read. Returns the part of the source that
-// is read then, outside of which it need not hold any pixels.
-Box narrow(Span<Operation> operations, Sides result);
+  size_t first_operation = 0, end_operation = 0;
+  Sides result{};
+  Box part{};  // All that the operations read of the source.
+};
+
+// Draws the sample's operations from its size, appends them, and fills in the rest of the sample.
+void draw(Sample& sample, Draws& draws, std::vector<Operation>& operations);
 
 // One thread's work space.
 class Renderer {
  public:
   // Writes the result as channel, row and column. `next` is a source to fetch meanwhile.
-  void render(const Chain& chain, Source source, Span<const Operation> operations,
-              const uint8_t* next, void* out);
+  void render(const Sample& sample, Span<const Operation> all_operations, const uint8_t* next,
+              void* out);
+
+  // Returns a source of the size `whole`, of which only `part` is filled, with these pixels. It
+  // lasts until the end of the next `render`.
+  Source with_only(Source pixels, Box part, Sides whole);
 
   size_t num_bytes() const { return canvases_.capacity() * sizeof(Pixel); }
 
@@ -41,12 +53,6 @@ class Renderer {
   Trace trace_;
   Resizer resizer_;
   LookUp look_up_;
-};
-
-struct Sample {
-  const Chain* chain;
-  Source source;
-  size_t first_operation, end_operation;
 };
 
 // Renders the samples one after another into `out`. Each result has `result_bytes`.

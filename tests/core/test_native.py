@@ -298,6 +298,7 @@ def test_every_kernel_has_a_valid_call():
     # tests/images/test_kernels.py has those for images.
     others |= {"Adjustment", "Border", "Chain", "Draws", "Filter", "ItemWatch", "NotNativeError"}
     others |= {"Padding", "Resampling", "Sampling", "SeededDraws", "Step", "TorchDraws"}
+    others |= {"Jpeg", "SharedTable"}
     assert public - on_files - others == set(VALID_CALLS)
 
 

@@ -12,8 +12,16 @@ import torch
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._native import NotNativeError
+from torchfedshard.images._deferred import Deferred
 from torchfedshard.images._draws import GLOBAL
 from torchfedshard.images._forms import Form
+
+_LARGE_AREA = 1 << 16
+"""Of a larger image that Pillow cannot share, only the part that the steps need is copied."""
+
+Stack = Array | _native.Jpeg | tuple[Array, IntArray]
+"""Images for one chain: an array with the axes image, channel, row and column, one JPEG file, or
+bytes and a table with the offset, the channels, the height and the width of each image in them."""
 
 
 @dataclass
@@ -33,15 +41,15 @@ class Chain:
     _accepted_size: object = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._is_rgb = self.source.dtype == "RGB"
+        self._is_pil, self._is_rgb = self.source.is_pil, self.source.dtype == "RGB"
         self._is_plain = self.result.kind is torch.Tensor and self.result.dtype != torch.bfloat16
         self._is_plain &= bool(self.result.channel_axis)
 
     def __call__(self, image: Any) -> Any:
         """Transform one image with the global generators. If this raises ``NotNativeError``, they
         are as they were, so that the real steps can take over."""
-        size = image.size if self.source.is_pil else image.shape
-        if size == self._accepted_size:
+        size = None if isinstance(image, Deferred) else image.size if self._is_pil else image.shape
+        if size is not None and size == self._accepted_size:
             return self.run(image, GLOBAL.draws)
         state = torch.default_generator.get_state()
         python_state = random.getstate() if self.draws_from_python else None
@@ -57,8 +65,14 @@ class Chain:
         return result
 
     def run(self, image: Any, draws: _native.Draws) -> Any:
-        if self._is_rgb and (exported := _exported(image)) is not None:
+        if isinstance(image, Deferred):
+            items = image.run(self.native, draws)
+        elif self._is_rgb and (exported := _exported(image)) is not None:
             items = self.native.run_on_arrow(exported, image.size, draws)
+        elif self._is_pil and image.width * image.height > _LARGE_AREA:
+            items = self.native.run_on_part(
+                lambda *box: self.source.planes(image.crop(box)), image.size, draws
+            )
         else:
             planes = self.source.planes(image)
             if self.scales_floats:
@@ -103,7 +117,7 @@ def _exported(image: Any) -> object:
 
 
 def run_on_batches(
-    stacks: Sequence[tuple[Chain, Array]],
+    stacks: Sequence[tuple[Chain, Stack]],
     owners: IntArray,
     rows: IntArray,
     offsets: list[int],
@@ -112,9 +126,9 @@ def run_on_batches(
 ) -> torch.Tensor:
     """Return image ``rows[i]`` of stack ``owners[i]`` for each ``i``, transformed, in one tensor.
 
-    A stack has the axes image, channel, row and column. Without ``owners``, all images are from the
-    first stack. The samples from ``offsets[b]`` to ``offsets[b + 1]`` use ``draws[b]``.
+    Without ``owners``, all images are from the first stack. The samples from ``offsets[b]`` to
+    ``offsets[b + 1]`` use ``draws[b]``.
     """
-    natives = [(chain.native, planes) for chain, planes in stacks]
+    natives = [(chain.native, stack) for chain, stack in stacks]
     items = _native.Chain.run_on_batches(natives, owners, rows, offsets, draws, threads)
     return stacks[0][0].tensor(items)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import has_torch_function_unary
 
-from torchfedshard.images._program import Program
+from torchfedshard.images._deferred import Deferred
+from torchfedshard.images._program import Program, loaded, takes_files
 from torchfedshard.images._settings import Watch
 from torchfedshard.images._steps import translator_of
 from torchfedshard.images._torchvision import Wrapper, is_choice, is_sequence, parts_of
@@ -24,6 +25,10 @@ def fuse(transform: Callable[..., Any]) -> Callable[..., Any]:
     runs as it is between two such calls. The pixels are equal to those of ``transform``, and the
     generators of torch, NumPy and Python are left as it would leave them. It works in any dataset
     and under any loader, and can be pickled. Its ``repr`` says which steps are native.
+
+    If the first step is one of torchvision's, and no ``Lambda``, the result also takes the path or
+    the bytes of an image file. It reads them as ``Image.open(...).convert("RGB")`` does, but
+    decodes only that part of a JPEG which the steps need.
 
     ``transform`` is not copied, so later changes to it take effect. Its attributes, such as
     ``transforms``, can be read and set through the result.
@@ -70,15 +75,21 @@ class Fused(Wrapper):
         vars(self).update(__wrapped__=transform, _built=None, _ends_transform=ends_transform)
 
     def __call__(self, image: Any, *others: Any, **keywords: Any) -> Any:
-        if others or keywords or _draws_on_a_device():
+        if others or keywords:
             return self.__wrapped__(image, *others, **keywords)
+        if _draws_on_a_device():
+            return self._by_real_steps(image)
         built = self._built
         if built is not None and not built[1].has_changed():
             return built[0](image)
         # Building takes as long as many images, so it would slow a transform that keeps changing.
         if built is not None and time.monotonic() < built[2] + _SECONDS_BETWEEN_BUILDS:
-            return self.__wrapped__(image)
+            return self._by_real_steps(image)
         return self.program()(image)
+
+    def _by_real_steps(self, image: object) -> object:
+        must_load = isinstance(image, Deferred) or takes_files(self.__wrapped__)
+        return self.__wrapped__(loaded(image) if must_load else image)
 
     def program(self) -> Program:
         """Return the program for the transform as it is now."""

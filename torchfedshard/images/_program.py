@@ -1,7 +1,9 @@
 """Runs steps one after another: each run of known ones as a chain, and the others as they are."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +13,22 @@ from torchfedshard._native import NotNativeError
 from torchfedshard.images._builder import Builder
 from torchfedshard.images._chain import Chain
 from torchfedshard.images._compile import Run, first_run
+from torchfedshard.images._deferred import Deferred
+from torchfedshard.images._files import as_file
 from torchfedshard.images._forms import Form, form_key
 from torchfedshard.images._steps import translate
 from torchfedshard.images._torchvision import (
+    V1,
     Transform,
+    flattened,
     has_hook,
     is_choice,
-    is_sequence,
+    is_one_of,
     name_of,
     parts_of,
 )
+
+_MAY_BE_DEFERRED = Deferred, str, bytes, bytearray, dict, PurePath
 
 
 class Verdict(NamedTuple):
@@ -36,13 +44,16 @@ class Program:
     found as the images arrive. ``ends_transform`` says that no further step gets the result."""
 
     def __init__(self, transforms: Iterable[Transform], ends_transform: bool = True) -> None:
-        self.steps = list(_flattened(transforms))
+        self.steps = list(flattened(transforms))
         self._ends_transform = ends_transform
+        self._takes_files = bool(self.steps) and takes_files(self.steps[0])
         self._real_steps = list(map(_with_fused_parts, self.steps))
         self._runs: list[dict[tuple[Any, ...], Run]] = [{} for _ in self.steps]
 
     def __call__(self, image: Any) -> Any:
         at, end = 0, len(self._runs)
+        if isinstance(image, _MAY_BE_DEFERRED):
+            image, at = self._begin(image)
         while at < end:
             key = form_key(image)
             length, chain, _ = self._runs[at].get(key) or self._run_from(at, Form(*key))
@@ -58,6 +69,18 @@ class Program:
                         image = step(image)
             at += length
         return image
+
+    def _begin(self, value: object) -> tuple[object, int]:
+        """Take what may stand for an image. Return an image, and how many steps it has had."""
+        if not isinstance(deferred := value, Deferred):
+            if not self._takes_files or (file := as_file(value)) is None:
+                return value, 0
+            deferred = file
+        length, chain, _ = self._run_from(0, deferred.form) if self.steps else Run(0, None)
+        if chain is not None:
+            with suppress(NotNativeError):
+                return chain(deferred), length
+        return deferred.load(), 0
 
     def as_one_chain(self, form: Form) -> Chain | None:
         """Return the chain that does all the steps on an image of this form, if there is one."""
@@ -93,12 +116,17 @@ class Program:
         return max(forms, key=lambda form: runs[form].length if runs[form].chain else 0)
 
 
-def _flattened(transforms: Iterable[Transform]) -> Iterator[Transform]:
-    for transform in transforms:
-        if is_sequence(transform) and not has_hook(transform):
-            yield from _flattened(parts_of(transform))
-        else:
-            yield transform
+def takes_files(transform: Transform) -> bool:
+    """Return whether a path or bytes are read as an image. They are if the first step is one of
+    torchvision's, which has no other use for them. The user's own function may have one."""
+    first = next(flattened([transform]), None)
+    return type(first).__module__.startswith(V1) and not is_one_of(first, "Lambda")
+
+
+def loaded(value: object) -> object:
+    """Return the image that a path, bytes or a ``Deferred`` stand for, or else ``value``."""
+    deferred = value if isinstance(value, Deferred) else as_file(value)
+    return value if deferred is None else deferred.load()
 
 
 def _with_fused_parts(step: Transform) -> Transform:

@@ -1,7 +1,8 @@
 """Recognises torchvision's steps. It is never imported here: who has its steps has imported it."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 from typing import Any
 
 import torch
@@ -16,6 +17,16 @@ class Wrapper:
     """A transform that gives the results of the one that it wraps, and so counts as a sequence."""
 
     __wrapped__: Callable[..., Any]
+
+
+class Steps:
+    """Some steps of a transform, as a transform."""
+
+    def __init__(self, transforms: list[Transform]) -> None:
+        self.transforms = transforms
+
+    def __call__(self, image: object) -> object:
+        return reduce(lambda result, step: step(result), self.transforms, image)
 
 
 def is_one_of(step: object, *names: str) -> bool:
@@ -35,7 +46,7 @@ def has_hook(step: object) -> bool:
 
 def is_sequence(step: object) -> bool:
     is_sequential = type(step) is torch.nn.Sequential
-    return is_sequential or isinstance(step, Wrapper) or is_one_of(step, "Compose")
+    return is_sequential or isinstance(step, Wrapper | Steps) or is_one_of(step, "Compose")
 
 
 def is_choice(step: object) -> bool:
@@ -48,6 +59,15 @@ def parts_of(container: Any) -> Iterable[Transform]:
         return [container.__wrapped__]
     parts: Iterable[Transform] = getattr(container, "transforms", container)
     return parts
+
+
+def flattened(transforms: Iterable[Transform]) -> Iterator[Transform]:
+    """Yield the steps in the order in which they run, with each sequence replaced by its steps."""
+    for transform in transforms:
+        if is_sequence(transform) and not has_hook(transform):
+            yield from flattened(parts_of(transform))
+        else:
+            yield transform
 
 
 def private(step: object, name: str) -> Any:

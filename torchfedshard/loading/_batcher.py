@@ -17,10 +17,10 @@ from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.datasets._arrays.tree import map_columns, zip_columns
 from torchfedshard.datasets._fused.batches import FusedBatches, with_fused_transforms
 from torchfedshard.datasets._fused.pipeline import NotFusedError
-from torchfedshard.datasets._reading.description import describe
 from torchfedshard.datasets._reading.readers import Reader
 from torchfedshard.datasets._reading.silo_watch import num_reads, split_error
 from torchfedshard.datasets._reading.wrapped_reader import reader_from
+from torchfedshard.datasets._transformed import describe_for_reading
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice
 from torchfedshard.loading._own_generators import OwnGenerators
@@ -28,6 +28,7 @@ from torchfedshard.loading._seeds import with_seed
 
 _T = TypeVar("_T")
 NOT_FUSED = object()
+_MAX_REFUSED_IN_A_ROW = 8
 _CHUNK_BYTES = 8 << 20
 """Enough to pay for starting threads, and little enough to stay in the processor's cache."""
 _FIRST_CHUNK_BATCHES, _MAX_CHUNK_BATCHES = 32, 1024
@@ -53,13 +54,13 @@ class Batcher:
 
     def __init__(self, dataset: MapDataset[object], collate: Collate, split_among: int = 1) -> None:
         self._split_among = split_among
-        self.description = description = describe(dataset)
+        self._description = description = describe_for_reading(dataset)
         self.reader = reader_from(dataset, description)
         self._collate = collate.with_form(self.reader.form())
         self._draws = collate.collate_fn is not None or self.reader.draws()
         self._own_generators = OwnGenerators(dataset, collate.collate_fn)
         self._fused: FusedBatches | None = None
-        self.why_not_fused = ""
+        self.why_not_fused, self._num_refused = "", 0
         try:
             self._fused = FusedBatches(description)
         except NotFusedError as error:
@@ -85,7 +86,7 @@ class Batcher:
     @property
     def is_cheap(self) -> bool:
         """Whether making a batch takes less time than sending it to another process."""
-        return self._fused is not None and self.is_native and self._fused.only_moves_pixels
+        return self._fused is not None and self.is_native and self._fused.only_copies
 
     def read(self, rows: Rows, seed: int) -> Any:
         if self._fused is not None:
@@ -108,10 +109,14 @@ class Batcher:
                 fused.samples(rows) if self.has_collate_fn else fused.columns(rows, offsets, seeds)
             )
         except NotNativeError:  # The real steps must take one of these images.
+            self._num_refused += 1
+            if self._num_refused > _MAX_REFUSED_IN_A_ROW:  # Each attempt may have read files.
+                self._fused = None
             return NOT_FUSED
         except NotFusedError:  # The user has changed the dataset or its transform in mid-pass.
             self._fused = None
             return NOT_FUSED
+        self._num_refused = 0
         finish: Callable[[Any], Any] = (
             self._collate if self.has_collate_fn else self._collate.finish
         )
@@ -189,8 +194,8 @@ class Batcher:
 
     @lazy_property
     def _sample_reader(self) -> Reader:
-        fused = with_fused_transforms(self.description)
-        if fused.leaves[0] is self.description.leaves[0] and len(fused.leaves) == 1:
+        fused = with_fused_transforms(self._description)
+        if fused.leaves[0] is self._description.leaves[0] and len(fused.leaves) == 1:
             return self.reader
         return reader_from(
             self.reader.dataset if fused.wrappers else fused.leaves[0].dataset, fused

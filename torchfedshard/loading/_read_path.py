@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torchfedshard.datasets._arrays.chunks import Arrays
 from torchfedshard.datasets._fused.pipeline import NOT_ONE_CHAIN
 from torchfedshard.datasets._fused.report import report_on
+from torchfedshard.datasets._reading.description import describe
 from torchfedshard.loading._batcher import Batcher
 
 
@@ -36,9 +37,9 @@ def choose_path(
 
 def path_text(batcher: Batcher, path: ReadPath) -> str:
     """Name the dataset's class, its native steps, the path and why, and how to get a faster one."""
-    native, problems, remedies = report_on(batcher.description)
+    native, problems, remedies, decoder = report_on(describe(batcher.reader.dataset))
     text = type(batcher.reader.dataset).__name__
-    text += f" (native: {', '.join(native)})" if native else ""
+    text += f" (native: {', '.join(native)}{decoder and '; '}{decoder})" if native else ""
     text += f": {path.name}"
     if path.name == _ORDINARY:
         if not (native or problems or remedies):  # There are no images to speak of.

@@ -41,6 +41,14 @@ def refilled(container: Any, parts: list[Any]) -> Any:
     return duplicate
 
 
+def with_item(container: Any, key: object, item: object) -> Any:
+    """Return a copy of a sample or a batch with another item at this key or position."""
+    if type(container) is tuple and key == 0:  # The usual case.
+        return item, *container[1:]
+    items = container.items() if isinstance(container, Mapping) else enumerate(container)
+    return refilled(container, [item if at == key else old for at, old in items])
+
+
 def parts_of(value: Any) -> Any:
     """Return a container's values, or ``None`` for a column."""
     if isinstance(value, (list, tuple)):

@@ -1,6 +1,7 @@
 """Follows a batch's rows through the wrappers to the leaves, and transforms all images at once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +13,18 @@ from torchfedshard._native import Draws
 from torchfedshard.datasets._arrays.gather import gatherer
 from torchfedshard.datasets._arrays.indices import Rows, as_rows
 from torchfedshard.datasets._arrays.joining import joined
-from torchfedshard.datasets._arrays.tree import Batch, refilled
+from torchfedshard.datasets._arrays.tree import Batch, with_item
+from torchfedshard.datasets._fused.cached_leaf import CachedLeaf
 from torchfedshard.datasets._fused.leaves import ArrayLeaf, ImageLeaf, Picked
 from torchfedshard.datasets._fused.pipeline import NotFusedError
-from torchfedshard.datasets._fused.torchvision import (
-    StoredLeaf,
-    WithTransform,
-    is_torchvisions,
-    stored_class_of,
-)
+from torchfedshard.datasets._fused.torchvision_leaves import FolderLeaf, StoredLeaf, stored_class_of
 from torchfedshard.datasets._reading.description import Description, Leaf, Part, batch_order
-from torchfedshard.datasets._reading.readers import leaf_reader
+from torchfedshard.datasets._reading.readers import leaf_reader, reading_class
+from torchfedshard.datasets._reading.torchvision_datasets import (
+    StandIn,
+    can_stand_in_for,
+    is_image_folder,
+)
 from torchfedshard.datasets._reading.wrappers import Wrapper
 from torchfedshard.datasets._transformed import Key, TransformedDataset, TransformedWrapper
 from torchfedshard.images._chain import run_on_batches
@@ -42,14 +44,17 @@ class FusedBatches:
         self._leaves = [_image_leaf(leaf) for leaf in description.leaves]
         self._paddings = [[it for it in leaf.wrappers if it.pads] for leaf in description.leaves]
         paths = list(map(_path_to_images, self._leaves, self._paddings))
-        results = [(leaf.pipeline.chain.result[1:], leaf.result_shape) for leaf in self._leaves]
-        if len(set(zip(paths, results, strict=True))) > 1:
+        types = {leaf.pipeline.chain.result[1:] for leaf in self._leaves}
+        shapes = {leaf.result_shape for leaf in self._leaves} - {None}
+        if max(len(set(paths)), len(types), len(shapes)) > 1:
             raise NotFusedError("the parts of a ConcatDataset give different shapes or types")
         self._path = paths[0]
         self.runs_users_code = any(leaf.runs_users_code for leaf in self._leaves)
         if self.runs_users_code and len(self._leaves) > 1:  # It would be called in another order.
             raise NotFusedError("a part of a ConcatDataset has a target_transform")
-        self.only_moves_pixels = all(leaf.pipeline.chain.only_moves for leaf in self._leaves)
+        self.only_copies = all(
+            it.is_in_memory and it.pipeline.chain.only_moves for it in self._leaves
+        )
 
     def columns(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Batch:
         """Return the columns of consecutive batches, each drawn from its seed, as one batch."""
@@ -103,11 +108,14 @@ class FusedBatches:
     ) -> torch.Tensor:
         """Return the transformed images in the order of the batch, and count them as read."""
         chains = [self._leaves[part.leaf].pipeline.chain for part in parts]
-        stacks = [(chain, picked.stack) for chain, picked in zip(chains, picks, strict=True)]
+        stacks = [
+            (chain, stack) for chain, it in zip(chains, picks, strict=True) for stack in it.stacks
+        ]
         owners, rows = _ONE_STACK, picks[0].rows
-        if len(picks) > 1:
+        if len(stacks) > 1:
+            counts = [len(it.rows) // len(it.stacks) for it in picks for _ in it.stacks]
             order = batch_order(parts)
-            owners = group_numbers(np.array([len(it.rows) for it in picks]))[order]
+            owners = group_numbers(np.array(counts))[order]
             rows = np.concatenate([it.rows for it in picks])[order]
         images = run_on_batches(stacks, owners, rows, offsets, draws, self._threads)
         self._description.count_reads(parts)
@@ -118,14 +126,20 @@ def with_fused_transforms(description: Description) -> Description:
     """Return a description whose torchvision leaves read each sample with a fused transform."""
 
     def fused(leaf: Leaf) -> Leaf:
-        has_transform = is_torchvisions(leaf.dataset) and "transform" in vars(leaf.dataset)
-        # The finaliser of a shallow copy could close what the dataset still uses.
-        if not has_transform or hasattr(leaf.dataset, "__del__"):
+        if not can_stand_in_for(leaf.dataset):
             return leaf
-        is_last = not any(wrapper.runs_users_code for wrapper in leaf.wrappers)
-        return leaf._replace(dataset=WithTransform(leaf.dataset, ends_transform=is_last))
+        changing = [wrapper for wrapper in leaf.wrappers if wrapper.changes_samples]
+        next_transform = partial(_transform_of_images, changing[0]) if changing else None
+        return leaf._replace(dataset=StandIn(leaf.dataset, next_transform))
 
     return description._replace(leaves=list(map(fused, description.leaves)))
+
+
+def _transform_of_images(wrapper: Wrapper) -> object:
+    """Return the transform of a wrapper that gets the first item of each sample, if it has one."""
+    if isinstance(wrapper, TransformedWrapper) and wrapper.dataset.column in (None, 0):
+        return wrapper.dataset._fused_transform()
+    return None
 
 
 def _image_leaf(leaf: Leaf) -> ImageLeaf:
@@ -138,6 +152,11 @@ def _image_leaf(leaf: Leaf) -> ImageLeaf:
             outer.append(wrapper.dataset)
         elif wrapper.changes_samples:
             raise NotFusedError(f"a {type(wrapper.dataset).__name__} gets more than an image")
+    dataset: Any = leaf.dataset
+    if reading_class(dataset) is TransformedDataset:
+        return CachedLeaf(dataset, dataset._current_cache(), outer)
+    if is_image_folder(dataset):
+        return FolderLeaf(dataset, outer)
     if name := stored_class_of(leaf.dataset):
         return StoredLeaf(leaf.dataset, name, outer)
     if outer and (reader := leaf_reader(leaf.dataset)).in_arrays and not reader.draws():
@@ -153,8 +172,4 @@ def _path_to_images(leaf: ImageLeaf, paddings: Sequence[Wrapper]) -> tuple[Key, 
 def _replaced(batch: Any, path: tuple[Key, ...], column: object) -> Any:
     if not path:
         return column
-    if type(batch) is tuple and path == (0,):  # The usual case.
-        return column, *batch[1:]
-    items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
-    parts = [_replaced(it, path[1:], column) if key == path[0] else it for key, it in items]
-    return refilled(batch, parts)
+    return with_item(batch, path[0], _replaced(batch[path[0]], path[1:], column))

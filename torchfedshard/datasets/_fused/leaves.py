@@ -12,6 +12,7 @@ from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
 from torchfedshard.datasets._reading.readers import Reader
 from torchfedshard.datasets._transformed import Key, TransformedDataset, transformed_keys
+from torchfedshard.images._chain import Stack
 from torchfedshard.images._forms import Form
 
 _Rest = TypeVar("_Rest")
@@ -23,10 +24,10 @@ class Picked(Generic[_Rest]):
 
     rest: _Rest
     """Their columns or their samples, with anything in the place of the images."""
-    stack: Array
-    """Images as image, channel, row and column."""
+    stacks: list[Stack]
+    """Either one for all the images, or one for each."""
     rows: IntArray
-    """Where their images are in ``stack``."""
+    """Where each image is in its stack."""
 
 
 class ImageLeaf(ABC):
@@ -35,8 +36,10 @@ class ImageLeaf(ABC):
     pipeline: Pipeline
     key: Key | None
     """Where a sample has its image, or ``None`` if it is the image."""
-    result_shape: tuple[int, ...]
+    result_shape: tuple[int, ...] | None = None
+    """That of a transformed image, if it is known before any is read."""
     runs_users_code = False
+    is_in_memory = True
 
     @abstractmethod
     def columns(self, rows: IntArray) -> Picked[Batch]: ...
@@ -61,12 +64,12 @@ class ArrayLeaf(ImageLeaf):
 
     def columns(self, rows: IntArray) -> Picked[Batch]:
         batch: Any = self._reader.batch(rows)
-        return Picked(batch, self._stack(self._images_in(batch)), np.arange(len(rows)))
+        return Picked(batch, [self._stack(self._images_in(batch))], np.arange(len(rows)))
 
     def samples(self, rows: IntArray) -> Picked[list[object]]:
         samples = self._reader.samples(rows)
         images = torch.stack(list(map(self._images_in, samples)))
-        return Picked(samples, self._stack(images), np.arange(len(rows)))
+        return Picked(samples, [self._stack(images)], np.arange(len(rows)))
 
     def _images_in(self, batch: Any) -> Any:
         return batch if self.key is None else batch[self.key]

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from torchfedshard.datasets._fused.leaves import image_key
 from torchfedshard.datasets._fused.pipeline import NotFusedError
-from torchfedshard.datasets._fused.torchvision import is_torchvisions, stored_class_of, stored_form
+from torchfedshard.datasets._fused.torchvision_leaves import stored_class_of, stored_form
 from torchfedshard.datasets._reading.description import Description, Leaf
 from torchfedshard.datasets._reading.readers import leaf_reader
 from torchfedshard.datasets._reading.search import datasets_within
+from torchfedshard.datasets._reading.torchvision_datasets import is_image_folder, is_torchvisions
 from torchfedshard.datasets._transformed import TransformedDataset, TransformedWrapper
 from torchfedshard.images._compile import UNKNOWN
+from torchfedshard.images._files import decoder_note
 from torchfedshard.images._forms import Form
 from torchfedshard.images._fuse import Fused, is_worth_fusing
 from torchfedshard.images._program import Program, Verdict
@@ -24,6 +26,8 @@ class Report(NamedTuple):
     problems: list[str]
     """Why each other step is not native."""
     remedies: list[str]
+    decoder: str
+    """Which decoder reads the files of an ``ImageFolder``, if there is one."""
 
 
 def report_on(description: Description) -> Report:
@@ -42,7 +46,9 @@ def report_on(description: Description) -> Report:
         if reason
     ]
     native = [name for name, reason in verdicts if not reason]
-    return Report(_once(native), _once(problems), _once(remedies))
+    reads_files = native and any(is_image_folder(leaf.dataset) for leaf in description.leaves)
+    decoder = decoder_note() if reads_files else ""
+    return Report(_once(native), _once(problems), _once(remedies), decoder)
 
 
 def _holders(leaf: Leaf) -> list[object]:
@@ -70,6 +76,8 @@ def _form_of(leaf: Leaf) -> Form | None:
     """Return the form of the leaf's images, if it is known without running the user's code."""
     if name := stored_class_of(leaf.dataset):
         return stored_form(name)
+    if is_image_folder(leaf.dataset):
+        return Form.pil("RGB")
     reader = leaf_reader(leaf.dataset)
     if not reader.in_arrays or reader.draws() or not len(leaf.dataset):
         return None

@@ -6,7 +6,7 @@ A class of the user's is always a leaf, even if it wraps another dataset.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -77,11 +77,13 @@ class Description(NamedTuple):
         return (first := next(deciding, None)) is not None and first.pads
 
 
-def describe(dataset: MapDataset[object]) -> Description:
-    """Unwrap ``dataset``. No sample is read."""
+def describe(
+    dataset: MapDataset[object], is_leaf: Callable[[Wrapper], bool] = lambda _: False
+) -> Description:
+    """Unwrap ``dataset``, but not the wrappers for which ``is_leaf`` holds. No sample is read."""
     leaves: list[Leaf] = []
     wrappers: list[Wrapper] = []
-    return Description(leaves, wrappers, _unwrap(dataset, (), leaves, wrappers))
+    return Description(leaves, wrappers, _unwrap(dataset, (), leaves, wrappers, is_leaf))
 
 
 def _unwrap(
@@ -89,13 +91,15 @@ def _unwrap(
     outer: tuple[Wrapper, ...],
     leaves: list[Leaf],
     wrappers: list[Wrapper],
+    is_leaf: Callable[[Wrapper], bool],
 ) -> _Branch | int:
     """Return the node of ``dataset``, and add what it holds to ``leaves`` and ``wrappers``."""
-    if (wrapper := wrapper_of(dataset)) is None:
+    if (wrapper := wrapper_of(dataset)) is None or is_leaf(wrapper):
         leaves.append(Leaf(dataset, outer))
         return len(leaves) - 1
     wrappers.append(wrapper)
-    children = [_unwrap(each, (wrapper, *outer), leaves, wrappers) for each in wrapper.inner()]
+    outer = wrapper, *outer
+    children = [_unwrap(each, outer, leaves, wrappers, is_leaf) for each in wrapper.inner()]
     return _Branch(wrapper, children)
 
 

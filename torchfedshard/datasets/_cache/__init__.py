@@ -1,0 +1,1 @@
+"""The cache of ``TransformedDataset``, which keeps samples in memory that workers share."""

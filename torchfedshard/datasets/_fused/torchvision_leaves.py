@@ -1,0 +1,178 @@
+"""torchvision's datasets as leaves of the fused path: those in memory, and folders of files."""
+
+import sys
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from torchfedshard import _native
+from torchfedshard._core.arrays import Array, IntArray, to_numpy
+from torchfedshard._native import NotNativeError
+from torchfedshard.datasets._arrays.indices import rows_within
+from torchfedshard.datasets._arrays.tree import Batch
+from torchfedshard.datasets._fused.leaves import ImageLeaf, Picked, image_key
+from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
+from torchfedshard.datasets._reading.randomness import generators_restored
+from torchfedshard.datasets._reading.readers import reading_class
+from torchfedshard.datasets._reading.torchvision_datasets import StandIn, is_image_folder
+from torchfedshard.datasets._transformed import TransformedDataset
+from torchfedshard.images._chain import Stack
+from torchfedshard.images._files import ImageFile
+from torchfedshard.images._forms import Form
+
+_MAX_BATCH_BYTES = 256 << 20
+"""A batch with more bytes of files and of decoded images is read sample by sample."""
+_STORED = {
+    "CIFAR10": ("HWC", "targets"),
+    "MNIST": ("HW", "targets"),
+    "QMNIST": ("HW", "targets"),
+    "STL10": ("CHW", "labels"),
+    "SVHN": ("CHW", "labels"),
+    "USPS": ("HW", "targets"),
+}
+"""For each class that defines reading, the axes of an image and the attribute with the labels."""
+
+
+def stored_class_of(dataset: object) -> str | None:
+    """Return the name of the class that reads the dataset, if its images lie in one array."""
+    kind, module = reading_class(dataset), sys.modules.get("torchvision.datasets")
+    return next((name for name in _STORED if getattr(module, name, False) is kind), None)
+
+
+def stored_form(name: str) -> Form:
+    return Form.pil("L" if _STORED[name][0] == "HW" else "RGB")
+
+
+class _TorchvisionLeaf(ImageLeaf):
+    """A dataset whose samples are a PIL image of one form and a label."""
+
+    key = 0
+
+    def __init__(self, dataset: Any, form: Form, outer: list[TransformedDataset]) -> None:
+        if outer and image_key(outer, ("image", "label")) != 0:
+            raise NotFusedError("a TransformedDataset transforms the labels")
+        if not len(dataset):
+            raise NotFusedError("one of its datasets is empty")
+        self._dataset, self._form = dataset, form
+        self.pipeline = Pipeline([dataset, *outer], form)
+        self._target_transform = dataset.target_transform
+        self.runs_users_code = self._target_transform is not None
+        if self.runs_users_code:
+            if self.pipeline.chain.draws_from_python:
+                raise NotFusedError("the target_transform might draw between the images' draws")
+            with generators_restored():  # This raises if the target_transform draws from torch.
+                self._labels(np.zeros(1, np.int64))
+
+    def columns(self, rows: IntArray) -> Picked[Batch]:
+        picked = self._images(rows := rows_within(rows, len(self._dataset)))
+        labels = None if self.runs_users_code else self._integers(rows)
+        picked.rest = None, default_collate(self._labels(rows)) if labels is None else labels
+        return picked
+
+    def samples(self, rows: IntArray) -> Picked[list[object]]:
+        picked = self._images(rows := rows_within(rows, len(self._dataset)))
+        picked.rest = [(None, label) for label in self._labels(rows)]
+        return picked
+
+    def _images(self, rows: IntArray) -> Picked[Any]:
+        if self._dataset.target_transform is not self._target_transform:
+            raise NotFusedError("the target_transform has changed")
+        return Picked(None, *self._stacks_and_rows(rows))
+
+    def _labels(self, rows: IntArray) -> list[Any]:
+        """Return the labels as the dataset gives them."""
+        labels = self._plain_labels(rows)
+        if self._target_transform is not None:
+            state = torch.get_rng_state()
+            labels = [self._target_transform(label) for label in labels]
+            if not torch.equal(state, torch.get_rng_state()):
+                raise NotFusedError("the target_transform draws between the images' draws")
+        return labels
+
+    @abstractmethod
+    def _stacks_and_rows(self, rows: IntArray) -> tuple[list[Stack], IntArray]: ...
+
+    @abstractmethod
+    def _plain_labels(self, rows: IntArray) -> list[Any]:
+        """Return what the ``target_transform`` gets."""
+
+    def _integers(self, rows: IntArray) -> torch.Tensor | None:
+        """Return the labels if they are plain integers in an array, which need no collating."""
+        return None
+
+
+class FolderLeaf(_TorchvisionLeaf):
+    """An ``ImageFolder`` with its default loader."""
+
+    is_in_memory = False
+
+    def __init__(self, dataset: Any, outer: list[TransformedDataset]) -> None:
+        super().__init__(dataset, Form.pil("RGB"), outer)
+
+    def _stacks_and_rows(self, rows: IntArray) -> tuple[list[Stack], IntArray]:
+        if not is_image_folder(self._dataset):
+            raise NotFusedError("the loader has changed")
+        stacks: list[Stack] = []
+        num_bytes = 0
+        for row in rows.tolist():
+            file = ImageFile.at(self._dataset.samples[row][0])
+            num_bytes += file.num_bytes
+            if num_bytes > _MAX_BATCH_BYTES:
+                raise NotNativeError("the images are too large to be held all at once")
+            stacks.append(file.jpeg or self._form.planes(file.load())[None])
+        return stacks, np.zeros_like(rows)
+
+    def _plain_labels(self, rows: IntArray) -> list[Any]:
+        return [self._dataset.samples[row][1] for row in rows.tolist()]
+
+
+class StoredLeaf(_TorchvisionLeaf):
+    """A dataset such as ``CIFAR10``, which makes a PIL image from each row of an array."""
+
+    def __init__(self, dataset: Any, name: str, outer: list[TransformedDataset]) -> None:
+        self._name, (self._axes, self._labels_name) = name, _STORED[name]
+        super().__init__(dataset, stored_form(name), outer)
+        first = self._stack()[0]
+        image, _ = StandIn(dataset).read(0, transform=None, target_transform=None)
+        if Form.of(image) != self._form or not np.array_equal(self._form.planes(image), first):
+            raise NotFusedError(f"this version of {name} does not give its stored images")
+        self.result_shape = self.pipeline.result_shape(first)
+
+    def _stacks_and_rows(self, rows: IntArray) -> tuple[list[Stack], IntArray]:
+        return [self._stack()], rows
+
+    def _stack(self) -> Array:
+        data = self._dataset.data
+        if type(data) is torch.Tensor and data.is_cpu and data.dtype == torch.uint8:
+            data = data.numpy()
+        is_bytes = isinstance(data, np.ndarray) and data.dtype == np.uint8
+        if is_bytes and data.ndim == len(self._axes) + 1 and len(data):
+            stack: Array = data.transpose(0, 3, 1, 2) if self._axes == "HWC" else data
+            stack = stack[:, None] if self._axes == "HW" else stack
+            if stack.shape[1] == self._form.channels:
+                return stack
+        raise NotFusedError("its images are not an array of bytes in memory")
+
+    def _stored_labels(self) -> tuple[Any, bool]:
+        """Return the labels, and whether the dataset calls ``int`` on each."""
+        labels = getattr(self._dataset, self._labels_name)
+        if self._name == "QMNIST":
+            return (labels[:, 0], True) if self._dataset.compat else (labels, False)
+        return labels, self._name != "CIFAR10"
+
+    def _plain_labels(self, rows: IntArray) -> list[Any]:
+        stored, calls_int = self._stored_labels()
+        return [int(stored[row]) if calls_int else stored[row] for row in rows.tolist()]
+
+    def _integers(self, rows: IntArray) -> torch.Tensor | None:
+        stored, calls_int = self._stored_labels()
+        if type(stored) is list:
+            labels = _native.take_ints(stored, rows)
+        else:
+            labels = np.asarray(to_numpy(stored))[rows]
+        if labels is None or labels.dtype.kind not in "iu" or labels.ndim != 1:
+            return None
+        return torch.from_numpy(labels.astype(np.int64, copy=False) if calls_int else labels)
