@@ -150,9 +150,11 @@ def test_an_integer_that_a_float_would_round_is_refused(folder):
         (pd.DataFrame({"a": [1, 2]}).to_json(), "one JSON object.* under 'a'"),
         ('[{"a": 1},\n{"a": 2}', "truncated or not JSON in line 2: .* end is missing"),
         ('[{"a": 1},\n{"a": "b', "truncated or not JSON in line 2: Unterminated string"),
-        ('[{"a": 1},\n]', "not JSON in line 2: Expecting value"),
+        ('[{"a": 1},\n]', "line 2: a comma follows the array's last item"),
         ('[{"a": 1}]\n[{"a": 2}]', "line 2: more follows the array"),
         ('[{"a": 1},\n"b"]', "line 2 of .* it is a str"),
+        ('```json\n{"a": 1}\n```', "line 1 of .* it starts with b'```json'"),
+        ('{"a": 1}\r{"a": 2}', "lines end in a carriage return"),
         ("[" * 99_999, "nested too deeply"),
     ],
     ids=lambda text: text[:20],
@@ -161,6 +163,22 @@ def test_a_json_file_that_is_not_rows(folder, text, message):
     (folder / "a.json").write_text(text)
     with pytest.raises(ValueError, match=message):
         tfs.FileDataset(folder)
+
+
+def test_a_dataset_without_a_byte_warns(folder):
+    (folder / "a.jsonl").touch()
+    with pytest.warns(UserWarning, match=r"a\.jsonl has no bytes"):
+        assert len(tfs.FileDataset(folder)) == 0
+
+
+def test_statistics_that_hide_a_null(folder):
+    path = folder / "a.parquet"
+    pq.write_table(pa.table({"a": [None] * 21 + [1]}), path)
+    null_count = b"\x16\x2a"  # The next field of the statistics is an integer: 21, doubled.
+    assert path.read_bytes().count(null_count) in (1, 2)
+    path.write_bytes(path.read_bytes().replace(null_count, b"\x16\x00"))
+    with pytest.raises(ValueError, match=r"a\.parquet .* 'a' has nulls, although its statistics"):
+        tfs.FileDataset(path)[0]
 
 
 @pytest.mark.parametrize("indent", [None, 2])

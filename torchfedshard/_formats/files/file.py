@@ -2,7 +2,6 @@
 
 import io
 import os
-import zlib
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,21 +9,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import pyarrow as pa
-from zlib_ng import zlib_ng
 
 from torchfedshard._formats.files.storage import StorageError, Store
 
 READ_AHEAD = 16 << 20
 _REQUEST_BYTES = 8 << 20
 """A longer range takes several requests, so that one limit on the wait suits every size."""
-_DAMAGE_ERRORS: tuple[type[Exception], ...] = (
-    pa.ArrowException,
-    OSError,
-    UnicodeError,
-    EOFError,
-    zlib.error,
-    zlib_ng.error,  # type: ignore[assignment]
-)
 
 Read = Callable[[int, int], bytes]
 """Returns the bytes from a start to a stop."""
@@ -106,7 +96,7 @@ class File:
             yield
         except (StorageError, MemoryError):
             raise
-        except _DAMAGE_ERRORS as error:
+        except (pa.ArrowException, OSError, UnicodeError, EOFError) as error:
             raise ValueError(f"{self.name} is truncated or damaged: {error}") from None
 
     @contextmanager

@@ -49,6 +49,8 @@ def _array_items(text: "_Text") -> Rows:
     if not text.skip("]"):
         yield text.value()
         while text.skip(","):
+            if text.peek() == "]":
+                raise text.error("a comma follows the array's last item", "remove it")
             yield text.value()
         if not text.skip("]"):
             raise text.error("a comma or the array's end is missing", "fix the file")

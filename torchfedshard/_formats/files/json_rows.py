@@ -73,10 +73,14 @@ def _parsed(text: bytes, file: File, line: int) -> Sample:
         values = _parsed_with_surrogates(text, error)
     if type(values) is dict:
         return values
-    if isinstance(values, ValueError):
-        cause = str(values).replace("line 1 ", "")
-    else:
+    if not isinstance(values, ValueError):
         cause = f"it is a {type(values).__name__}"
+    elif not text.lstrip().startswith(b"{"):
+        cause = f"it starts with {text.strip()[:8]!r}"
+    elif b"}\r{" in text:
+        cause = "the file's lines end in a carriage return without a line feed"
+    else:
+        cause = str(values).replace("line 1 ", "")
     raise ValueError(
         f"line {line:,} of {file.name} is not one JSON object in UTF-8: {cause}; fix or remove it"
     )

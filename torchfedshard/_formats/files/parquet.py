@@ -16,7 +16,7 @@ from torchfedshard._formats.files.arrow_types import (
     plain_type,
     unnested,
 )
-from torchfedshard._formats.files.columns import Struct, inexact_error
+from torchfedshard._formats.files.columns import ColumnType, Numbers, Objects, Struct, inexact_error
 from torchfedshard._formats.files.file import File
 from torchfedshard._formats.files.footer import Footer, read_footer
 from torchfedshard._formats.files.index import Index
@@ -114,6 +114,8 @@ class ParquetSource(Source[_ParquetSummary]):
         columns = {}
         for name, array in zip(piece.schema.names, piece.columns, strict=True):
             kind, common = array.type, self._kinds[name]
+            if array.null_count and not _may_be_null(self.row_type.fields[name]):
+                raise pa.ArrowInvalid(f"{name!r} has nulls, although its statistics count none")
             if kind == common:
                 columns[name] = array
             elif plain_type(kind) == common:
@@ -143,6 +145,12 @@ class ParquetSource(Source[_ParquetSummary]):
                 for name, array in zip(batch.schema.names, batch.columns, strict=True):
                     notes.update(notes_on(array, (name,)))
         return Index.of([], {"notes": sorted(notes)})
+
+
+def _may_be_null(column: ColumnType) -> bool:
+    if isinstance(column, Numbers) and column.ndim == 0 and column.dtype.kind == "f":
+        return True
+    return isinstance(column, Objects) or column.optional
 
 
 def _notes_on_widening(

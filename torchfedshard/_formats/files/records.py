@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 from zlib_ng import gzip_ng, zlib_ng
 
+from torchfedshard._core.warn import warn
 from torchfedshard._formats.files import limits
 from torchfedshard._formats.files.columns import Struct
 from torchfedshard._formats.files.file import File, Read, Readable, Stream
@@ -38,7 +39,7 @@ class Scan(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data = self._unpacked.read(len(buffer))
+        data = _read(self._unpacked, len(buffer))
         buffer[: len(data)] = data
         self.checksum = zlib_ng.crc32(data, self.checksum)
         if filled := len(data.rstrip(b"\0")):
@@ -99,6 +100,10 @@ class RecordSource(Source[RecordSummary]):
                 f"the rows have {len(names):,} different keys, such as {names[-1]!r}, and each "
                 f"sample would get them all; name those that you need with columns=[...]"
             )
+        if not any(file.size for file, _ in files):
+            warn(
+                f"{files[0][0].name} has no bytes, so the dataset is empty; was it written in full?"
+            )
         is_compressed = any(summary.header["compressed"] for _, summary in files)
         self.by_offset = not (self.is_remote or is_compressed)
         return self.row_type_of(files, names)
@@ -135,7 +140,7 @@ class RecordSource(Source[RecordSummary]):
         with file.decoding(), pa.FixedSizeBufferWriter(buffer) as writer:
             unpacked = self.unpacked(file)
             while missing := size - writer.tell():
-                if not writer.write(unpacked.read(min(missing, _PIECE_BYTES))):
+                if not writer.write(_read(unpacked, min(missing, _PIECE_BYTES))):
                     raise EOFError("it ends before its last row")
         return buffer
 
@@ -161,6 +166,15 @@ class RecordSource(Source[RecordSummary]):
             batches = pa.Table.from_batches(batches).combine_chunks().to_batches() or batches
         header = {"checksum": scan.checksum, "compressed": scan.is_compressed, **scan.header}
         return Index.of(batches, header)
+
+
+def _read(unpacked: Readable, size: int) -> bytes:
+    try:
+        return unpacked.read(size)
+    except (OSError, ValueError, MemoryError):
+        raise
+    except Exception as error:  # Each decompressor has an error of its own.
+        raise OSError(error) from None
 
 
 def _reads_from(batch: pa.RecordBatch) -> Read:
