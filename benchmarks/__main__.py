@@ -23,6 +23,7 @@ SUITES = (
     "auditing",
     "mindrecord",
     "files",
+    "hugging_face",
 )
 
 

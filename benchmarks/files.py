@@ -56,6 +56,7 @@ def run(scale: float) -> Iterator[Row]:
         yield from _json_lines(root / "lines", max(1, num_files // 2))
         yield _tar(root / "tar", max(1, num_files // 4))
         yield _bytes_fetched(_write_parquet(root / "wide", num_files, _wide))
+        yield from _growth(root, scale)
         yield _resume(tokens)
         yield _memory(tokens)
         yield _slow_storage(tokens)
@@ -178,17 +179,15 @@ def _parquet(folder: Path) -> Iterator[Row]:
 
 
 def _ragged(folder: Path) -> Row:
-    def tensors(arrays: Iterable[np.ndarray]) -> list[torch.Tensor]:
-        return list(map(torch.from_numpy, arrays))
-
     def pyarrow() -> Iterator[list[torch.Tensor]]:
         for batch in _arrow_batches(folder):
-            yield tensors(row.copy() for row in batch["tokens"].to_numpy(zero_copy_only=False))
+            rows = batch["tokens"].to_numpy(zero_copy_only=False)
+            yield [torch.from_numpy(row.copy()) for row in rows]
 
-    loader = _loader(_open(folder), collate_fn=lambda rows: tensors(row["tokens"] for row in rows))
+    loader = _loader(_open(folder), collate_fn=lambda rows: [row["tokens"] for row in rows])
     times = _times({"ours": lambda: loader, "peer": pyarrow}, lambda rows: sum(map(len, rows)))
     work = f"Parquet, 200,000 rows of 1 to {2 * TOKENS - 1} tokens"
-    return Row(work, "pyarrow's `iter_batches`, unshuffled", *times.values())
+    return Row(work, "pyarrow's `iter_batches`, unshuffled", *times.values(), within=1.5)
 
 
 def _strings(folder: Path) -> Row:
@@ -199,7 +198,7 @@ def _strings(folder: Path) -> Row:
     }
     times = _times(epochs, lambda batch: sum(map(len, batch["text"])))
     work = "Parquet, 200,000 strings of 1 KB on average"
-    return Row(work, "pyarrow's `iter_batches`, unshuffled", *times.values())
+    return Row(work, "pyarrow's `iter_batches`, unshuffled", *times.values(), within=2)
 
 
 def _json_lines(folder: Path, num_files: int) -> Iterator[Row]:
@@ -286,6 +285,29 @@ def _bytes_fetched(folder: Path) -> Row:
     wanted = sum(group.column(0).total_compressed_size for group in groups)
     work = "Bytes fetched in an epoch by 4 workers, of one Parquet column in two"
     return Row(work, "that column's size", Amount(fetched), Amount(wanted), within=1.2)
+
+
+def _growth(root: Path, scale: float) -> Iterator[Row]:
+    """Build the dataset and read one epoch, with ten times as much of one thing."""
+
+    def job(name: str, files: int, groups: int, columns: int, rows: int) -> Callable[[], object]:
+        (folder := root / name).mkdir()
+        table = pa.table({f"column{at}": np.arange(groups * rows) for at in range(columns)})
+        for number in range(files):
+            pq.write_table(table, folder / f"{number}.parquet", row_group_size=rows)
+        return lambda: deque(_loader(_open(folder)), 0)
+
+    many, some = max(10, round(100 * scale)), max(2, round(10 * scale))
+    shapes = {
+        "files": ((20, some, 2, 64), (200, some, 2, 64)),
+        "row groups": ((some // 2, 100, 2, 64), (some // 2, 1_000, 2, 64)),
+        "columns": ((1, 10, 2 * many, 256), (1, 10, 20 * many, 256)),
+    }
+    for what, (small, large) in shapes.items():
+        jobs = {"large": job(f"many {what}", *large), "small": job(f"few {what}", *small)}
+        times = measure(jobs, repeats=5, budget=2.0, clock=time.process_time)
+        work = f"Opening Parquet files and an epoch, with ten times the {what}"
+        yield Row(work, "itself", *times.values(), within=12)
 
 
 def _resume(folder: Path) -> Row:

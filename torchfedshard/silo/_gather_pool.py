@@ -10,6 +10,7 @@ from torchfedshard._distributed.communicator import Communicator, describe_disag
 from torchfedshard._distributed.ranks import Group
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.tree import map_columns
+from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.silo._digests import digest_of
 from torchfedshard.silo._encoded_samples import EncodedSamples, encoded_sinks
 from torchfedshard.silo._encoded_senders import Outgoing, encoded_senders
@@ -55,7 +56,8 @@ def gather_pool(
     alike = all(each["layout"] == announcements[0]["layout"] for each in announcements)
     if alike and samples.layout and isinstance(samples, RowSamples):
         return SampleDataset(_gather_rows(samples, pool, counts, channel), sum(counts))
-    return SampleDataset(_gather_encoded(samples, pool, counts, channel), sum(counts))
+    gathered = _gather_encoded(samples, pool, counts, channel)
+    return SampleDataset(gathered, sum(counts), reader_of(samples.source).form())
 
 
 def _check_results(announcements: list[dict[str, Any]]) -> None:

@@ -20,8 +20,13 @@ from torchfedshard.silo._row_samples import RowSamples
 
 
 class SampleDataset(Dataset[Any]):
-    def __init__(self, samples: EncodedSamples | RowSamples, size: int) -> None:
-        self._samples, self._size = samples, size
+    _form: Fields | None = None
+    """For the pool, which has no source: the form of the files that its samples came from."""
+
+    def __init__(
+        self, samples: EncodedSamples | RowSamples, size: int, form: Fields | None = None
+    ) -> None:
+        self._samples, self._size, self._form = samples, size, form
 
     def __len__(self) -> int:
         return self._size
@@ -64,7 +69,7 @@ class _SampleReader(Reader):
         return samples.arrays(self._noted) if isinstance(samples, RowSamples) else None
 
     def form(self) -> Fields | None:
-        return reader_of(self.dataset._samples.source).form()
+        return self.dataset._form or reader_of(self.dataset._samples.source).form()
 
     def draws(self) -> bool:
         return self.dataset._samples.draws()

@@ -121,6 +121,12 @@ def test_every_batch_has_every_column_in_one_form(data):
     assert data[2]["x"] is None
 
 
+def test_a_silos_pool_has_the_same_forms(data):
+    pool = tfs.exchange_samples(data, [0] * 4, pool_size=4).gather_pool()
+    (batch,) = tfs.ShardLoader(pool, 4)
+    assert_same(batch, expected_batch((batch["n"] - 1).tolist()))
+
+
 @pytest.mark.parametrize("ending", ["parquet", "jsonl"])
 def test_workers_give_the_same_batches(folder, ending):
     data = tfs.FileDataset(save(folder / f"a.{ending}", ROWS))
