@@ -7,13 +7,14 @@ import subprocess
 import sys
 from collections import OrderedDict, UserDict
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 import torchfedshard as tfs
 
@@ -103,6 +104,15 @@ def test_an_error_that_was_read_ahead_waits_for_its_batch_and_workers_end(device
     assert [batch.shape for batch in batches] == [(1, 3)]
     gc.collect()
     assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_worker_outlives_the_last_batch_that_it_made_on_the_device(device):
+    before = set(multiprocessing.active_children())
+    worker = {"num_workers": 1, "multiprocessing_context": "spawn" if device == "cuda" else "fork"}
+    dataset = tfs.TransformedDataset(X, partial(torch.ones_like, device=device))
+    for batch in tfs.ShardLoader(dataset, 10, train=False, device=device, **worker):
+        assert set(multiprocessing.active_children()) - before
+        assert_on(device, [batch], [torch.ones(10, 3)])
 
 
 @pytest.mark.parametrize("options", [{}, {"pin_memory": True}, {"device": "same"}])
@@ -294,7 +304,8 @@ def test_draws_on_a_gpu_are_seeded_for_each_batch_and_put_back(make):
 
 @pytest.mark.cuda
 def test_a_spawned_worker_draws_on_the_gpu_what_the_main_process_does():
-    dataset, worker = OwnClassOnGpu(), {"num_workers": 1, "multiprocessing_context": "spawn"}
+    dataset = tfs.TransformedDataset(tfs.ArrayDataset(X.cuda()), torch.rand_like)
+    worker = {"num_workers": 1, "multiprocessing_context": "spawn"}
     in_worker = draws_of(tfs.ShardLoader(dataset, 5, seed=0, device="cuda", **worker))
     assert in_worker == draws_of(tfs.ShardLoader(dataset, 5, seed=0))
 
@@ -309,14 +320,14 @@ def test_seeding_batches_does_not_shift_the_dropout_of_a_recurrent_layer():
 
     dataset = tfs.TransformedDataset(X, torch.clone)
     ours = outputs(tfs.ShardLoader(dataset, 5, train=False))
-    torch.testing.assert_close(ours, outputs(DataLoader(dataset, 5)))
+    torch.testing.assert_close(ours, outputs(X.split(5)))
 
 
 @pytest.mark.cuda
-def test_a_draw_on_a_gpu_is_noticed_even_if_it_seldom_changes_a_sample():
+def test_a_draw_on_a_gpu_is_noticed_even_if_it_seldom_changes_a_sample(tmp_path):
     dataset = tfs.TransformedDataset(X.cuda(), lambda x: x + (noise_like(x) < 1e-9))
     with pytest.raises(ValueError, match="draws random numbers"):
-        tfs.ReshuffledDataset(dataset, 0.5)
+        tfs.exchange_samples(dataset, [0] * 20, store=tmp_path)
 
 
 ONLY_ON_GPU_1 = """

@@ -29,7 +29,7 @@ def batches_done(trainer: Any) -> BatchesDone:
 
 
 def skip_batches(trainer: "Trainer", count: int) -> None:
-    """Add ``count``, which may be negative, to the batches that the epoch is said to have had."""
+    """Add ``count``, which may be negative, to Lightning's count of this epoch's batches."""
     trainer.fit_loop.epoch_loop.batch_progress.current.increment_by(count)
 
 
@@ -40,10 +40,11 @@ def training_loaders(trainer: Any) -> list[object]:
 def rewrite_counters(
     loop: dict[str, Any], epoch: int, batches: int, total: int, ended: bool
 ) -> bool:
-    """Make a checkpoint's ``fit_loop`` say where training stood, and return if in mid-epoch.
+    """Write the saved progress into a checkpoint's counters. Return whether it is in mid-epoch.
 
-    Lightning counts an epoch that ``max_steps`` cut short as done, and its counters drift apart
-    after some restarts, until it takes a checkpoint from mid-epoch for one from an epoch's end.
+    Lightning's own counters cannot be trusted. It counts an epoch that ``max_steps`` cut short as
+    done. After some restarts they also drift apart, so that a checkpoint from mid-epoch looks like
+    one from an epoch's end.
     """
     epochs, steps = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
     at_batch_end = steps["current"]["completed"] < steps["current"]["processed"]

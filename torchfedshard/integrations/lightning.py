@@ -24,7 +24,7 @@ __all__ = ["ShardCallback"]
 _CHECKPOINT_KEY = "torchfedshard"
 _FORMAT_VERSION = 2
 
-# Each of the two packages takes only callbacks of its own class.
+# Each of the two packages accepts only its own Callback class, so ours derives from all installed.
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _MODULES = [module for name, module in _PACKAGES.items() if importlib.util.find_spec(name)]
 _BASES: Any = [importlib.import_module(name).Callback for name in _MODULES or ["lightning"]]
@@ -145,7 +145,7 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
             )
 
     def _keep_seeds(self, trainer: "Trainer") -> None:
-        """Give reloaded or resumed loaders the seeds of those before them, and note the seeds."""
+        """Give rebuilt loaders the seeds of the loaders they replace, and keep those for saving."""
         loaders = _shard_loaders(trainer)
         if self._seeds is None:
             for loader in loaders:

@@ -51,6 +51,8 @@ class _Sent(NamedTuple):
     """The batch's tensors that the copy stream is writing."""
     arrival: torch.cuda.Event | None
     """Happens when the last of those tensors is complete."""
+    was_on_host: bool
+    """Whether all of the batch's tensors were in the host's memory when it was read."""
 
 
 class OnDevice(Iterator[Any]):
@@ -77,18 +79,24 @@ class OnDevice(Iterator[Any]):
             finally:
                 self._next = None  # The traceback would keep this iterator and the workers alive.
         batch = self._receive(self._next)
+        # A GPU tensor from a worker is valid only while that worker lives, and reading past the
+        # last batch ends the workers.
+        reads_ahead = self._ahead and self._next.was_on_host
         try:
-            self._next = self._send() if self._ahead else None
+            self._next = self._send() if reads_ahead else None
         except Exception as error:  # It is raised when the loop asks for the batch that failed.
             self._next = error
         return batch
 
     def _send(self) -> _Sent:
         """Read the next batch, and start to copy it."""
-        device = self._device
+        device, was_on_host = self._device, True
         in_flight: list[torch.Tensor] = []
 
         def move(value: _Movable) -> object:
+            nonlocal was_on_host
+            if isinstance(value, torch.Tensor) and not value.is_cpu:
+                was_on_host = False
             if device.type != "cuda" or not _can_be_pinned(value):
                 return value.to(device)
             # Leaving the stream selects the previous stream's GPU, and makes a context there. So
@@ -100,7 +108,8 @@ class OnDevice(Iterator[Any]):
             return copied
 
         batch = _map_movables(move, next(self._batches))
-        return _Sent(batch, in_flight, _copy_stream(device).record_event() if in_flight else None)
+        arrival = _copy_stream(device).record_event() if in_flight else None
+        return _Sent(batch, in_flight, arrival, was_on_host)
 
     def _receive(self, sent: _Sent) -> object:
         """Make the work that the loop queues from now on wait for the batch's copies."""
