@@ -88,14 +88,17 @@ def _images(data: Any) -> Iterator[Row]:
     def transform_batch(batch: dict[str, Any]) -> dict[str, Any]:
         return batch | {"image": list(map(steps, batch["image"]))}
 
+    cached = tfs.TransformedDataset(data, steps, column="image", cache_bytes=2**28)
     loaders = {
         "ours": tfs.ShardLoader(tfs.TransformedDataset(data, steps, column="image"), BATCH_SIZE),
+        "cached": tfs.ShardLoader(cached, BATCH_SIZE),
         "stock": DataLoader(data.with_transform(transform_batch), BATCH_SIZE, shuffle=True),
     }
     times = _epochs(loaders, "image")
     work = "Hugging Face, 5,000 PNG images of 32 x 32 in a `TransformedDataset`"
     against = "`with_transform` under a stock loader"
     yield Row(work, against, times["ours"], times["stock"], faster_by=2)
+    yield Row(f"{work}, with a cache", against, times["cached"], times["stock"], faster_by=20)
 
 
 def _labels(data: Any) -> Row:

@@ -6,6 +6,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
+import torchvision.transforms as T
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
@@ -136,6 +137,27 @@ def test_workers_and_a_change_of_format(table):
     next(iter(loader))["tokens"][:] = -1
     data.set_format("numpy", "tokens")
     assert_same(list(loader), [{"tokens": torch.from_numpy(data[:]["tokens"])}])
+
+
+@pytest.mark.parametrize("odd_one", [None, Image.new("L", (6, 5)), Image.new("RGB", (7, 7))])
+def test_an_image_column_is_fused_with_the_pixels_of_the_real_steps(odd_one):
+    pixels = np.random.default_rng(0).integers(256, size=(20, 5, 6, 3), dtype=np.uint8)
+    images = list(map(Image.fromarray, pixels))
+    images[13] = odd_one or images[13]
+    data = datasets.Dataset.from_dict({"img": images, "label": range(20), "name": ["a"] * 20})
+    steps = T.Compose([T.RandomCrop(4), T.RandomHorizontalFlip(), T.ToTensor()])
+    for options in ({}, {"collate_fn": list}):
+        fused, real = (
+            tfs.ShardLoader(
+                ConcatDataset([tfs.TransformedDataset(data, transform, column="img")] * 2),
+                8 if odd_one is None or odd_one.mode == "RGB" else 1,
+                seed=0,
+                **options,
+            )
+            for transform in (steps, lambda image: steps(image))
+        )
+        assert "fused path" in repr(fused)
+        assert_same(list(fused), list(real))
 
 
 def test_ragged_rows_are_refused_with_the_remedy(table):

@@ -238,3 +238,24 @@ def test_fuzzed_samples_and_stores(jobs, tmp_path):
     outcomes = json.loads(job.stdout)
     assert len(outcomes) == 4
     assert min(outcomes.values()) > 10
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl", "tar"])
+def test_a_store_over_files_from_before_their_columns_had_types(repository, tmp_path, ending):
+    folder = repository / "tests/stored/silo-store-v3-files"
+    files = tfs.FileDataset(folder / f"rows.{ending}", cache_dir=tmp_path)
+    result = tfs.open_store(folder / ending, files)
+    ids = (result.origin @ [10, 1]).tolist()
+    assert ids[-4:] == [10, 11, 12, 13]
+    assert {tuple(sample) for sample in result} == {files.columns}
+    (batch,) = tfs.ShardLoader(result, batch_sampler=[list(range(len(ids)))])
+    if ending == "tar":
+        assert batch["txt"] == [b"%02d" % id if id % 2 else None for id in ids]
+    else:
+        assert {sample["mix"].dtype for sample in [*result, *files]} == {torch.float64}
+        assert batch["tokens"].tolist() == [[id, 1] for id in ids]
+        assert batch["w"] == [id if id % 2 else None for id in ids]
+        assert batch["words"] == [["a"] * (id % 2) for id in ids]
+        assert batch["boxes"] == [[{"at": [id, 2]}] if id % 2 else None for id in ids]
+    with pytest.raises(ValueError, match="dataset is not the one"):
+        tfs.open_store(folder / ending, torch.utils.data.Subset(files, [1, 0, 2, 3]))

@@ -117,8 +117,8 @@ def check_map_style(dataset: object, *, also_iterable: bool = False) -> None:
     A loader would iterate an ``IterableDataset`` even then, so only a wrapper may accept one.
     """
     iterable = getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())
-    is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not is_indexed or (isinstance(dataset, iterable) and not also_iterable):
+    stands_for_getitem = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not stands_for_getitem or (isinstance(dataset, iterable) and not also_iterable):
         raise TypeError(f"dataset must be a map-style dataset, not {type(dataset).__name__}")
 
 

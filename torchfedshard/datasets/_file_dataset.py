@@ -5,7 +5,9 @@ import multiprocessing
 import os
 import reprlib
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,7 +30,7 @@ from torchfedshard.datasets._reading.readers import Reader, reads
 
 if TYPE_CHECKING:
     from torchfedshard._formats.files.cache import BlockCache
-    from torchfedshard._formats.files.source import Block, Source, Window
+    from torchfedshard._formats.files.file_set import Block, FileSet, Window
 
 
 class FileDataset(Dataset[dict[str, Any]]):
@@ -75,14 +77,14 @@ class FileDataset(Dataset[dict[str, Any]]):
     ) -> None:
         for module in ("pyarrow", "fsspec", "jiter", "braceexpand"):
             import_extra(module, extra="files", purpose="FileDataset")
-        from torchfedshard._formats.files.formats import open_source
+        from torchfedshard._formats.files.formats import open_files
 
         if not isinstance(storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
         cache = default_cache_dir() if cache_dir is None else as_path(cache_dir, "cache_dir")
         options = dict(storage_options or {})
         names = _as_names(columns)
-        self._use(open_source(files, names, options, cache.absolute(), torch.from_numpy))
+        self._use(open_files(files, names, options, cache.absolute(), torch.from_numpy))
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -126,12 +128,11 @@ class FileDataset(Dataset[dict[str, Any]]):
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row, size = as_int(index, "index", minimum=-MAX_INDEX), int(self._starts[-1])
-        if not 0 <= row < size:
-            row = int(rows_within([row], size)[0])
-        number = bisect_right(self._starts, row) - 1
-        (block,) = self._cache().get([number], 1)
-        return block.samples([row - int(self._starts[number])])[0]
+        starts = self._start_list
+        if type(index) is not int or not 0 <= index < starts[-1]:
+            index = int(rows_within([as_int(index, "index", minimum=-MAX_INDEX)], starts[-1])[0])
+        number = bisect_right(starts, index) - 1
+        return self._cache().get_one(number).samples([index - starts[number]])[0]
 
     def __repr__(self) -> str:
         files, num_blocks = self._source.files, len(self._source.sizes)
@@ -144,10 +145,11 @@ class FileDataset(Dataset[dict[str, Any]]):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_caches": {}}
 
-    def _use(self, source: "Source[Any]") -> None:
+    def _use(self, source: "FileSet[Any]") -> None:
         from torchfedshard._formats.files.spool import Spool
 
         self._source, self._spool, self._starts = source, Spool(), offsets_of(source.sizes)
+        self._start_list: list[int] = self._starts.tolist()
         self._form = fields_of(source.row_type)
         self._caches: dict[int, BlockCache] = {}
 
@@ -158,7 +160,7 @@ class FileDataset(Dataset[dict[str, Any]]):
 
             loader = multiprocessing.parent_process() if get_worker_info() else None
             rank = None if loader is None else loader.pid
-            self._caches = {pid: BlockCache(self._source, self._spool, rank)}
+            self._caches = {pid: BlockCache(self._source, self._spool, rank, self._source.open)}
         return self._caches[pid]
 
     def _locate(self, rows: Rows) -> "_Places":
@@ -200,6 +202,25 @@ def narrowed(dataset: FileDataset, names: Iterable[str]) -> FileDataset:
     duplicate = copy.copy(dataset)
     duplicate._use(dataset._source.narrowed(list(names)))
     return duplicate
+
+
+@contextmanager
+def with_samples_of_0_1(datasets: Iterable[FileDataset]) -> Iterator[None]:
+    """Make ``__getitem__`` of these datasets give what it did in release 0.1.0, for a while."""
+    from torchfedshard._formats.files.cache import BlockCache
+    from torchfedshard._formats.files.stored_samples import open_as_in_0_1
+
+    caches = [(dataset, dataset._caches) for dataset in datasets]
+    try:
+        for dataset, _ in caches:
+            opener = partial(open_as_in_0_1, dataset._source)
+            dataset._caches = {
+                os.getpid(): BlockCache(dataset._source, dataset._spool, None, opener)
+            }
+        yield
+    finally:
+        for dataset, own in caches:
+            dataset._caches = own
 
 
 def column_values(dataset: FileDataset, name: str, rows: IntArray) -> Array | list[Any]:
@@ -259,7 +280,7 @@ class _FileReader(_BlockReader):
 
     def _window_of(self, blocks: list["Block"]) -> "Window":
         if self._window is None or self._window.blocks is not blocks:
-            from torchfedshard._formats.files.source import Window
+            from torchfedshard._formats.files.file_set import Window
 
             self._window = Window(blocks)
         return self._window

@@ -92,7 +92,7 @@ class HuggingFaceReader(Reader):
         return self._format == "custom"
 
     def reads_together(self) -> bool:
-        if self._format == "numpy" and self.is_indexed and self._columns is None:
+        if self._format == "numpy" and self.stands_for_getitem and self._columns is None:
             # A row by itself keeps the dtype of a single number, but a batch converts it.
             return not self._converts_single_numbers
         # A transform that was set with `with_transform` is written for a whole batch.
@@ -121,7 +121,7 @@ class HuggingFaceReader(Reader):
         if not all(column.is_regular_at(first_row) for column in stored.values()):
             return None
         # The format's rule for dtypes is observed on a row, since it differs between releases.
-        (sample,) = [dataset[0]] if self.is_indexed else dataset.__getitems__([0])
+        (sample,) = [dataset[0]] if self.stands_for_getitem else dataset.__getitems__([0])
         return {
             name: _Column(stored[name], None if stored[name].is_text else np.asarray(value).dtype)
             for name, value in sample.items()

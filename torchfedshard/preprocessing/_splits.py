@@ -47,8 +47,8 @@ def read_split(source: LabelledData, name: str) -> Split:
     """Images come as ``(N, C, H, W)``."""
     if isinstance(source, tuple | list) and len(source) == 2:
         return _split_of(name, *source)
-    is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
-    if not is_indexed or isinstance(source, str | dict) or hasattr(source, "ndim"):
+    stands_for_getitem = isinstance(source, Sized) and hasattr(source, "__getitem__")
+    if not stands_for_getitem or isinstance(source, str | dict) or hasattr(source, "ndim"):
         raise _not_pairs_error(name, source)
     source, rows = _selection_of(source)
     if (columns := stored_columns(source)) is not None:

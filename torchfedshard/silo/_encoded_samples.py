@@ -6,7 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
+from torchfedshard._core.lazy import lazy_property
 from torchfedshard._core.types import MapDataset
+from torchfedshard.datasets._arrays.forms import Fields, conformed
 from torchfedshard.datasets._reading.blocks import Blocks, FindBlocks, concatenated_blocks
 from torchfedshard.datasets._reading.wrapped_reader import read_samples, reader_of
 from torchfedshard.silo._encoding.codec import decode
@@ -60,7 +62,14 @@ class EncodedSamples:
         arrival = position - len(self.kept)
         part = bisect_right(self._firsts, arrival) - 1
         start, stop = self._offsets[arrival : arrival + 2] - self._offsets[self._firsts[part]]
-        return decode(self._parts[part][start:stop])
+        return conformed(decode(self._parts[part][start:stop]), self._stored_form)
+
+    @lazy_property
+    def _stored_form(self) -> Fields | None:
+        """The form of the source's samples, if those come straight from files."""
+        reader = reader_of(self.source)
+        form = reader.form()
+        return None if form is None or form.lacking or reader.draws() else form
 
     def read_many(self, positions: IntArray) -> list[object]:
         is_own = positions < len(self.kept)

@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypedDict
 
 import numpy as np
@@ -20,8 +21,10 @@ from torchfedshard._core.types import MapDataset
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._arrays.indices import as_rows
 from torchfedshard.datasets._arrays.tree import named_columns
+from torchfedshard.datasets._file_dataset import FileDataset, with_samples_of_0_1
 from torchfedshard.datasets._reading.description import describe
 from torchfedshard.datasets._reading.readers import reading_class
+from torchfedshard.datasets._reading.search import datasets_within
 from torchfedshard.datasets._reading.torch_wrappers import ConcatWrapper, SubsetWrapper
 from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.datasets._reading.wrappers import Wrapper
@@ -59,7 +62,15 @@ def fingerprint_of(dataset: MapDataset[object], private: IntArray) -> Fingerprin
 def has_fingerprint(dataset: MapDataset[object], fingerprint: Fingerprint) -> bool:
     reads = fingerprint["reads"]
     pieces = _listing(dataset) if reads is None else _samples(dataset, reads)
-    return pieces is not None and checksum_of(pieces) == fingerprint["crc32"]
+    if pieces is not None and checksum_of(pieces) == fingerprint["crc32"]:
+        return True
+    # The store may be from release 0.1.0, in which the samples of files had other types.
+    files = [each for each in datasets_within(dataset) if isinstance(each, FileDataset)]
+    if reads is None or not files:
+        return False
+    with with_samples_of_0_1(files), suppress(Exception):  # A transform may refuse those types.
+        return checksum_of(_samples(dataset, reads)) == fingerprint["crc32"]
+    return False
 
 
 def _samples(dataset: MapDataset[object], positions: list[int]) -> Iterator[Piece]:

@@ -3,15 +3,18 @@
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
+import pyarrow as pa
+
 from torchfedshard._core.threads import thread_count
 from torchfedshard._core.warn import warn
 from torchfedshard._formats.files.background import Pool
-from torchfedshard._formats.files.source import Block, Source
+from torchfedshard._formats.files.file_set import Block, FileSet
 from torchfedshard._formats.files.spool import Spool
 
 _RECENT_ROWS = 1024
@@ -33,10 +36,17 @@ class BlockCache:
         source: Loads the blocks.
         spool: Shares them.
         rank: In a worker, the id of its loader's process.
+        open_block: Opens a block that has been loaded.
     """
 
-    def __init__(self, source: Source[Any], spool: Spool, rank: int | None) -> None:
-        self._source, self._spool, self._rank = source, spool, rank
+    def __init__(
+        self,
+        source: FileSet[Any],
+        spool: Spool,
+        rank: int | None,
+        open_block: Callable[[int, pa.RecordBatch], Block],
+    ) -> None:
+        self._source, self._spool, self._rank, self._open = source, spool, rank, open_block
         self._num_loaded = self._bytes_loaded = 0
         self._held: OrderedDict[int, tuple[Block, int]] = OrderedDict()
         """Each block with when it was last used, the oldest first."""
@@ -72,6 +82,15 @@ class BlockCache:
                 self._held[number] = blocks[-1], now
             self._rows_read, self._last_numbers, self._last_blocks = now, numbers, blocks
         return blocks
+
+    def get_one(self, number: int) -> Block:
+        """Return the block of one row. A stock loader calls this for each sample."""
+        with self._lock:
+            held = self._held.pop(number, None)
+            block = self._admit(number) if held is None else held[0]
+            self._rows_read += 1
+            self._held[number] = block, self._rows_read
+        return block
 
     def prefetch(self, number: int, for_workers: bool) -> Future[Block]:
         """Start to load a block. It stays at hand for as long as the caller keeps the result."""
@@ -118,4 +137,4 @@ class BlockCache:
         if not source.by_offset:  # Such a block lies in its mapped index, and takes no memory.
             self._bytes_loaded += batch.get_total_buffer_size()
         self._num_loaded += 1
-        return source.open(number, batch)
+        return self._open(number, batch)

@@ -4,27 +4,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torchfedshard._formats.files.file_set import FileSet
 from torchfedshard._formats.files.index import Indexes
-from torchfedshard._formats.files.json_rows import JsonSource
+from torchfedshard._formats.files.json_rows import JsonFiles
 from torchfedshard._formats.files.listing import list_files
-from torchfedshard._formats.files.parquet import ParquetSource
-from torchfedshard._formats.files.source import Source
-from torchfedshard._formats.files.tar import TarSource
+from torchfedshard._formats.files.parquet import ParquetFiles
+from torchfedshard._formats.files.tar import TarFiles
 from torchfedshard._formats.files.values import AsTensor
 
-_SOURCES: dict[str, type[Source[Any]]] = {
-    "Parquet": ParquetSource,
-    "JSON Lines": JsonSource,
-    "tar": TarSource,
+_FILE_SETS: dict[str, type[FileSet[Any]]] = {
+    "Parquet": ParquetFiles,
+    "JSON Lines": JsonFiles,
+    "tar": TarFiles,
 }
 
 
-def open_source(
+def open_files(
     files: object,
     columns: list[str] | None,
     options: Mapping[str, object],
     cache_dir: Path,
     as_tensor: AsTensor,
-) -> Source[Any]:
+) -> FileSet[Any]:
     found = list_files(files, options)
-    return _SOURCES[found[0].format](found, columns, Indexes(cache_dir), as_tensor)
+    return _FILE_SETS[found[0].format](found, columns, Indexes(cache_dir), as_tensor)

@@ -14,10 +14,10 @@ import pyarrow as pa
 from torchfedshard._core.arrays import Array
 from torchfedshard._formats.files.columns import ColumnType, Numbers, Struct
 from torchfedshard._formats.files.file import File, Read
+from torchfedshard._formats.files.file_set import Sample
 from torchfedshard._formats.files.json_layouts import layout_of
 from torchfedshard._formats.files.json_types import Seen
-from torchfedshard._formats.files.records import Decode, RecordSource, RecordSummary, Scan
-from torchfedshard._formats.files.source import Sample
+from torchfedshard._formats.files.records import Decode, RecordFiles, RecordSummary, Scan
 from torchfedshard._formats.files.values import AsTensor
 from torchfedshard._formats.labels.columns import listed
 
@@ -29,7 +29,7 @@ _STRUCT_CODES = {"i": "q", "f": "d", "b": "?"}
 _Convert = Callable[[Any], object]
 
 
-class JsonSource(RecordSource):
+class JsonFiles(RecordFiles):
     fields: ClassVar = [("line", pa.int64())]
 
     def records(self, scan: Scan) -> Iterator[tuple[int, int, int]]:
@@ -56,14 +56,23 @@ class JsonSource(RecordSource):
         return rows.struct_type(names, ())
 
     def decoder(self, file: File, batch: pa.RecordBatch) -> Decode:
+        parse, to_sample = (
+            self.parser(file, batch),
+            _struct_converter(self.row_type, self.as_tensor),
+        )
+        return lambda read, row: to_sample(parse(read, row))
+
+    def parser(self, file: File, batch: pa.RecordBatch) -> Decode:
+        """Like ``decoder``, but a row has its own keys and its folders', and JSON's types."""
         starts, stops, lines = (batch[name].to_numpy().item for name in ("start", "stop", "line"))
-        to_sample = _struct_converter(self.row_type, self.as_tensor)
 
-        def decode(read: Read, row: int) -> Sample:
+        def parse(read: Read, row: int) -> Sample:
             values = _parsed(read(starts(row), stops(row)), file, lines(row))
-            return to_sample(file.folder_columns | values if file.folder_columns else values)
+            for name, value in file.folder_columns.items():
+                values.setdefault(name, value)
+            return values
 
-        return decode
+        return parse
 
 
 def _parsed(text: bytes, file: File, line: int) -> Sample:

@@ -18,11 +18,11 @@ from torchfedshard._formats.files.arrow_types import (
 )
 from torchfedshard._formats.files.columns import ColumnType, Numbers, Objects, Struct, inexact_error
 from torchfedshard._formats.files.file import File
+from torchfedshard._formats.files.file_set import Block, FileSet, Summary
 from torchfedshard._formats.files.footer import Footer, read_footer
 from torchfedshard._formats.files.index import Index
 from torchfedshard._formats.files.parquet_notes import Statistics, num_leaves
 from torchfedshard._formats.files.row_groups import checked_bytes, read_row_group
-from torchfedshard._formats.files.source import Block, Source, Summary
 from torchfedshard._formats.files.values import Values
 
 
@@ -36,7 +36,7 @@ class _ParquetSummary(Summary):
     notes: set[Note]
 
 
-class ParquetSource(Source[_ParquetSummary]):
+class ParquetFiles(FileSet[_ParquetSummary]):
     is_columnar = True
 
     def summarise(self, file: File) -> _ParquetSummary:

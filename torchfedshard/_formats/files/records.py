@@ -15,8 +15,8 @@ from torchfedshard._core.warn import warn
 from torchfedshard._formats.files import limits
 from torchfedshard._formats.files.columns import Struct
 from torchfedshard._formats.files.file import File, Read, Readable, Stream
+from torchfedshard._formats.files.file_set import Block, FileSet, Sample, Summary
 from torchfedshard._formats.files.index import Index
-from torchfedshard._formats.files.source import Block, Sample, Source, Summary
 
 # These cut files into blocks, and so belong to the order that a seed gives.
 _BLOCK_ROWS, _BLOCK_BYTES = 4096, 16 << 20
@@ -57,7 +57,7 @@ class RecordSummary(Summary):
     """That of the file's index."""
 
 
-class RecordSource(Source[RecordSummary]):
+class RecordFiles(FileSet[RecordSummary]):
     """A compressed file cannot seek, so it is one block."""
 
     fields: ClassVar[list[tuple[str, pa.DataType]]]
@@ -125,8 +125,13 @@ class RecordSource(Source[RecordSummary]):
         return batch.append_column("data", column)
 
     def open(self, block: int, batch: pa.RecordBatch) -> Block:
+        return self.open_with(self.decoder, block, batch)
+
+    def open_with(
+        self, decoder: Callable[[File, pa.RecordBatch], Decode], block: int, batch: pa.RecordBatch
+    ) -> Block:
         file, _ = self.locate(block)
-        decode = self.decoder(file, batch)
+        decode = decoder(file, batch)
         loaded = None if self.by_offset else _reads_from(batch)
 
         def samples(rows: list[int]) -> list[Sample]:

@@ -20,8 +20,16 @@ from torchfedshard._formats.files.background import finished_within
 _PAUSES = (0.25, 1.0)
 """Seconds before each further attempt. Most clients have retried too, but not a short answer."""
 _VERSION_KEYS = (
-    *("ETag", "etag", "generation", "blob_id", "xet_hash", "CRC"),
-    *("mtime", "Last-Modified", "last_modified", "created"),
+    "ETag",
+    "etag",
+    "generation",
+    "blob_id",
+    "xet_hash",
+    "CRC",
+    "mtime",
+    "Last-Modified",
+    "last_modified",
+    "created",
 )
 """Where the file systems report a file's version. The first key that a file has counts."""
 _USER = re.compile(r"(?<=://)[^/\s]*@")

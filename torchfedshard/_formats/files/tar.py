@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from torchfedshard._formats.files.columns import Numbers, Objects, Struct
 from torchfedshard._formats.files.file import READ_AHEAD, File, Read, Readable, Stream
+from torchfedshard._formats.files.file_set import Sample
 from torchfedshard._formats.files.limits import MAX_BLOCK_BYTES, MAX_MEMBER_BYTES, check_size
-from torchfedshard._formats.files.records import Decode, RecordSource, RecordSummary, Scan
-from torchfedshard._formats.files.source import Sample
+from torchfedshard._formats.files.records import Decode, RecordFiles, RecordSummary, Scan
 from torchfedshard._formats.files.values import Values
 
 _KEY = "__key__"
@@ -29,7 +29,7 @@ class _Member(NamedTuple):
     stop: int
 
 
-class TarSource(RecordSource):
+class TarFiles(RecordFiles):
     fields: ClassVar = [
         ("key", pa.large_string()),
         ("members", pa.large_list(pa.large_list(pa.int64()))),

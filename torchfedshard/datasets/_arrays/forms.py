@@ -103,6 +103,8 @@ def collated_as(form: Form | None, values: Sequence[Any], remedy: str, name: str
             return _stacked_numbers(values, classes, dtype, name)
         if NoneType in classes:  # A sample has come from another silo, whose files have nulls.
             return PerSample(values)
+        if classes == {np.ndarray, torch.Tensor}:  # An old silo store holds arrays.
+            values = [torch.as_tensor(each) for each in values]
         if len(form.stored) > 1 and classes == {torch.Tensor}:
             values = [_widened(form, tensor, name) for tensor in values]
     elif classes == {dict}:
@@ -114,6 +116,23 @@ def collated_as(form: Form | None, values: Sequence[Any], remedy: str, name: str
     return collated(values, remedy, name)
 
 
+def conformed(value: Any, form: Form | None) -> Any:
+    """Give a sample from other files, such as another silo's, the keys and types of ``form``.
+
+    A store from release 0.1.0 has NumPy arrays for lists of numbers, and no keys for nulls.
+    """
+    if isinstance(form, Fields) and type(value) is dict:
+        known = {key: conformed(value.get(key), it) for key, it in form.forms.items()}
+        return known | {key: item for key, item in value.items() if key not in known}
+    if isinstance(form, Listed) and form.classes == {list}:
+        return _without_arrays(value)
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biuf" or form is None:
+        return value
+    if isinstance(form, Stacked) and (value.size == 0 or np.can_cast(value.dtype, form.dtype)):
+        value = value.astype(form.dtype)
+    return as_tensor(value)
+
+
 def with_plain_lists(batch: Any) -> Any:
     """Return a batch from ``collated_as`` as the user gets it, with no ``PerSample``."""
     kind = type(batch)
@@ -122,6 +141,14 @@ def with_plain_lists(batch: Any) -> Any:
     if kind is list:
         return [with_plain_lists(part) for part in batch]
     return list(batch) if kind is PerSample else batch
+
+
+def _without_arrays(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _without_arrays(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(map(_without_arrays, value))
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 
 def _collated_dicts(form: Fields, dicts: Sequence[dict[Any, Any]], remedy: str, name: str) -> Any:

@@ -15,9 +15,11 @@ from torchfedshard.datasets._arrays.indices import Rows, as_rows
 from torchfedshard.datasets._arrays.joining import joined
 from torchfedshard.datasets._arrays.tree import Batch, with_item
 from torchfedshard.datasets._fused.cached_leaf import CachedLeaf
+from torchfedshard.datasets._fused.hugging_face_leaf import HuggingFaceLeaf
 from torchfedshard.datasets._fused.leaves import ArrayLeaf, ImageLeaf, Picked
 from torchfedshard.datasets._fused.pipeline import NotFusedError
 from torchfedshard.datasets._fused.torchvision_leaves import FolderLeaf, StoredLeaf, stored_class_of
+from torchfedshard.datasets._hugging_face import is_hugging_face
 from torchfedshard.datasets._reading.description import Description, Leaf, Part, batch_order
 from torchfedshard.datasets._reading.readers import leaf_reader, reading_class
 from torchfedshard.datasets._reading.torchvision_datasets import (
@@ -159,6 +161,8 @@ def _image_leaf(leaf: Leaf) -> ImageLeaf:
         return FolderLeaf(dataset, outer)
     if name := stored_class_of(leaf.dataset):
         return StoredLeaf(leaf.dataset, name, outer)
+    if outer and is_hugging_face(dataset):
+        return HuggingFaceLeaf(dataset, outer)
     if outer and (reader := leaf_reader(leaf.dataset)).in_arrays and not reader.draws():
         return ArrayLeaf(reader, outer)
     raise NotFusedError(f"the samples of {type(leaf.dataset).__name__} are read one by one")

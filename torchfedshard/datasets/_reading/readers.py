@@ -39,8 +39,11 @@ class Reader:
 
     in_arrays = False
     """Whether ``batch`` only copies rows of arrays, which is too little work for workers."""
-    is_indexed = False
-    """Whether a wrapper makes a stock loader call ``__getitem__``, and never ``__getitems__``."""
+    stands_for_getitem = False
+    """Whether its samples must be those of ``__getitem__``, where ``__getitems__`` gives others.
+
+    A stock loader calls only ``__getitem__`` on a leaf inside any wrapper but a ``Subset``.
+    """
 
     def __init__(self, dataset: MapDataset[object]) -> None:
         self.dataset = dataset

@@ -46,7 +46,8 @@ class WrappedReader(Reader):
         self._description, wrappers = description, description.wrappers
         self._readers = [leaf_reader(leaf.dataset) for leaf in description.leaves]
         for reader, leaf in zip(self._readers, description.leaves, strict=True):
-            reader.is_indexed = not all(hasattr(it.dataset, "__getitems__") for it in leaf.wrappers)
+            passes_batches_on = (hasattr(it.dataset, "__getitems__") for it in leaf.wrappers)
+            reader.stands_for_getitem = not all(passes_batches_on)
         self._transforms = any(wrapper.runs_users_code for wrapper in wrappers)
         self._counts_reads = any(wrapper.counts_reads for wrapper in wrappers)
         self._changes_samples = any(wrapper.changes_samples for wrapper in wrappers)

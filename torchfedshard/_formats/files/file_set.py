@@ -64,7 +64,7 @@ class Summary:
 _Summary = TypeVar("_Summary", bound=Summary)
 
 
-class Source(ABC, Generic[_Summary]):
+class FileSet(ABC, Generic[_Summary]):
     """Files of one format, whose blocks are numbered throughout.
 
     Args:
@@ -112,7 +112,7 @@ class Source(ABC, Generic[_Summary]):
                 )
         self.row_type = self.find_types(filled, chosen or list(present))
 
-    def narrowed(self, names: list[str]) -> "Source[_Summary]":
+    def narrowed(self, names: list[str]) -> "FileSet[_Summary]":
         """Return a source that reads these columns of the files, chosen before or not."""
         if not self.row_type.fields.keys() >= set(names):
             return type(self)(self.files, names, self.indexes, self.as_tensor)

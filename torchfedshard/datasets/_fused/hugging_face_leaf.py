@@ -1,0 +1,64 @@
+"""The image column of a Hugging Face ``Dataset``, as a leaf of the fused path."""
+
+from typing import Any
+
+import numpy as np
+
+from torchfedshard._core.arrays import IntArray
+from torchfedshard._native import NotNativeError
+from torchfedshard.datasets._arrays.collation import collated
+from torchfedshard.datasets._arrays.tree import Batch
+from torchfedshard.datasets._fused.leaves import ImageLeaf, Picked, image_key
+from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
+from torchfedshard.datasets._reading.readers import leaf_reader
+from torchfedshard.datasets._transformed import TransformedDataset
+from torchfedshard.images._forms import Form
+
+_MAX_AREA = 128 * 128
+"""Beside the decoding of a larger image, one native call for each image costs nothing."""
+
+
+class HuggingFaceLeaf(ImageLeaf):
+    """Small images of one size and mode. The dataset decodes them, and one call transforms them."""
+
+    is_in_memory = False
+
+    def __init__(self, dataset: Any, outer: list[TransformedDataset]) -> None:
+        if dataset.format["type"] is not None or len(dataset) == 0:
+            raise NotFusedError("a Hugging Face dataset has a format or a transform, or is empty")
+        self._reader = leaf_reader(dataset)
+        self.key = image_key(outer, dict.fromkeys(dataset.format["columns"]))
+        if self.key is None:
+            raise NotFusedError("its transform gets a whole sample")
+        try:
+            others = dataset[0]
+        except OSError:  # A damaged image must raise only if it is read.
+            raise NotFusedError("its first image cannot be decoded") from None
+        image = others.pop(self.key)
+        self._form = Form.of(image)
+        if not self._form.is_pil or image.width * image.height > _MAX_AREA:
+            raise NotFusedError("its column does not hold small images")
+        if not all(isinstance(value, int | float | str) for value in others.values()):
+            raise NotFusedError("its other columns are not all single numbers or text")
+        self.pipeline, self._size = Pipeline(outer, self._form), image.size
+        self.result_shape = self.pipeline.result_shape(self._form.planes(image))
+
+    def columns(self, rows: IntArray) -> Picked[Batch]:
+        picked: Picked[Any] = self.samples(rows)
+        try:
+            picked.rest = collated(picked.rest, "")
+        except (TypeError, ValueError):  # The loader may leave out the column that is at fault.
+            raise NotNativeError("the other columns cannot be collated") from None
+        return picked
+
+    def samples(self, rows: IntArray) -> Picked[list[object]]:
+        samples: list[Any] = self._reader.samples(rows)
+        images = [sample[self.key] for sample in samples]
+        wanted = self._form.dtype, self._size
+        if any(image is None or (image.mode, image.size) != wanted for image in images):
+            raise NotFusedError("its images differ in size or mode")
+        pixels = np.frombuffer(b"".join([image.tobytes() for image in images]), np.uint8)
+        stack = pixels.reshape(len(images), *self._size[::-1], -1).transpose(0, 3, 1, 2)
+        for sample in samples:
+            sample[self.key] = 0
+        return Picked(samples, [stack], np.arange(len(rows)))
