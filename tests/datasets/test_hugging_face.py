@@ -139,6 +139,15 @@ def test_workers_and_a_change_of_format(table):
     assert_same(list(loader), [{"tokens": torch.from_numpy(data[:]["tokens"])}])
 
 
+@pytest.mark.parametrize("view", ["shuffled", "Subset", "ConcatDataset"])
+@pytest.mark.parametrize("left_out", ["array", "image"])
+def test_pythons_format_gives_the_datasets_own_samples(table, view, left_out):
+    names = [name for name in reversed(table.column_names) if name != left_out]
+    data = VIEWS[view](table.with_format(None, names))
+    (samples,) = tfs.ShardLoader(data, len(data), train=False, collate_fn=list)
+    assert [list(sample.items()) for sample in samples] == [list(it.items()) for it in data]
+
+
 @pytest.mark.parametrize("odd_one", [None, Image.new("L", (6, 5)), Image.new("RGB", (7, 7))])
 def test_an_image_column_is_fused_with_the_pixels_of_the_real_steps(odd_one):
     pixels = np.random.default_rng(0).integers(256, size=(20, 5, 6, 3), dtype=np.uint8)

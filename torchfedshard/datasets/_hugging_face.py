@@ -39,6 +39,7 @@ def is_hugging_face(dataset: object) -> bool:
 class HuggingFaceReader(Reader):
     """Covers numbers, lists of numbers and text without nulls, in torch's and NumPy's formats.
 
+    The samples of Python's format are gathered here too, and decoded by the dataset's features.
     Anything else is read by one call of the dataset's own ``__getitems__`` for each batch.
     """
 
@@ -49,6 +50,10 @@ class HuggingFaceReader(Reader):
         self._format: str | None = dataset.format["type"]
 
     def samples(self, rows: Rows) -> list[object]:
+        if self._format is None and len(rows) and self._stored and self._has_no_extensions:
+            stored_rows = self._stored_rows(rows)
+            batch = {name: it.take_objects(stored_rows) for name, it in self._stored.items()}
+            return _samples_of(self.dataset.features.decode_batch(batch))
         if self._columns is None or len(rows) == 0:
             return super().samples(rows)
         from torchfedshard._formats.files.arrow_table import take_rows
@@ -62,7 +67,7 @@ class HuggingFaceReader(Reader):
                 columns.append([wrap(each.astype(dtype, copy=False)) for each in ragged])
             else:
                 return super().samples(rows)
-        return [dict(zip(self._columns, each, strict=True)) for each in zip(*columns, strict=True)]
+        return _samples_of(dict(zip(self._columns, columns, strict=True)))
 
     def batch(self, rows: Rows) -> Batch | None:
         batches = _take([(self, as_rows(rows))], None, [len(rows)]) if len(rows) else None
@@ -105,16 +110,26 @@ class HuggingFaceReader(Reader):
         return any(row[name].dtype != batch[name].dtype for name in numbers)
 
     @lazy_property
-    def _columns(self) -> dict[str, _Column] | None:
-        """The columns of a sample, or ``None`` unless all are covered."""
+    def _stored(self) -> "dict[str, ChunkedColumn]":
+        """The table's columns that a sample has. It is empty if the format has other options."""
         dataset, options = self.dataset, self.dataset.format
-        if self._format not in ("torch", "numpy") or not _has_row_mapping(dataset):
-            return None
-        if options["format_kwargs"] or options["output_all_columns"] or len(dataset) == 0:
-            return None
+        has_options = options["format_kwargs"] or options["output_all_columns"]
+        if has_options or not _has_row_mapping(dataset) or len(dataset) == 0:
+            return {}
         from torchfedshard._formats.files.arrow_table import chunked_column
 
-        stored = {name: chunked_column(dataset.data.table, name) for name in options["columns"]}
+        names = [name for name in dataset.column_names if name in options["columns"]]
+        return {name: chunked_column(dataset.data.table, name) for name in names}
+
+    @lazy_property
+    def _has_no_extensions(self) -> bool:
+        """Hugging Face's extension types, such as ``Array2D``, convert rows in their own way."""
+        return not any(column.is_extension for column in self._stored.values())
+
+    @lazy_property
+    def _columns(self) -> dict[str, _Column] | None:
+        """The columns in torch's or NumPy's format, or ``None`` unless all are covered."""
+        dataset, stored = self.dataset, self._stored if self._format in ("torch", "numpy") else {}
         if not stored or not all(it.is_numbers or it.is_text for it in stored.values()):
             return None
         first_row = self._stored_rows([0])
@@ -139,6 +154,10 @@ class HuggingFaceReader(Reader):
     def _stored_rows(self, rows: Rows) -> IntArray:
         places = rows_within(rows, len(self.dataset))
         return places if self._mapping is None else self._mapping[places]
+
+
+def _samples_of(columns: dict[str, Any]) -> list[object]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def _take(

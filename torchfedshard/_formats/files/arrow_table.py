@@ -1,6 +1,8 @@
 """Reads rows from an Arrow table that is in memory or mapped, without joining its chunks."""
 
 import weakref
+from bisect import bisect_left
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -20,16 +22,24 @@ class ChunkedColumn:
     """One column of a table. Each chunk is prepared when it is first read."""
 
     def __init__(self, column: pa.ChunkedArray) -> None:
-        self._column, self.kind = column, plain_type(column.type)
+        self._stored_chunks, self.kind = column.chunks, plain_type(column.type)
         self._type = column_type(self.kind, (), set())
-        self.starts = offsets_of(np.array([len(chunk) for chunk in column.chunks], np.int64))
+        self.starts = offsets_of(np.array([len(chunk) for chunk in self._stored_chunks], np.int64))
         self._chunks: dict[int, Values | None] = {}
         self.is_text = column.type in (pa.string(), pa.large_string())
         self.is_numbers = isinstance(self._type, Numbers) and self._type.dtype != np.uint64
+        self.is_extension = isinstance(column.type, pa.BaseExtensionType)
         self.row_bytes = column.nbytes // max(1, len(column))
 
     def is_regular_at(self, rows: IntArray) -> bool:
         return self.regular_chunks(_native.locate_rows(self.starts, rows)[0]) is not None
+
+    def take_objects(self, rows: IntArray) -> list[object]:
+        """Return the rows as ``to_pylist`` gives them."""
+        numbers, owners, within = _native.locate_rows(self.starts, rows)
+        chunks = [self._stored_chunks[number] for number in numbers]
+        places = zip(owners.tolist(), within.tolist(), strict=True)
+        return [chunks[owner][row].as_py() for owner, row in places]
 
     def take_each(self, rows: IntArray) -> list[Array] | None:
         """Return an array for each row of a column of lists of numbers, if it has no null."""
@@ -43,7 +53,7 @@ class ChunkedColumn:
         """Return these chunks, or ``None`` if one of them has a null or an irregular list."""
         for number in numbers:
             if number not in self._chunks:
-                array = self._column.chunk(number).cast(self.kind)
+                array = self._stored_chunks[number].cast(self.kind)
                 is_regular = not any(notes_on(array, ()))
                 self._chunks[number] = Values(array, self._type, np.asarray) if is_regular else None
         found = [chunk for number in numbers if (chunk := self._chunks[number]) is not None]
@@ -70,20 +80,26 @@ def take_rows(parts: list[tuple[ChunkedColumn, IntArray]], order: IntArray | Non
     Returns:
         ``None`` if the rows' chunks have a null, or lists that differ in length.
     """
-    chunks: list[Values] = []
-    all_owners, all_rows = [], []
-    for column, rows in parts:
-        numbers, owners, within = _native.locate_rows(column.starts, rows)
-        if (regular := column.regular_chunks(numbers)) is None or column.kind != parts[0][0].kind:
-            return None
-        all_owners.append(owners + len(chunks))
-        all_rows.append(within)
-        chunks += regular
-    if (gather := gatherer(chunks)) is None:
+    columns = list(dict.fromkeys(column for column, _ in parts))  # Parts may share a table.
+    if any(column.kind != columns[0].kind for column in columns):
         return None
-    if order is None:
-        return gather(np.concatenate(all_owners), np.concatenate(all_rows))
-    return gather(np.concatenate(all_owners)[order], np.concatenate(all_rows)[order])
+    firsts = dict(
+        zip(columns, accumulate((it.starts[-1] for it in columns), initial=0), strict=False)
+    )
+    starts = np.concatenate([[0], *(firsts[column] + column.starts[1:] for column in columns)])
+    rows = np.concatenate([firsts[column] + own for column, own in parts])
+    numbers, owners, within = _native.locate_rows(starts, rows if order is None else rows[order])
+    chunks: list[Values] = []
+    first_chunk = 0
+    for column in columns:
+        last_chunk = first_chunk + len(column.starts) - 1
+        own = numbers[bisect_left(numbers, first_chunk) : bisect_left(numbers, last_chunk)]
+        if (regular := column.regular_chunks([number - first_chunk for number in own])) is None:
+            return None
+        chunks += regular
+        first_chunk = last_chunk
+    gather = gatherer(chunks)
+    return None if gather is None else gather(owners, within)
 
 
 def as_array_or_list(column: pa.ChunkedArray) -> Array | list[object]:

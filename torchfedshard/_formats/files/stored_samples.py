@@ -24,12 +24,20 @@ _NUMBERS = (({int}, np.int64), ({int, float}, np.float64), ({bool}, np.bool_))
 
 def open_as_in_0_1(source: FileSet[Any], block: int, batch: pa.RecordBatch) -> Block:
     """Do what ``source.open`` did in that release."""
-    if isinstance(source, JsonFiles):
-        parsed = source.open_with(source.parser, block, batch)
-        return Block(lambda rows: [_json_row(row, source.chosen) for row in parsed.samples(rows)])
     if isinstance(source, TarFiles):
         return _tar_block(source, block, batch)
-    getters = {name: _getter(batch[name]) for name in source.row_type.fields}
+    # Only the folders below the one that the user named added columns.
+    file, _ = source.locate(block)
+    added = file.folder_columns.keys() - file.place[1].keys() - set(source.summarise(file).names)
+    if isinstance(source, JsonFiles):
+        parsed = source.open_with(source.parser, block, batch).samples
+
+        def json_row(values: Sample) -> Sample:
+            names = source.chosen or [name for name in values if name not in added]
+            return {name: _json_value(values.get(name)) for name in names}
+
+        return Block(lambda rows: list(map(json_row, parsed(rows))))
+    getters = {name: _getter(batch[name]) for name in source.row_type.fields if name not in added}
     return Block(lambda rows: [{name: get(row) for name, get in getters.items()} for row in rows])
 
 
@@ -46,13 +54,9 @@ def _tar_block(source: TarFiles, block: int, batch: pa.RecordBatch) -> Block:
     return Block(lambda rows: list(map(with_own_members, opened.samples(rows), rows)))
 
 
-def _json_row(values: Sample, chosen: list[str] | None) -> Sample:
-    return {name: _json_value(values.get(name)) for name in chosen or values}
-
-
 def _json_value(value: Any) -> Any:
     if type(value) is dict:
-        return _json_row(value, None)
+        return {name: _json_value(item) for name, item in value.items()}
     if type(value) is not list:
         return value
     if value and type(value[0]) in (int, float):

@@ -116,7 +116,9 @@ class WrappedReader(Reader):
                 return None
             row_bytes = max(row_bytes, arrays.row_bytes)
         # Joining copies a chunk twice more, and the copies too should stay in the cache.
-        return Arrays(self._take_from_leaves, None, as_collated, 3 * row_bytes, on_host=True)
+        is_joined = any(type(it).take_jointly is Reader.take_jointly for it in self._readers)
+        row_bytes *= 3 if is_joined else 1
+        return Arrays(self._take_from_leaves, None, as_collated, row_bytes, on_host=True)
 
     def form(self) -> Fields | None:
         leaves = zip(self._description.leaves, self._forms, strict=True)
