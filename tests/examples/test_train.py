@@ -56,7 +56,7 @@ def test_simulation_on_augmented_fashion_mnist(torchrun, repository, fashion_mni
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_the_stacked_round_gives_the_weights_of_clients_in_turn(repository, monkeypatch, device):
     monkeypatch.syspath_prepend(repository / "examples")
-    example = runpy.run_path(repository / "examples/simulate.py")
+    example = runpy.run_path(str(repository / "examples/simulate.py"))
     torch.manual_seed(0)
     data = torch.randn(200, 5, device=device), torch.randint(3, (200,), device=device)
     dataset = tfs.ArrayDataset(data)

@@ -17,7 +17,7 @@ from torchfedshard._core.seeds import as_seed
 from torchfedshard._core.types import MapDataset, Mask, Numbers
 from torchfedshard._distributed.communicator import Communicator, describe_disagreement
 from torchfedshard.exchange._features import as_features
-from torchfedshard.exchange._planner.options import Options
+from torchfedshard.exchange._planner.options import PlanOptions
 from torchfedshard.exchange._transition import as_rounding
 from torchfedshard.silo._classes import Classes
 from torchfedshard.silo._dataset import ExchangedDataset, source_of
@@ -56,7 +56,7 @@ class ExchangeArguments:
     progress: bool
 
     clusters: Array = field(init=False)
-    options: Options = field(init=False)
+    options: PlanOptions = field(init=False)
     """Its ``compute`` has this rank's number for every rank."""
     lineage: Lineage = field(init=False)
     ids_digest: str | None = field(init=False)
@@ -112,7 +112,7 @@ class ExchangeArguments:
                 )
         if (own := self.limits["compute"]) is not None:
             self.limits["compute"] = np.full(num_ranks, as_positive(own, "compute"))
-        self.options = Options.of(
+        self.options = PlanOptions.of(
             num_ranks, uplink=self.uplink, min_size=self.min_size, **self.limits
         )
         if self.copy and (own is not None or isinstance(self.options.sizes, np.ndarray)):
@@ -168,7 +168,7 @@ def _kept_ids_digest(dataset: MapDataset[object], given: str | None) -> str | No
     return given or earlier
 
 
-def _shared(options: Options) -> dict[str, object]:
+def _shared(options: PlanOptions) -> dict[str, object]:
     """Return what must be the same on all ranks. A rank's speed is only for the planner."""
     links, (uplink, downlink, max_latency) = options.links, options.latency
     linked = links.groups if links.table is None else links.table

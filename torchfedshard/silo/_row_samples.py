@@ -57,7 +57,9 @@ class RowSamples:
         self.source, self.kept = source, kept
         self.layout = layout_of(source)
         self.columns = [
-            _Column(own, kept, files.get(column_file(number), np.empty(0, np.uint8)), num_arrived)
+            _PooledColumn(
+                own, kept, files.get(column_file(number), np.empty(0, np.uint8)), num_arrived
+            )
             for number, (_, own) in enumerate(named_columns(source.data, "data"))
         ]
         columns = iter(self.columns)
@@ -131,7 +133,7 @@ def row_sinks(writer: StoreWriter, rows: RowSamples, part_sizes: list[int]) -> l
     return [RowSink(columns, *run) for run in runs]
 
 
-class _Column:
+class _PooledColumn:
     def __init__(
         self, own: TensorOrArray, kept: IntArray, arrived: Array, num_arrived: int
     ) -> None:

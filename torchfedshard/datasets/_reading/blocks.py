@@ -53,7 +53,7 @@ def concatenated_blocks(found: list[Blocks | None], lengths: list[int]) -> Block
     return Blocks(sizes, np.concatenate(block_of), identity)
 
 
-class Cache(Protocol):
+class BlockHolder(Protocol):
     """Holds the blocks of one dataset."""
 
     @property
@@ -63,6 +63,6 @@ class Cache(Protocol):
         """Start to load a block. It stays at hand for as long as the caller keeps the result."""
 
 
-Need = tuple[Cache, int]
+Need = tuple[BlockHolder, int]
 FindBlocks = Callable[[IntArray], list[Need]]
 """From rows to the blocks that reading them takes."""

@@ -13,7 +13,7 @@ from torchfedshard.exchange._moves import merged
 from torchfedshard.exchange._planner.child_process import ChildProcess
 from torchfedshard.exchange._planner.costs import MOVE_COST, SURPLUS_COST
 from torchfedshard.exchange._planner.linear_program import solve
-from torchfedshard.exchange._planner.options import Options
+from torchfedshard.exchange._planner.options import PlanOptions
 from torchfedshard.exchange._planner.problem import Problem
 from torchfedshard.exchange._planner.shared_budget import share_budget
 from torchfedshard.exchange._planner.size_program import (
@@ -30,7 +30,7 @@ _TINY_CELLS, _TINY_SAMPLES = 16, 128
 _TOLERANCE = 1e-6
 
 
-def plan_by_groups(problem: Problem, options: Options) -> Plan:
+def plan_by_groups(problem: Problem, options: PlanOptions) -> Plan:
     with ChildProcess() as child:
         solver = Solver(child)
         problem, round_limit = with_sizes(problem, options, solver)
@@ -91,7 +91,7 @@ def _rounded(problem: Problem, sizes: FloatArray, solver: Solver) -> IntArray:
     )
 
 
-def _binding_limits(priced: set[str], round_limit: str, options: Options) -> list[str]:
+def _binding_limits(priced: set[str], round_limit: str, options: PlanOptions) -> list[str]:
     """Return the keywords to loosen: for a shorter round, and then for a lower skew."""
     if isinstance(options.sizes, np.ndarray):
         keywords = {"least": "sizes", "most": "sizes"}

@@ -27,7 +27,7 @@ _LONGEST, _LARGEST = 1e100, 2**36
 
 
 @dataclass(frozen=True, eq=False)
-class Options:
+class PlanOptions:
     max_moves: int | float | None
     """A float is a share of all samples."""
     latency: Latency
@@ -51,7 +51,7 @@ class Options:
         max_round_time: float | None,
         sizes: Numbers | Literal["free"] | None,
         min_size: int,
-    ) -> "Options":
+    ) -> "PlanOptions":
         latency = Latency(
             as_uplink(uplink, num_clients),
             as_downlink(downlink, num_clients),

@@ -12,7 +12,7 @@ from torchfedshard.exchange._exchange import Exchange, PlanNotes, exchange_of
 from torchfedshard.exchange._holdings import Holdings
 from torchfedshard.exchange._planner.budget import changes_within
 from torchfedshard.exchange._planner.limits import Limits, check_size, is_solvable_at_once
-from torchfedshard.exchange._planner.options import Options
+from torchfedshard.exchange._planner.options import PlanOptions
 from torchfedshard.exchange._planner.problem import Problem
 from torchfedshard.exchange._planner.tables import Plan, paired_off, surplus
 from torchfedshard.exchange._pool import as_pool_size, pool_offers
@@ -97,7 +97,7 @@ def plan_exchange(
     """
     holdings = Holdings.of(partition, clusters, private=private)
     pool_size = as_pool_size(pool_size, int(holdings.movable.count.sum()))
-    options = Options.of(
+    options = PlanOptions.of(
         holdings.num_clients,
         max_moves=max_moves,
         max_latency=max_latency,
@@ -114,7 +114,7 @@ def plan_exchange(
     return exchange_of(holdings, moves, uplink, offers=offers, notes=notes)
 
 
-def plan_moves(held: Cells, movable: Cells, options: Options) -> tuple[IntArray, PlanNotes]:
+def plan_moves(held: Cells, movable: Cells, options: PlanOptions) -> tuple[IntArray, PlanNotes]:
     """Plan from counts alone."""
     total, links = int(held.count.sum()), options.links
     notes = PlanNotes(0.0, "none", options.latency.downlink, options.compute)

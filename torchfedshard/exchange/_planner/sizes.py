@@ -7,7 +7,7 @@ import numpy as np
 
 from torchfedshard._core.arrays import FloatArray, IntArray, first_true
 from torchfedshard.exchange._planner.latency import largest
-from torchfedshard.exchange._planner.options import Options
+from torchfedshard.exchange._planner.options import PlanOptions
 from torchfedshard.exchange._planner.problem import Problem
 from torchfedshard.exchange._planner.size_program import SizeProgram
 from torchfedshard.exchange._planner.solver import Solver
@@ -19,7 +19,7 @@ class _Obstacle(NamedTuple):
     reason: str
 
 
-def with_sizes(problem: Problem, options: Options, solver: Solver) -> tuple[Problem, str]:
+def with_sizes(problem: Problem, options: PlanOptions, solver: Solver) -> tuple[Problem, str]:
     """Set the range of each size. Also return the limit that keeps the round from being shorter."""
     if options.keeps_sizes:
         return problem, ""

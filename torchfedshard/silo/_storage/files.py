@@ -10,7 +10,7 @@ from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard._formats.memory_map import map_file
 
 
-class File(Protocol):
+class WritableFile(Protocol):
     def write(self, data: Array, lengths: IntArray, offsets: IntArray) -> None:
         """Write consecutive pieces of ``data``, each at its own offset."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from torchfedshard._core.arrays import Array, IntArray, offsets_of
-from torchfedshard.silo._storage.files import File
+from torchfedshard.silo._storage.files import WritableFile
 
 LENGTH_BYTES = 8
 """In a stream, each encoded sample comes behind its length."""
@@ -15,7 +15,7 @@ class RowSink:
     """The stream is one column after another. It fills runs of rows, in each column's file."""
 
     def __init__(
-        self, columns: Sequence[tuple[File, int]], starts: IntArray, counts: IntArray
+        self, columns: Sequence[tuple[WritableFile, int]], starts: IntArray, counts: IntArray
     ) -> None:
         """A column is its file and its bytes a row. A run is its first row and its length."""
         self._bounds = offsets_of(counts)
@@ -64,7 +64,7 @@ class RowSink:
 class EncodedSink:
     """Never holds a whole sample. By default it puts them end to end."""
 
-    def __init__(self, file: File, find_room: Callable[[int], int] | None = None) -> None:
+    def __init__(self, file: WritableFile, find_room: Callable[[int], int] | None = None) -> None:
         """``find_room`` takes a sample's length and returns its offset."""
         self._offset = self._missing = 0
         self._file, self._find_room = file, find_room

@@ -15,7 +15,7 @@ import numpy as np
 from torchfedshard._core.arrays import Array
 from torchfedshard._core.files import Draft, keep_private, make_private_folder
 from torchfedshard._core.temporary import Temporary
-from torchfedshard.silo._storage.files import DiskFile, File, MemoryFile
+from torchfedshard.silo._storage.files import DiskFile, MemoryFile, WritableFile
 from torchfedshard.silo._storage.manifest import FINISHED, path_of, write_manifest
 from torchfedshard.silo._storage.reading import StoredFiles
 
@@ -23,7 +23,7 @@ from torchfedshard.silo._storage.reading import StoredFiles
 class StoreWriter(Protocol):
     """Takes the files of a result as they arrive."""
 
-    def create(self, name: str, size: int | None = None) -> File:
+    def create(self, name: str, size: int | None = None) -> WritableFile:
         """Start a file that is written in any order, or, without a size, from front to back."""
 
     def finish(self, description: dict[str, object]) -> None:
@@ -39,7 +39,7 @@ class MemoryWriter:
     def __init__(self) -> None:
         self._files: dict[str, MemoryFile] = {}
 
-    def create(self, name: str, size: int | None = None) -> File:
+    def create(self, name: str, size: int | None = None) -> WritableFile:
         return self._files.setdefault(name, MemoryFile(size))
 
     def finish(self, description: dict[str, object]) -> None:
@@ -78,7 +78,7 @@ class DiskWriter:
             self._temporary.close()
             raise
 
-    def create(self, name: str, size: int | None = None) -> File:
+    def create(self, name: str, size: int | None = None) -> WritableFile:
         return DiskFile(path_of(self._folder, name)).create()
 
     def finish(self, description: dict[str, object]) -> None:
