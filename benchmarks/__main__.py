@@ -15,6 +15,8 @@ SUITES = (
     "datasets",
     "speed",
     "fused",
+    "recipes",
+    "photos",
     "defaults",
     "gpu",
     "transport",

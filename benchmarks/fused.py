@@ -3,10 +3,12 @@
 All rows but one use one thread. The slow peers read a part of the epoch, and their time is scaled.
 """
 
+import copy
 import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 from unittest import mock
@@ -14,7 +16,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader
 
 import torchfedshard as tfs
 from benchmarks.harness import Measurement, Row, agree, import_peer, measure
@@ -28,16 +30,23 @@ PART = 1_280
 
 
 def run(scale: float) -> Iterator[Row]:
+    with on_one_thread():
+        yield from _loading(round(50_000 * scale))
+        yield from _more_steps(round(50_000 * scale))
+        yield from _small(round(50_000 * scale), round(60_000 * scale))
+        yield from _round(round(60_000 * scale))
+    yield _training(round(50_000 * scale))
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         with mock.patch.dict(os.environ, TORCHFEDSHARD_NUM_THREADS="1"):
-            yield from _loading(round(50_000 * scale))
-            yield from _small(round(50_000 * scale), round(60_000 * scale))
-            yield from _round(round(60_000 * scale))
+            yield
     finally:
         torch.set_num_threads(threads)
-    yield _training(round(50_000 * scale))
 
 
 def augmentation(version: str, side: int, channels: int) -> Any:
@@ -76,10 +85,9 @@ def _rng() -> np.random.Generator:
 
 
 def _ours(dataset: Any, batch_size: int, **options: Any) -> Callable[[], None]:
-    fused, ordinary = (
-        tfs.ShardLoader(dataset, batch_size, seed=0, collate_fn=collate_fn)
-        for collate_fn in (None, lambda samples: default_collate(samples))
-    )
+    real = copy.copy(dataset)
+    real.transform = lambda image: dataset.transform(image)  # This hides the steps from the loader.
+    fused, ordinary = (tfs.ShardLoader(each, batch_size, seed=0) for each in (dataset, real))
     pairs = islice(zip(fused, ordinary, strict=True), 3)
     agree(all(all(map(torch.equal, *pair)) for pair in pairs), "the batches")
     loader = tfs.ShardLoader(dataset, batch_size, **options)
@@ -100,18 +108,18 @@ def _loading(size: int) -> Iterator[Row]:
     images = torch.from_numpy(first.data).permute(0, 3, 1, 2)
     labels = torch.tensor(first.targets)
     padded, augment = nn.functional.pad(images, [PADDING] * 4), _kornia()
-    on_one_thread = _ours(first, 128)
+    on_this_thread = _ours(first, 128)
 
     def on_all_threads() -> None:
         with mock.patch.dict(os.environ, TORCHFEDSHARD_NUM_THREADS=str(os.cpu_count())):
-            on_one_thread()
+            on_this_thread()
 
     def batches(count: int = size) -> Iterable[Tensor]:
         return torch.randperm(size)[:count].split(128)
 
     times = measure(
         {
-            "v1": on_one_thread,
+            "v1": on_this_thread,
             "v2": _ours(second, 128),
             "workers": _ours(first, 128, num_workers=2),
             "threads": on_all_threads,
@@ -132,6 +140,16 @@ def _loading(size: int) -> Iterator[Row]:
     yield Row("That epoch with v2's transforms", STOCK, times["v2"], stock, faster_by=100)
     yield Row("That epoch with `num_workers=2`", "no workers", times["workers"], ours, within=1.1)
     yield Row("That epoch on all threads", "one thread", times["threads"], ours)
+
+
+def _more_steps(size: int) -> Iterator[Row]:
+    v1 = import_peer("torchvision.transforms")
+    for step in (v1.RandomRotation(15), v1.ColorJitter(0.4, 0.4, 0.4, 0.1), v1.RandAugment()):
+        dataset = cifar(size)
+        dataset.transform.transforms.insert(2, step)
+        times = measure({"ours": _ours(dataset, 128), "stock": _stock(dataset, 128)}, budget=1)
+        name = f"That epoch with `{type(step).__name__}` added"
+        yield Row(name, STOCK, times["ours"], _scaled(times["stock"], size), faster_by=40)
 
 
 def _by_hand(padded: Tensor, rows: Tensor) -> Tensor:
