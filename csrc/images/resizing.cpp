@@ -75,7 +75,6 @@ class Footprint {
   }
 
   double widening() const { return std::max(scale_, 1.0); }
-  size_t max_count() const { return static_cast<size_t>(2 * radius_) + 2; }
 
   // These take a place in the result, and return one in the image.
   double center(int32_t place) const { return (place + 0.5) * scale_; }
@@ -98,13 +97,17 @@ void find_taps(Filter filter, int32_t before, int32_t after, int32_t first, int3
   if (taps.made_for == wanted) return;  // Many datasets have images of one size.
   taps.made_for = {};
   const Footprint footprint(filter, before, after);
-  taps.stride = footprint.max_count();
+  taps.count = 1;
+  for (int32_t place = first; place < first + count; ++place) {
+    taps.count = std::max(taps.count, footprint.end(place) - footprint.first(place));
+  }
+  // Each weight is rounded, so very many can add up to more than 1 even if none is negative.
+  taps.may_overshoot = filter != Filter::kBilinear || taps.count > 4096;
   taps.firsts.resize(static_cast<size_t>(count));
-  taps.counts.resize(taps.firsts.size());
-  taps.weights.resize(taps.firsts.size() * taps.stride);
-  std::vector<double> exact(taps.stride);
+  taps.weights.assign(taps.firsts.size() * taps.count, 0);
+  std::vector<double> exact(static_cast<size_t>(taps.count));
   const double narrowing = 1 / footprint.widening();
-  const int32_t first_read = footprint.first(first);
+  const int32_t first_read = footprint.first(first), end_read = footprint.end(first + count - 1);
   for (int32_t i = 0; i < count; ++i) {
     const int32_t start = footprint.first(first + i), length = footprint.end(first + i) - start;
     const double center = footprint.center(first + i);
@@ -112,18 +115,20 @@ void find_taps(Filter filter, int32_t before, int32_t after, int32_t first, int3
     for (int32_t k = 0; k < length; ++k) {
       sum += exact[k] = weight_at(filter, (start + k - center + 0.5) * narrowing);
     }
+    // Pixels with a weight of 0 fill up the count. They follow the others, except at the end.
+    const int32_t early_start = std::min(start, end_read - taps.count);
+    int32_t* weights = &taps.weights[static_cast<size_t>(i) * taps.count + (start - early_start)];
     for (int32_t k = 0; k < length; ++k) {
       const double weight = (sum == 0 ? exact[k] : exact[k] / sum) * (1 << kWeightBits);
-      taps.weights[i * taps.stride + k] = static_cast<int32_t>(weight + std::copysign(0.5, weight));
+      weights[k] = static_cast<int32_t>(weight + std::copysign(0.5, weight));
     }
-    taps.firsts[i] = start - first_read;
-    taps.counts[i] = length;
+    taps.firsts[i] = early_start - first_read;
   }
   taps.made_for = wanted;
 }
 
 // Writes kLanes pixels side by side, each the weighted sum of `count` pixels below one another.
-template <int kLanes>
+template <int kLanes, bool kClamps>
 TFS_INLINE void weigh(const Pixel* in, ptrdiff_t stride, const int32_t* weights, int32_t count,
                       Pixel* __restrict out) {
   uint32_t sums[3][kLanes];
@@ -140,43 +145,58 @@ TFS_INLINE void weigh(const Pixel* in, ptrdiff_t stride, const int32_t* weights,
   }
   TFS_VECTOR_LOOP
   for (int i = 0; i < kLanes; ++i) {
-    const auto byte = [&](int c) TFS_INLINE_LAMBDA {
-      return clamped_to_byte(static_cast<int32_t>(sums[c][i]) >> kWeightBits);
+    const auto in_place = [&](int c) TFS_INLINE_LAMBDA {
+      if (!kClamps) return sums[c][i] >> (kWeightBits - 8 * c) & 255u << 8 * c;
+      const int32_t byte = clamped_to_byte(static_cast<int32_t>(sums[c][i]) >> kWeightBits);
+      return static_cast<Pixel>(byte) << 8 * c;
     };
-    out[i] = pixel_of(byte(0), byte(1), byte(2));
+    out[i] = in_place(0) | in_place(1) | in_place(2);
   }
 }
 
 constexpr int kLanes = 16;
 
-TFS_INLINE void weigh_rows(const Taps* taps, Image in, Image out) {
-  const int32_t width = out.sides[1];
-  for (int32_t y = 0; y < out.sides[0]; ++y) {
-    const Pixel* from = in.row(taps->firsts[y]);
-    const int32_t *weights = taps->weights.data() + y * taps->stride, count = taps->counts[y];
-    if (width < kLanes) {
-      for (int32_t x = 0; x < width; ++x)
-        weigh<1>(from + x, in.stride, weights, count, out.row(y) + x);
-      continue;
+// `ahead` is the strip of the image that the next call will need. It is fetched meanwhile.
+template <bool kClamps>
+TFS_INLINE void weigh_rows(const Taps* taps, Image in, Image out, Image ahead) {
+  const int32_t width = out.sides[1], count = taps->count;
+  const int32_t num_lines = (ahead.sides[1] + kLanes - 1) / kLanes * kLanes;
+  const int32_t lines_per_row = (num_lines + out.sides[0] - 1) / out.sides[0];
+  for (int32_t y = 0, line = 0; y < out.sides[0]; ++y) {
+    for (const int32_t end = std::min(line + lines_per_row, num_lines); line < end; ++line) {
+      prefetch(ahead.data,
+               static_cast<uint64_t>(line % kLanes * ahead.stride + line / kLanes * kLanes));
     }
-    for (int32_t next = 0; next < width; next += kLanes) {
+    const Pixel* from = in.row(taps->firsts[y]);
+    const int32_t* weights = &taps->weights[static_cast<size_t>(y) * count];
+    Pixel* to = out.row(y);
+    for (int32_t x = 0; width < kLanes && x < width; ++x) {
+      weigh<1, true>(from + x, in.stride, weights, count, to + x);
+    }
+    for (int32_t next = 0; width >= kLanes && next < width; next += kLanes) {
       const int32_t x = std::min(next, width - kLanes);  // The last vector may overlap.
-      weigh<kLanes>(from + x, in.stride, weights, count, out.row(y) + x);
+      weigh<kLanes, kClamps>(from + x, in.stride, weights, count, to + x);
     }
   }
 }
 
-// Turns a strip of rows on its side, so that the horizontal pass is a vertical one of whole
-// vectors.
-void weigh_columns(const Taps& taps, Image in, Image out, Canvas (&strips)[2]) {
+void vertical_pass(const Taps& taps, Image in, Image out, Image ahead = {}) {
+  if (taps.may_overshoot) return run_simd<weigh_rows<true>>(&taps, in, out, ahead);
+  run_simd<weigh_rows<false>>(&taps, in, out, ahead);
+}
+
+// Turns each strip of rows on its side, so that this pass too is a vertical one of whole vectors.
+void horizontal_pass(const Taps& taps, Image in, Image out, Canvas (&strips)[2]) {
   const Image turned = strips[0].image({in.sides[1], kLanes});
   const Image weighed = strips[1].image({out.sides[1], kLanes});
   const int32_t rows = std::min(kLanes, in.sides[0]);
-  for (int32_t next = 0; next < in.sides[0]; next += rows) {
-    const int32_t y = std::min(next, in.sides[0] - rows);  // The last strip may overlap.
-    transpose(in.part({{y, 0}, {rows, in.sides[1]}}), turned);
-    run_simd<weigh_rows>(&taps, turned, weighed);
-    transpose(weighed.part({{}, {out.sides[1], rows}}), out.part({{y, 0}, {rows, out.sides[1]}}));
+  const auto strip_at = [&](Image image, int32_t y) {  // The last strip may overlap.
+    return image.part({{std::min(y, in.sides[0] - rows), 0}, {rows, image.sides[1]}});
+  };
+  for (int32_t y = 0; y < in.sides[0]; y += rows) {
+    transpose(strip_at(in, y), turned);
+    vertical_pass(taps, turned, weighed, strip_at(in, y + rows));
+    transpose(weighed.part({{}, {out.sides[1], rows}}), strip_at(out, y));
   }
 }
 
@@ -248,9 +268,9 @@ Image Resizer::apply(const Resize& resize, Image in, Sides after, Canvases& canv
     find_taps(resize.filter, before[axis], after[axis], window.first[axis], sides[axis],
               taps_[axis]);
     if (axis == kRows) {
-      run_simd<weigh_rows>(&taps_[axis], in, out);
+      vertical_pass(taps_[axis], in, out);
     } else {
-      weigh_columns(taps_[axis], in, out, strips_);
+      horizontal_pass(taps_[axis], in, out, strips_);
     }
     in = out;
   }

@@ -35,8 +35,9 @@ class Resizer {
   // For each place of the result on one axis, the pixels that it sums and their weights.
   struct Taps {
     std::array<int32_t, 5> made_for{};
-    size_t stride = 0;
-    std::vector<int32_t> firsts, counts, weights;
+    int32_t count = 0;  // The same for all places, so that no branch depends on the place.
+    bool may_overshoot = false;
+    std::vector<int32_t> firsts, weights;
   };
 
  private:

@@ -260,13 +260,21 @@ def test_tar_members_and_a_parquet_image_column(tmp_path):
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
     rows = [{"bytes": content, "path": "a.jpg"} for content in contents]
-    pq.write_table(pa.table({"image": rows}), tmp_path / "images.parquet")
+    pq.write_table(pa.table({"image": rows, "name": list(FILES)}), tmp_path / "images.parquet")
     transform = v1.Compose([v1.Resize((20, 20)), v1.ToTensor()])
     expected = torch.stack(list(map(by_pillow(transform), contents)))
     for name, column in (("images.tar", "jpg"), ("images.parquet", "image")):
         files = tfs.FileDataset(tmp_path / name, cache_dir=tmp_path / "index")
         loader = tfs.ShardLoader(tfs.TransformedDataset(files, transform, column), 99, train=False)
+        assert repr(loader).endswith(": fused path>")
         assert torch.equal(next(iter(loader))[column], expected)
+        ours, real = (
+            tfs.ShardLoader(tfs.TransformedDataset(files, each, column), 5, seed=0)
+            for each in (CROPS, lambda value: tfs.fuse(CROPS)(value))
+        )
+        for batch, real_batch in zip(ours, real, strict=True):
+            assert torch.equal(batch.pop(column), real_batch.pop(column))
+            assert (batch, type(next(iter(batch.values())))) == (real_batch, list)
 
 
 def test_real_photos(repository, compare):

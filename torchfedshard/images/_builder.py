@@ -115,9 +115,7 @@ class Builder:
 
     def _padded(self, step: Any, fill: object) -> Any:
         if isinstance(fill, dict):
-            # Version 2 looks a fill up by the exact class, which the first step on a file changes.
-            is_subclass = self.source.is_pil and self.source != Form.pil(str(self.source.dtype))
-            if is_subclass and set(fill) != {"others"}:
+            if self.source.is_pil_subclass and set(fill) != {"others"}:
                 raise NotNativeError("its fill depends on the class of the image")
             fill = dict(fill)
         pad = sys.modules[V2 if is_v2(step) else V1].Pad([0, 0, 1, 0], 0 if fill is None else fill)

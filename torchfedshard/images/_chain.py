@@ -42,10 +42,11 @@ class Chain:
 
     def __post_init__(self) -> None:
         self._is_pil, self._is_rgb = self.source.is_pil, self.source.dtype == "RGB"
+        self._is_subclass = self.source.is_pil_subclass
         self._is_plain = self.result.kind is torch.Tensor and self.result.dtype != torch.bfloat16
         self._is_plain &= bool(self.result.channel_axis)
 
-    def __call__(self, image: Any) -> Any:
+    def apply(self, image: Any) -> Any:
         """Transform one image with the global generators. If this raises ``NotNativeError``, they
         are as they were, so that the real steps can take over."""
         size = None if isinstance(image, Deferred) else image.size if self._is_pil else image.shape
@@ -67,7 +68,7 @@ class Chain:
     def run(self, image: Any, draws: _native.Draws) -> Any:
         if isinstance(image, Deferred):
             items = image.run(self.native, draws)
-        elif self._is_rgb and (exported := _exported(image)) is not None:
+        elif self._is_rgb and (exported := _exported(image, self._is_subclass)) is not None:
             items = self.native.run_on_arrow(exported, image.size, draws)
         elif self._is_pil and image.width * image.height > _LARGE_AREA:
             items = self.native.run_on_part(
@@ -104,14 +105,15 @@ class Chain:
         return image
 
 
-def _exported(image: Any) -> object:
+def _exported(image: Any, is_subclass: bool) -> object:
     """Return an RGB image's own memory as an Arrow array, or ``None`` if Pillow cannot share it."""
-    if image.readonly:
-        image.load()  # An image that is still in its file counts as read-only.
-        if image.readonly:  # Its memory is borrowed.
-            return None
+    if is_subclass:  # It may still be in its file.
+        image.load()
+    if image.readonly:  # Its memory is borrowed.
+        return None
     try:
-        return image.__arrow_c_array__()[1]
+        # The image's method of this name also builds a schema, which takes four times as long.
+        return image.im.__arrow_c_array__()
     except (AttributeError, ValueError):  # Pillow is older than 11.2, or the image is in pieces.
         return None
 

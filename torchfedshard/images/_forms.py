@@ -36,6 +36,11 @@ class Form(NamedTuple):
         return isinstance(self.dtype, str)
 
     @property
+    def is_pil_subclass(self) -> bool:
+        """Whether it is the class of an image from a file, which the first step changes."""
+        return self.is_pil and self.kind is not sys.modules["PIL.Image"].Image
+
+    @property
     def is_tensor(self) -> bool:
         return issubclass(self.kind, torch.Tensor)
 
@@ -84,9 +89,10 @@ class Form(NamedTuple):
             return torch.from_numpy(planes if self.channel_axis else planes[0]).as_subclass(
                 self.kind
             )
-        has_channel_axis = self.dtype == "RGB" if self.is_pil else self.channel_axis
-        array = planes.transpose(1, 2, 0).copy() if has_channel_axis else planes[0]
-        return sys.modules["PIL.Image"].fromarray(array) if self.is_pil else array
+        if self.is_pil:
+            pil = sys.modules["PIL.Image"]
+            return pil.merge(self.dtype, list(map(pil.fromarray, planes)))
+        return planes.transpose(1, 2, 0).copy() if self.channel_axis else planes[0]
 
     def __str__(self) -> str:
         if self.is_pil:

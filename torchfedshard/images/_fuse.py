@@ -77,15 +77,17 @@ class Fused(Wrapper):
     def __call__(self, image: Any, *others: Any, **keywords: Any) -> Any:
         if others or keywords:
             return self.__wrapped__(image, *others, **keywords)
-        if _draws_on_a_device():
+        # On another default device, the real steps draw from its generator. Asking for the device
+        # is slow, but it can only have been set if some mode of torch is active.
+        if has_torch_function_unary(_PLAIN_TENSOR) and torch.get_default_device().type != "cpu":
             return self._by_real_steps(image)
         built = self._built
         if built is not None and not built[1].has_changed():
-            return built[0](image)
+            return built[0].apply(image)
         # Building takes as long as many images, so it would slow a transform that keeps changing.
         if built is not None and time.monotonic() < built[2] + _SECONDS_BETWEEN_BUILDS:
             return self._by_real_steps(image)
-        return self.program()(image)
+        return self.program().apply(image)
 
     def _by_real_steps(self, image: object) -> object:
         must_load = isinstance(image, Deferred) or takes_files(self.__wrapped__)
@@ -117,9 +119,3 @@ class Fused(Wrapper):
             for name, reason in self.program().verdicts()
         ]
         return "\n".join(["fuse(", *lines, ")"])
-
-
-def _draws_on_a_device() -> bool:
-    """Return whether torch's default device makes the real steps draw from another generator."""
-    # Asking for the device is slow. It can only have been set if some mode of torch is active.
-    return has_torch_function_unary(_PLAIN_TENSOR) and torch.get_default_device().type != "cpu"

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +27,6 @@ from torchfedshard.images._torchvision import (
     parts_of,
 )
 
-_MAY_BE_DEFERRED = Deferred, str, bytes, bytearray, dict, PurePath
-
 
 class Verdict(NamedTuple):
     """How one step runs."""
@@ -50,24 +47,26 @@ class Program:
         self._real_steps = list(map(_with_fused_parts, self.steps))
         self._runs: list[dict[tuple[Any, ...], Run]] = [{} for _ in self.steps]
 
-    def __call__(self, image: Any) -> Any:
+    def apply(self, image: Any) -> Any:
         at, end = 0, len(self._runs)
-        if isinstance(image, _MAY_BE_DEFERRED):
+        key = form_key(image)
+        if key[1] is None:  # It is no image, but may stand for one.
             image, at = self._begin(image)
-        while at < end:
             key = form_key(image)
+        while at < end:
             length, chain, _ = self._runs[at].get(key) or self._run_from(at, Form(*key))
             if chain is None:
                 image = self._real_steps[at](image)
             else:
                 try:
-                    image = chain(image)
+                    image = chain.apply(image)
                 except NotNativeError:
                     chain = None
                 if chain is None:  # Outside the handler, so that an error is the real step's alone.
                     for step in self.steps[at : at + length]:
                         image = step(image)
-            at += length
+            if (at := at + length) < end:
+                key = form_key(image)
         return image
 
     def _begin(self, value: object) -> tuple[object, int]:
@@ -79,7 +78,7 @@ class Program:
         length, chain, _ = self._run_from(0, deferred.form) if self.steps else Run(0, None)
         if chain is not None:
             with suppress(NotNativeError):
-                return chain(deferred), length
+                return chain.apply(deferred), length
         return deferred.load(), 0
 
     def as_one_chain(self, form: Form) -> Chain | None:
@@ -134,5 +133,7 @@ def _with_fused_parts(step: Transform) -> Transform:
     if not is_choice(step) or has_hook(step):
         return step
     choice = copy.copy(step)
-    vars(choice)["transforms"] = [Program([part], ends_transform=False) for part in parts_of(step)]
+    vars(choice)["transforms"] = [
+        Program([part], ends_transform=False).apply for part in parts_of(step)
+    ]
     return choice

@@ -62,7 +62,7 @@ class Batcher:
         self._fused: FusedBatches | None = None
         self.why_not_fused, self._num_refused = "", 0
         try:
-            self._fused = FusedBatches(description)
+            self._fused = FusedBatches(description, self._collate.form)
         except NotFusedError as error:
             self.why_not_fused = str(error)
 

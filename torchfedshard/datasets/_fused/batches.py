@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,16 @@ import torch
 
 from torchfedshard._core.arrays import IntArray, group_numbers
 from torchfedshard._core.threads import thread_count
-from torchfedshard._native import Draws
+from torchfedshard._native import Draws, NotNativeError
+from torchfedshard.datasets._arrays.forms import Fields, collated_as
 from torchfedshard.datasets._arrays.gather import gatherer
 from torchfedshard.datasets._arrays.indices import Rows, as_rows
 from torchfedshard.datasets._arrays.joining import joined
 from torchfedshard.datasets._arrays.tree import Batch, with_item
 from torchfedshard.datasets._fused.cached_leaf import CachedLeaf
+from torchfedshard.datasets._fused.file_leaves import FileColumnLeaf
 from torchfedshard.datasets._fused.hugging_face_leaf import HuggingFaceLeaf
-from torchfedshard.datasets._fused.leaves import ArrayLeaf, ImageLeaf, Picked
+from torchfedshard.datasets._fused.leaves import ArrayLeaf, ColumnLeaf, ImageLeaf, Picked
 from torchfedshard.datasets._fused.pipeline import NotFusedError
 from torchfedshard.datasets._fused.torchvision_leaves import FolderLeaf, StoredLeaf, stored_class_of
 from torchfedshard.datasets._hugging_face import is_hugging_face
@@ -41,8 +44,8 @@ class FusedBatches:
     Reading raises ``NotNativeError`` for a batch with an image that the real steps must take.
     """
 
-    def __init__(self, description: Description) -> None:
-        self._description, self._threads = description, thread_count()
+    def __init__(self, description: Description, form: Fields | None) -> None:
+        self._description, self._form, self._threads = description, form, thread_count()
         self._leaves = [_image_leaf(leaf) for leaf in description.leaves]
         self._paddings = [[it for it in leaf.wrappers if it.pads] for leaf in description.leaves]
         paths = list(map(_path_to_images, self._leaves, self._paddings))
@@ -51,6 +54,7 @@ class FusedBatches:
         if max(len(set(paths)), len(types), len(shapes)) > 1:
             raise NotFusedError("the parts of a ConcatDataset give different shapes or types")
         self._path = paths[0]
+        self._column_leaves = [leaf for leaf in self._leaves if isinstance(leaf, ColumnLeaf)]
         self.runs_users_code = any(leaf.runs_users_code for leaf in self._leaves)
         if self.runs_users_code and len(self._leaves) > 1:  # It would be called in another order.
             raise NotFusedError("a part of a ConcatDataset has a target_transform")
@@ -61,17 +65,13 @@ class FusedBatches:
     def columns(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Batch:
         """Return the columns of consecutive batches, each drawn from its seed, as one batch."""
         parts = self._locate(rows)
-        picks = [self._leaves[part.leaf].columns(part.rows) for part in parts]
-        for part, picked in zip(parts, picks, strict=True):
-            for wrapper, indices in self._paddings_of(part):
-                if not wrapper.takes_columns(indices):
-                    raise NotFusedError("the batch has a padded_sample")
-                picked.rest = wrapper.apply_to_columns(picked.rest, indices)
-        columns = picks[0].rest
-        if len(picks) > 1:
-            if (whole := joined([_replaced(it.rest, self._path, it.rows) for it in picks])) is None:
-                raise NotFusedError("the parts of a ConcatDataset have different columns")
-            columns = gatherer(whole)(batch_order(parts))
+        picks: list[Picked[Any]]
+        if len(self._column_leaves) == len(self._leaves):
+            picks = [self._column_leaves[part.leaf].columns(part.rows) for part in parts]
+            columns = self._joined(parts, picks)
+        else:
+            picks = [self._leaves[part.leaf].samples(part.rows) for part in parts]
+            columns = self._collated(parts, picks)
         images = self._images(parts, picks, offsets, list(map(seeded_draws, seeds)))
         batch: Batch = _replaced(columns, self._path, images)
         return batch
@@ -82,16 +82,47 @@ class FusedBatches:
         parts = self._locate(rows)
         picks = [self._leaves[part.leaf].samples(part.rows) for part in parts]
         images = self._images(parts, picks, [0, len(rows)], [GLOBAL.draws]).unbind()
-        samples: list[object] = [None] * len(rows)
         for part, picked in zip(parts, picks, strict=True):
-            leaf, places = self._leaves[part.leaf], part.places.tolist()
+            leaf = self._leaves[part.leaf]
             path, as_result = _path_to_images(leaf, []), leaf.pipeline.chain.as_result
-            for place, sample in zip(places, picked.rest, strict=True):
-                samples[place] = _replaced(sample, path, as_result(images[place]))
+            own = [as_result(images[place]) for place in part.places.tolist()]
+            picked.rest = list(map(_replaced, picked.rest, repeat(path), own))
+        return self._in_order(parts, picks)
+
+    def _joined(self, parts: list[Part], picks: list[Picked[Batch]]) -> Batch:
+        """Put the leaves' columns through the paddings, and into the order of the batch."""
+        for part, picked in zip(parts, picks, strict=True):
             for wrapper, indices in self._paddings_of(part):
-                for place, index in zip(places, indices.tolist(), strict=True):
-                    samples[place] = wrapper.apply(samples[place], index)
-        return samples
+                if not wrapper.takes_columns(indices):
+                    raise NotNativeError("the batch has a padded_sample")
+                picked.rest = wrapper.apply_to_columns(picked.rest, indices)
+        if len(picks) == 1:
+            return picks[0].rest
+        if (whole := joined([_replaced(it.rest, self._path, it.rows) for it in picks])) is None:
+            raise NotFusedError("the parts of a ConcatDataset have different columns")
+        columns: Batch = gatherer(whole)(batch_order(parts))
+        return columns
+
+    def _collated(self, parts: list[Part], picks: list[Picked[list[object]]]) -> Any:
+        for part in parts:
+            if not all(
+                wrapper.takes_columns(indices) for wrapper, indices in self._paddings_of(part)
+            ):
+                raise NotNativeError("the batch has a padded_sample")
+        try:
+            return collated_as(self._form, self._in_order(parts, picks), "")
+        except (TypeError, ValueError):  # The loader may leave out the column that is at fault.
+            raise NotNativeError("the other columns cannot be collated") from None
+
+    def _in_order(self, parts: list[Part], picks: list[Picked[list[object]]]) -> list[object]:
+        """Put the leaves' samples through the paddings, and into the order of the batch."""
+        samples = []
+        for part, picked in zip(parts, picks, strict=True):
+            own = picked.rest
+            for wrapper, indices in self._paddings_of(part):
+                own = list(map(wrapper.apply, own, indices.tolist()))
+            samples += own
+        return samples if len(parts) == 1 else [samples[at] for at in batch_order(parts).tolist()]
 
     def _locate(self, rows: Rows) -> list[Part]:
         parts = self._description.locate(as_rows(rows))
@@ -163,8 +194,11 @@ def _image_leaf(leaf: Leaf) -> ImageLeaf:
         return StoredLeaf(leaf.dataset, name, outer)
     if outer and is_hugging_face(dataset):
         return HuggingFaceLeaf(dataset, outer)
-    if outer and (reader := leaf_reader(leaf.dataset)).in_arrays and not reader.draws():
-        return ArrayLeaf(reader, outer)
+    if outer and not (reader := leaf_reader(dataset)).draws():
+        if reader.in_arrays:
+            return ArrayLeaf(reader, outer)
+        if (form := reader.form()) is not None:
+            return FileColumnLeaf(reader, form, outer)
     raise NotFusedError(f"the samples of {type(leaf.dataset).__name__} are read one by one")
 
 

@@ -1,18 +1,13 @@
 """The images in the cache of a ``TransformedDataset``, as a leaf of the fused path."""
 
-from typing import Any
-
 import numpy as np
 
 from torchfedshard._core.arrays import IntArray
 from torchfedshard._native import NotNativeError
-from torchfedshard.datasets._arrays.forms import collated_as
-from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._cache.cache import Cache, describe_for_keys
 from torchfedshard.datasets._cache.entries import has_image
 from torchfedshard.datasets._fused.leaves import ImageLeaf, Picked, image_key
 from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
-from torchfedshard.datasets._reading.wrapped_reader import reader_of
 from torchfedshard.datasets._transformed import TransformedDataset
 
 
@@ -41,18 +36,9 @@ class CachedLeaf(ImageLeaf):
         if not has_image(self._model):
             raise NotFusedError("its samples have no image of bytes")
         self._dataset, self._cache, self._keys = dataset, cache, describe_for_keys(dataset)
-        self._columns_form = reader_of(dataset).form()
         self.key = image_key([dataset, *outer], sample)
         self.pipeline = Pipeline([_RemainingSteps(dataset), *outer], self._model.form())
         self.is_in_memory = cache.num_entries() >= len(dataset)
-
-    def columns(self, rows: IntArray) -> Picked[Batch]:
-        picked: Picked[Any] = self.samples(rows)
-        try:
-            picked.rest = collated_as(self._columns_form, picked.rest, "")
-        except (TypeError, ValueError):  # The loader may leave out the column that is at fault.
-            raise NotNativeError("the other columns cannot be collated") from None
-        return picked
 
     def samples(self, rows: IntArray) -> Picked[list[object]]:
         if (found := self._cache.batch(self._dataset, self._keys, rows, self._model)) is None:

@@ -5,9 +5,6 @@ from typing import Any
 import numpy as np
 
 from torchfedshard._core.arrays import IntArray
-from torchfedshard._native import NotNativeError
-from torchfedshard.datasets._arrays.collation import collated
-from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._fused.leaves import ImageLeaf, Picked, image_key
 from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
 from torchfedshard.datasets._reading.readers import leaf_reader
@@ -42,14 +39,6 @@ class HuggingFaceLeaf(ImageLeaf):
             raise NotFusedError("its other columns are not all single numbers or text")
         self.pipeline, self._size = Pipeline(outer, self._form), image.size
         self.result_shape = self.pipeline.result_shape(self._form.planes(image))
-
-    def columns(self, rows: IntArray) -> Picked[Batch]:
-        picked: Picked[Any] = self.samples(rows)
-        try:
-            picked.rest = collated(picked.rest, "")
-        except (TypeError, ValueError):  # The loader may leave out the column that is at fault.
-            raise NotNativeError("the other columns cannot be collated") from None
-        return picked
 
     def samples(self, rows: IntArray) -> Picked[list[object]]:
         samples: list[Any] = self._reader.samples(rows)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchfedshard._core.arrays import Array, IntArray
-from torchfedshard.datasets._arrays.tree import Batch
+from torchfedshard.datasets._arrays.tree import Batch, with_item
 from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
 from torchfedshard.datasets._reading.readers import Reader
 from torchfedshard.datasets._transformed import Key, TransformedDataset, transformed_keys
@@ -23,7 +23,7 @@ class Picked(Generic[_Rest]):
     """Some rows of a leaf, whose images have yet to be transformed."""
 
     rest: _Rest
-    """Their columns or their samples, with anything in the place of the images."""
+    """Their samples with 0 in place of each image, or their columns with anything there."""
     stacks: list[Stack]
     """Either one for all the images, or one for each."""
     rows: IntArray
@@ -42,13 +42,17 @@ class ImageLeaf(ABC):
     is_in_memory = True
 
     @abstractmethod
-    def columns(self, rows: IntArray) -> Picked[Batch]: ...
-
-    @abstractmethod
     def samples(self, rows: IntArray) -> Picked[list[object]]: ...
 
 
-class ArrayLeaf(ImageLeaf):
+class ColumnLeaf(ImageLeaf):
+    """A leaf that can give the rest of a batch as columns, without making its samples."""
+
+    @abstractmethod
+    def columns(self, rows: IntArray) -> Picked[Batch]: ...
+
+
+class ArrayLeaf(ColumnLeaf):
     """Tensors in an ``ArrayDataset``, a ``TensorDataset`` or a silo's result of one."""
 
     def __init__(self, reader: Reader, outer: list[TransformedDataset]) -> None:
@@ -69,7 +73,8 @@ class ArrayLeaf(ImageLeaf):
     def samples(self, rows: IntArray) -> Picked[list[object]]:
         samples = self._reader.samples(rows)
         images = torch.stack(list(map(self._images_in, samples)))
-        return Picked(samples, [self._stack(images)], np.arange(len(rows)))
+        rests = [0 if self.key is None else with_item(it, self.key, 0) for it in samples]
+        return Picked(rests, [self._stack(images)], np.arange(len(rows)))
 
     def _images_in(self, batch: Any) -> Any:
         return batch if self.key is None else batch[self.key]

@@ -27,7 +27,7 @@ class Report(NamedTuple):
     """Why each other step is not native."""
     remedies: list[str]
     decoder: str
-    """Which decoder reads the files of an ``ImageFolder``, if there is one."""
+    """Which decoder reads the image files, if there are any."""
 
 
 def report_on(description: Description) -> Report:
@@ -46,9 +46,13 @@ def report_on(description: Description) -> Report:
         if reason
     ]
     native = [name for name, reason in verdicts if not reason]
-    reads_files = native and any(is_image_folder(leaf.dataset) for leaf in description.leaves)
+    reads_files = native and any(map(_holds_files, description.leaves))
     decoder = decoder_note() if reads_files else ""
     return Report(_once(native), _once(problems), _once(remedies), decoder)
+
+
+def _holds_files(leaf: Leaf) -> bool:
+    return is_image_folder(leaf.dataset) or leaf_reader(leaf.dataset).form() is not None
 
 
 def _holders(leaf: Leaf) -> list[object]:

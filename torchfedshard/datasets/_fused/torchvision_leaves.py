@@ -10,21 +10,18 @@ from torch.utils.data import default_collate
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array, IntArray, to_numpy
-from torchfedshard._native import NotNativeError
 from torchfedshard.datasets._arrays.indices import rows_within
 from torchfedshard.datasets._arrays.tree import Batch
-from torchfedshard.datasets._fused.leaves import ImageLeaf, Picked, image_key
+from torchfedshard.datasets._fused.file_leaves import stacks_of_files
+from torchfedshard.datasets._fused.leaves import ColumnLeaf, Picked, image_key
 from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
 from torchfedshard.datasets._reading.randomness import generators_restored
 from torchfedshard.datasets._reading.readers import reading_class
 from torchfedshard.datasets._reading.torchvision_datasets import StandIn, is_image_folder
 from torchfedshard.datasets._transformed import TransformedDataset
 from torchfedshard.images._chain import Stack
-from torchfedshard.images._files import ImageFile
 from torchfedshard.images._forms import Form
 
-_MAX_BATCH_BYTES = 256 << 20
-"""A batch with more bytes of files and of decoded images is read sample by sample."""
 _STORED = {
     "CIFAR10": ("HWC", "targets"),
     "MNIST": ("HW", "targets"),
@@ -46,7 +43,7 @@ def stored_form(name: str) -> Form:
     return Form.pil("L" if _STORED[name][0] == "HW" else "RGB")
 
 
-class _TorchvisionLeaf(ImageLeaf):
+class _TorchvisionLeaf(ColumnLeaf):
     """A dataset whose samples are a PIL image of one form and a label."""
 
     key = 0
@@ -74,7 +71,7 @@ class _TorchvisionLeaf(ImageLeaf):
 
     def samples(self, rows: IntArray) -> Picked[list[object]]:
         picked = self._images(rows := rows_within(rows, len(self._dataset)))
-        picked.rest = [(None, label) for label in self._labels(rows)]
+        picked.rest = [(0, label) for label in self._labels(rows)]
         return picked
 
     def _images(self, rows: IntArray) -> Picked[Any]:
@@ -115,15 +112,8 @@ class FolderLeaf(_TorchvisionLeaf):
     def _stacks_and_rows(self, rows: IntArray) -> tuple[list[Stack], IntArray]:
         if not is_image_folder(self._dataset):
             raise NotFusedError("the loader has changed")
-        stacks: list[Stack] = []
-        num_bytes = 0
-        for row in rows.tolist():
-            file = ImageFile.at(self._dataset.samples[row][0])
-            num_bytes += file.num_bytes
-            if num_bytes > _MAX_BATCH_BYTES:
-                raise NotNativeError("the images are too large to be held all at once")
-            stacks.append(file.jpeg or self._form.planes(file.load())[None])
-        return stacks, np.zeros_like(rows)
+        paths = [self._dataset.samples[row][0] for row in rows.tolist()]
+        return stacks_of_files(paths), np.zeros_like(rows)
 
     def _plain_labels(self, rows: IntArray) -> list[Any]:
         return [self._dataset.samples[row][1] for row in rows.tolist()]
