@@ -211,8 +211,12 @@ class Stack {
                 channels * area <= packed_.size - offset,
             "a packed image lies outside the bytes");
     const uint8_t* data = packed_.data + offset;
-    sample.source = {data,  data + channels * area,       static_cast<int32_t>(channels),
-                     sides, static_cast<ptrdiff_t>(area), sides[1],
+    sample.source = {data,
+                     packed_.end(),
+                     static_cast<int32_t>(channels),
+                     sides,
+                     static_cast<ptrdiff_t>(area),
+                     sides[1],
                      1};
     return sample;
   }

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
-#include <random>
 #include <vector>
 
 namespace tfs::images {
@@ -31,6 +30,39 @@ class Draws {
   virtual float exp(float power) = 0;
 };
 
+// The words of std::mt19937, which torch's generator gives too. This one computes its state word by
+// word as it is needed, since computing all of it takes as long as a batch of ten small images.
+class LazyTwister {
+ public:
+  explicit LazyTwister(uint32_t seed) { state_[0] = seed; }
+
+  uint32_t next() {
+    const size_t ahead = at_ + kShift;
+    if (num_seeded_ < kSize) seed_until(ahead + 1);
+    const uint32_t joined = (state_[at_] & 0x80000000) | (state_[(at_ + 1) % kSize] & 0x7FFFFFFF);
+    uint32_t word = state_[at_] = state_[ahead % kSize] ^ joined >> 1 ^ (joined & 1) * 0x9908B0DF;
+    at_ = (at_ + 1) % kSize;
+    word ^= word >> 11;
+    word ^= word << 7 & 0x9D2C5680;
+    word ^= word << 15 & 0xEFC60000;
+    return word ^ word >> 18;
+  }
+
+ private:
+  static constexpr size_t kSize = 624, kShift = 397;
+
+  void seed_until(size_t end) {
+    uint32_t last = state_[num_seeded_ - 1];
+    for (size_t i = num_seeded_; i < end; ++i) {
+      state_[i] = last = 1812433253 * (last ^ last >> 30) + static_cast<uint32_t>(i);
+    }
+    num_seeded_ = end;
+  }
+
+  uint32_t state_[kSize];
+  size_t num_seeded_ = 1, at_ = 0;
+};
+
 // The draws that follow torch.manual_seed(seed), without calling torch for the usual ones.
 class SeededDraws final : public Draws {
  public:
@@ -39,7 +71,9 @@ class SeededDraws final : public Draws {
 
   // `rounds_once` says whether torch's uniform_ multiplies and adds in one instruction.
   SeededDraws(uint64_t seed, bool rounds_once, TakeOver take_over)
-      : seed_(seed), rounds_once_(rounds_once), take_over_(std::move(take_over)) {}
+      : engine_(static_cast<uint32_t>(seed)),
+        rounds_once_(rounds_once),
+        take_over_(std::move(take_over)) {}
 
   int32_t below(int32_t count) override {
     if (torch_) return torch_->below(count);
@@ -68,10 +102,8 @@ class SeededDraws final : public Draws {
 
  private:
   uint32_t word() {
-    // Seeding takes as long as a few small images, so a chain that draws nothing skips it.
-    if (!engine_) engine_.emplace(static_cast<uint32_t>(seed_));
     ++num_words_;
-    return static_cast<uint32_t>((*engine_)());
+    return engine_.next();
   }
 
   // Hands this draw and all later ones to torch.
@@ -80,10 +112,9 @@ class SeededDraws final : public Draws {
     return *torch_;
   }
 
-  uint64_t seed_;
+  LazyTwister engine_;
   bool rounds_once_;
   TakeOver take_over_;
-  std::optional<std::mt19937> engine_;
   size_t num_words_ = 0;
   Draws* torch_ = nullptr;
 };

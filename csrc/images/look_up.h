@@ -106,10 +106,13 @@ class LookUp {
       const T* entries = table.row<T>(c);
 #ifdef TFS_X86_DISPATCH
       if constexpr (sizeof(T) == 4) {
+        const ptrdiff_t last_row = std::max<ptrdiff_t>(0, (in.sides[0] - 1) * in.y_stride);
         if (lanes == 16 && table.formulas.empty()) {
-          by_16<false>(plane, entries, table.num_entries, {}, out);
+          by_16<false, true>(plane, entries, table.num_entries, {}, out);
+        } else if (lanes == 16 && plane.end - plane.pixels < last_row + plane.reach) {
+          by_16<true, true>(plane, entries, table.num_entries, table.formulas[c], out);
         } else if (lanes == 16) {
-          by_16<true>(plane, entries, table.num_entries, table.formulas[c], out);
+          by_16<true, false>(plane, entries, table.num_entries, table.formulas[c], out);
         }
         if (lanes == 8) by_8(plane, entries, out);
       }
@@ -138,9 +141,11 @@ class LookUp {
     }
   };
 
-  // Columns that one vector writes. A lane's byte lies in one 32-bit word of the vector loaded.
+  // Columns that one vector writes. A lane gets the 32-bit `word` of the loaded vector that holds
+  // its byte. `byte` is the control of a shuffle that keeps only that byte, in the lane's lowest
+  // place.
   struct alignas(kVectorBytes) Block {
-    uint32_t word[16], shift[16], fill[16];
+    uint32_t word[16], byte[16], fill[16];
     size_t from, to;
   };
 
@@ -172,13 +177,15 @@ class LookUp {
       block.to = std::min(b * kLanes, plane.xs.size - kLanes);  // The last may overlap.
       const Origin* __restrict xs = plane.xs.data + block.to;
       uint32_t least = kPlaceBits;
+      TFS_VECTOR_LOOP
       for (size_t i = 0; i < kLanes; ++i) least = std::min(least, xs[i] & kPlaceBits);
       block.from = least * stride;
       plane.reach = std::max(plane.reach, static_cast<ptrdiff_t>(block.from + 4 * kLanes));
+      TFS_VECTOR_LOOP
       for (size_t i = 0; i < kLanes; ++i) {
         const uint32_t byte = ((xs[i] & kPlaceBits) - least) * stride;
         block.word[i] = byte / 4;
-        block.shift[i] = byte % 4 * 8;
+        block.byte[i] = 0x80808000 | (static_cast<uint32_t>(i) % 4 * 4 + byte % 4);
         block.fill[i] = xs[i] >> kFillShift;
       }
     }
@@ -209,8 +216,8 @@ class LookUp {
       for (const Block& block : blocks) {
         __m256i at = *reinterpret_cast<const Vector*>(row + block.from);
         at = _mm256_permutevar8x32_epi32(at, *reinterpret_cast<const Vector*>(block.word));
-        at = _mm256_srlv_epi32(at, *reinterpret_cast<const Vector*>(block.shift));
-        at = _mm256_max_epu32(_mm256_and_si256(at, _mm256_set1_epi32(255)), fill);
+        at = _mm256_shuffle_epi8(at, *reinterpret_cast<const Vector*>(block.byte));
+        at = _mm256_max_epu32(at, fill);
         at = _mm256_max_epu32(at, *reinterpret_cast<const Vector*>(block.fill));
         *reinterpret_cast<Vector*>(out + block.to) =
             _mm256_i32gather_epi32(reinterpret_cast<const int*>(table), at, 4);
@@ -218,7 +225,8 @@ class LookUp {
     }
   }
 
-  template <bool kComputes>
+  // `kChecksEnd` says that a vector might end outside the image's memory.
+  template <bool kComputes, bool kChecksEnd>
   __attribute__((target("avx512f,avx512bw"))) void by_16(const Plane plane, const uint32_t* table,
                                                          size_t num_entries, const Formula formula,
                                                          uint32_t* out) const {
@@ -231,12 +239,11 @@ class LookUp {
       const __m512i fill = _mm512_set1_epi32(static_cast<int>(plane.ys[y] >> kFillShift));
       for (const Block& block : blocks) {
         const ptrdiff_t rest = readable - static_cast<ptrdiff_t>(block.from);
-        __m512i at = rest >= kVectorBytes
+        __m512i at = !kChecksEnd || rest >= kVectorBytes
                          ? _mm512_loadu_si512(row + block.from)
                          : _mm512_maskz_loadu_epi8((uint64_t{1} << rest) - 1, row + block.from);
         at = _mm512_permutexvar_epi32(_mm512_load_si512(block.word), at);
-        at = _mm512_srlv_epi32(at, _mm512_load_si512(block.shift));
-        at = _mm512_and_si512(at, _mm512_set1_epi32(255));
+        at = _mm512_shuffle_epi8(at, _mm512_load_si512(block.byte));
         const __m512i entry = _mm512_max_epu32(fill, _mm512_load_si512(block.fill));
         const __m512i values =
             kComputes

@@ -59,6 +59,7 @@ class Batcher:
         self._collate = collate.with_form(self.reader.form())
         self._draws = collate.collate_fn is not None or self.reader.draws()
         self._own_generators = OwnGenerators(dataset, collate.collate_fn)
+        self.has_collate_fn = collate.collate_fn is not None
         self._fused: FusedBatches | None = None
         self.why_not_fused, self._num_refused = "", 0
         try:
@@ -73,10 +74,6 @@ class Batcher:
     @property
     def is_fused(self) -> bool:
         return self._fused is not None
-
-    @property
-    def has_collate_fn(self) -> bool:
-        return self._collate.collate_fn is not None
 
     @property
     def is_native(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import repeat
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -53,7 +53,10 @@ class FusedBatches:
         shapes = {leaf.result_shape for leaf in self._leaves} - {None}
         if max(len(set(paths)), len(types), len(shapes)) > 1:
             raise NotFusedError("the parts of a ConcatDataset give different shapes or types")
-        self._path = paths[0]
+        self._path, first = paths[0], self._leaves[0]
+        is_bare = not description.wrappers
+        self._bare_leaf = first if is_bare and isinstance(first, StoredLeaf) else None
+        self._counts_reads = any(wrapper.counts_reads for wrapper in description.wrappers)
         self._column_leaves = [leaf for leaf in self._leaves if isinstance(leaf, ColumnLeaf)]
         self.runs_users_code = any(leaf.runs_users_code for leaf in self._leaves)
         if self.runs_users_code and len(self._leaves) > 1:  # It would be called in another order.
@@ -64,6 +67,13 @@ class FusedBatches:
 
     def columns(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Batch:
         """Return the columns of consecutive batches, each drawn from its seed, as one batch."""
+        draws = list(map(seeded_draws, seeds))
+        if (leaf := self._bare_leaf) is not None:  # At small batches, the code below would show.
+            leaf.pipeline.check_unchanged()
+            picked = leaf.columns(as_rows(rows))
+            stacks = [(leaf.pipeline.chain, picked.stacks[0])]
+            images = run_on_batches(stacks, _ONE_STACK, picked.rows, offsets, draws, self._threads)
+            return cast(Batch, with_item(picked.rest, 0, images))
         parts = self._locate(rows)
         picks: list[Picked[Any]]
         if len(self._column_leaves) == len(self._leaves):
@@ -72,7 +82,7 @@ class FusedBatches:
         else:
             picks = [self._leaves[part.leaf].samples(part.rows) for part in parts]
             columns = self._collated(parts, picks)
-        images = self._images(parts, picks, offsets, list(map(seeded_draws, seeds)))
+        images = self._images(parts, picks, offsets, draws)
         batch: Batch = _replaced(columns, self._path, images)
         return batch
 
@@ -140,9 +150,10 @@ class FusedBatches:
         self, parts: list[Part], picks: list[Picked[Any]], offsets: list[int], draws: list[Draws]
     ) -> torch.Tensor:
         """Return the transformed images in the order of the batch, and count them as read."""
-        chains = [self._leaves[part.leaf].pipeline.chain for part in parts]
         stacks = [
-            (chain, stack) for chain, it in zip(chains, picks, strict=True) for stack in it.stacks
+            (self._leaves[part.leaf].pipeline.chain, stack)
+            for part, picked in zip(parts, picks, strict=True)
+            for stack in picked.stacks
         ]
         owners, rows = _ONE_STACK, picks[0].rows
         if len(stacks) > 1:
@@ -151,7 +162,8 @@ class FusedBatches:
             owners = group_numbers(np.array(counts))[order]
             rows = np.concatenate([it.rows for it in picks])[order]
         images = run_on_batches(stacks, owners, rows, offsets, draws, self._threads)
-        self._description.count_reads(parts)
+        if self._counts_reads:
+            self._description.count_reads(parts)
         return images
 
 

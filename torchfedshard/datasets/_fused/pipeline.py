@@ -1,7 +1,7 @@
 """The transforms on the way from one leaf, as one chain, watched for changes."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torchfedshard._core.arrays import Array
 from torchfedshard._native import NotNativeError
@@ -11,6 +11,7 @@ from torchfedshard.images._forms import Form
 from torchfedshard.images._program import Program
 from torchfedshard.images._settings import Watch
 
+_MAX_BUILT = 256
 NOT_ONE_CHAIN = "its transform is not one run of native steps"
 
 
@@ -30,14 +31,14 @@ class Pipeline:
 
     def __init__(self, holders: Sequence[Holder], form: Form) -> None:
         self._holders = holders
-        self._settings = self._current_settings()
-        transforms = [transform for transform, _ in self._settings if callable(transform)]
-        self._watch, chain = Watch(transforms), Program(transforms).as_one_chain(form)
-        if chain is None or chain.scales_floats:
-            raise NotFusedError(NOT_ONE_CHAIN)
-        if not chain.result.is_tensor:
-            raise NotFusedError("its transform does not end in a tensor")
-        self.chain: Chain = chain
+        self._transforms, self._columns = self._current_settings()
+        # Each client's loader would take longer to look at the steps than to read a few batches.
+        key = form, *map(id, self._transforms)
+        if (built := _built.get(key)) is None or built.watch.has_changed():
+            if len(_built) >= _MAX_BUILT:
+                _built.clear()
+            built = _built[key] = _build(self._transforms, form)
+        self._watch, self.chain = built.watch, built.chain
 
     def result_shape(self, planes: Array) -> tuple[int, ...]:
         """Return the shape of a result for an image like this one."""
@@ -47,8 +48,35 @@ class Pipeline:
             raise NotFusedError("its transform does not fit the size of its images") from None
 
     def check_unchanged(self) -> None:
-        if self._watch.has_changed() or self._current_settings() != self._settings:
+        if self._watch.has_changed() or self._current_settings() != (
+            self._transforms,
+            self._columns,
+        ):
             raise NotFusedError("the transform has changed")
 
-    def _current_settings(self) -> list[tuple[object, object]]:
-        return [(holder.transform, vars(holder).get("column")) for holder in self._holders]
+    def _current_settings(self) -> tuple[list[object], list[object]]:
+        transforms, columns = [], []
+        for holder in self._holders:
+            transforms.append(holder.transform)
+            columns.append(vars(holder).get("column"))
+        return transforms, columns
+
+
+class _Built(NamedTuple):
+    transforms: list[object]
+    """They are held, so that no other object gets their ids."""
+    watch: Watch
+    chain: Chain
+
+
+_built: dict[tuple[object, ...], _Built] = {}
+
+
+def _build(transforms: list[object], form: Form) -> _Built:
+    steps = [transform for transform in transforms if callable(transform)]
+    watch, chain = Watch(steps), Program(steps).as_one_chain(form)
+    if chain is None or chain.scales_floats:
+        raise NotFusedError(NOT_ONE_CHAIN)
+    if not chain.result.is_tensor:
+        raise NotFusedError("its transform does not end in a tensor")
+    return _Built(transforms, watch, chain)

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import default_collate
 
 from torchfedshard import _native
-from torchfedshard._core.arrays import Array, IntArray, to_numpy
-from torchfedshard.datasets._arrays.indices import rows_within
+from torchfedshard._core.arrays import Array, IntArray
+from torchfedshard.datasets._arrays.indices import outside_error, rows_within
 from torchfedshard.datasets._arrays.tree import Batch
 from torchfedshard.datasets._fused.file_leaves import stacks_of_files
 from torchfedshard.datasets._fused.leaves import ColumnLeaf, Picked, image_key
@@ -31,6 +31,8 @@ _STORED = {
     "USPS": ("HW", "targets"),
 }
 """For each class that defines reading, the axes of an image and the attribute with the labels."""
+
+_known_to_give_stored_images: set[str] = set()
 
 
 def stored_class_of(dataset: object) -> str | None:
@@ -64,20 +66,19 @@ class _TorchvisionLeaf(ColumnLeaf):
                 self._labels(np.zeros(1, np.int64))
 
     def columns(self, rows: IntArray) -> Picked[Batch]:
-        picked = self._images(rows := rows_within(rows, len(self._dataset)))
+        stacks, places = self._images(rows)
         labels = None if self.runs_users_code else self._integers(rows)
-        picked.rest = None, default_collate(self._labels(rows)) if labels is None else labels
-        return picked
+        columns: Any = None, default_collate(self._labels(rows)) if labels is None else labels
+        return Picked(columns, stacks, places)
 
     def samples(self, rows: IntArray) -> Picked[list[object]]:
-        picked = self._images(rows := rows_within(rows, len(self._dataset)))
-        picked.rest = [(0, label) for label in self._labels(rows)]
-        return picked
+        stacks, places = self._images(rows)
+        return Picked([(0, label) for label in self._labels(rows)], stacks, places)
 
-    def _images(self, rows: IntArray) -> Picked[Any]:
+    def _images(self, rows: IntArray) -> tuple[list[Stack], IntArray]:
         if self._dataset.target_transform is not self._target_transform:
             raise NotFusedError("the target_transform has changed")
-        return Picked(None, *self._stacks_and_rows(rows))
+        return self._stacks_and_rows(rows)
 
     def _labels(self, rows: IntArray) -> list[Any]:
         """Return the labels as the dataset gives them."""
@@ -112,6 +113,7 @@ class FolderLeaf(_TorchvisionLeaf):
     def _stacks_and_rows(self, rows: IntArray) -> tuple[list[Stack], IntArray]:
         if not is_image_folder(self._dataset):
             raise NotFusedError("the loader has changed")
+        rows = rows_within(rows, len(self._dataset))
         paths = [self._dataset.samples[row][0] for row in rows.tolist()]
         return stacks_of_files(paths), np.zeros_like(rows)
 
@@ -124,45 +126,67 @@ class StoredLeaf(_TorchvisionLeaf):
 
     def __init__(self, dataset: Any, name: str, outer: list[TransformedDataset]) -> None:
         self._name, (self._axes, self._labels_name) = name, _STORED[name]
+        self._calls_int = name != "CIFAR10" and (name != "QMNIST" or dataset.compat)
+        self._data, self._targets = dataset.data, getattr(dataset, self._labels_name)
+        self._label_table = (
+            self._targets[:, 0] if name == "QMNIST" and dataset.compat else self._targets
+        )
+        self._label_array = _as_integers(self._label_table)
         super().__init__(dataset, stored_form(name), outer)
-        first = self._stack()[0]
-        image, _ = StandIn(dataset).read(0, transform=None, target_transform=None)
-        if Form.of(image) != self._form or not np.array_equal(self._form.planes(image), first):
-            raise NotFusedError(f"this version of {name} does not give its stored images")
-        self.result_shape = self.pipeline.result_shape(first)
+        self._stacks: list[Stack] = [stack := self._as_stack(self._data)]
+        if name not in _known_to_give_stored_images:
+            image, _ = StandIn(dataset).read(0, transform=None, target_transform=None)
+            if Form.of(image) != self._form or not np.array_equal(
+                self._form.planes(image), stack[0]
+            ):
+                raise NotFusedError(f"this version of {name} does not give its stored images")
+            _known_to_give_stored_images.add(name)
+        self.result_shape = self.pipeline.result_shape(stack[0])
 
     def _stacks_and_rows(self, rows: IntArray) -> tuple[list[Stack], IntArray]:
-        return [self._stack()], rows
+        dataset = self._dataset
+        if (
+            dataset.data is not self._data
+            or getattr(dataset, self._labels_name) is not self._targets
+        ):
+            raise NotFusedError("the images or the labels have been replaced")
+        return self._stacks, rows
 
-    def _stack(self) -> Array:
-        data = self._dataset.data
+    def _as_stack(self, data: object) -> Array:
+        """View the stored images as image, channel, row and column."""
         if type(data) is torch.Tensor and data.is_cpu and data.dtype == torch.uint8:
             data = data.numpy()
-        is_bytes = isinstance(data, np.ndarray) and data.dtype == np.uint8
-        if is_bytes and data.ndim == len(self._axes) + 1 and len(data):
+        if (
+            isinstance(data, np.ndarray)
+            and data.dtype == np.uint8
+            and data.ndim == len(self._axes) + 1
+        ):
             stack: Array = data.transpose(0, 3, 1, 2) if self._axes == "HWC" else data
             stack = stack[:, None] if self._axes == "HW" else stack
             if stack.shape[1] == self._form.channels:
                 return stack
         raise NotFusedError("its images are not an array of bytes in memory")
 
-    def _stored_labels(self) -> tuple[Any, bool]:
-        """Return the labels, and whether the dataset calls ``int`` on each."""
-        labels = getattr(self._dataset, self._labels_name)
-        if self._name == "QMNIST":
-            return (labels[:, 0], True) if self._dataset.compat else (labels, False)
-        return labels, self._name != "CIFAR10"
-
     def _plain_labels(self, rows: IntArray) -> list[Any]:
-        stored, calls_int = self._stored_labels()
-        return [int(stored[row]) if calls_int else stored[row] for row in rows.tolist()]
+        labels = [self._label_table[row] for row in rows_within(rows, len(self._data)).tolist()]
+        return list(map(int, labels)) if self._calls_int else labels
 
     def _integers(self, rows: IntArray) -> torch.Tensor | None:
-        stored, calls_int = self._stored_labels()
-        if type(stored) is list:
-            labels = _native.take_ints(stored, rows)
-        else:
-            labels = np.asarray(to_numpy(stored))[rows]
-        if labels is None or labels.dtype.kind not in "iu" or labels.ndim != 1:
+        try:
+            if type(self._label_table) is list:
+                labels = _native.take_ints(self._label_table, rows)
+            else:
+                labels = None if self._label_array is None else self._label_array[rows]
+        except IndexError:
+            raise outside_error(rows, len(self._data)) from None
+        if labels is None:
             return None
-        return torch.from_numpy(labels.astype(np.int64, copy=False) if calls_int else labels)
+        return torch.from_numpy(labels.astype(np.int64, copy=False) if self._calls_int else labels)
+
+
+def _as_integers(labels: object) -> Array | None:
+    """View an array or a tensor of one integer for each sample."""
+    if type(labels) is torch.Tensor and labels.is_cpu and labels.dtype == torch.int64:
+        labels = labels.numpy()
+    is_integers = isinstance(labels, np.ndarray) and labels.dtype.kind in "iu" and labels.ndim == 1
+    return np.asarray(labels) if is_integers else None
