@@ -1,6 +1,7 @@
 """A shuffled epoch of each public dataset, under a stock loader and under ours.
 
-The peer is a stock loader over a ``TensorDataset`` with the same rows, of 64 floats and a label.
+The peer is a stock loader over a ``TensorDataset`` with the same 20,000 rows, of 64 floats and a
+label.
 """
 
 import tempfile
@@ -21,26 +22,32 @@ TARGETS = {("an `ArrayDataset`", "a stock loader"): 1.2}
 def run(scale: float) -> Iterator[Row]:
     size = max(64, round(20_000 * scale))
     inputs, labels = torch.rand(size, WIDTH), torch.arange(size) % 10
-    peer = TensorDataset(inputs, labels)
     with tempfile.TemporaryDirectory() as folder:
-        datasets = _datasets(inputs, labels, Path(folder))
-        for batch_size in (10, 1024):
-            epochs = {"peer": partial(_epoch, _stock_loader(peer, batch_size))}
-            for name, dataset in datasets.items():
-                for loader_name, make in LOADERS.items():
-                    epochs[f"{name}|{loader_name}"] = partial(_epoch, make(dataset, batch_size))
-            expected = labels.sum().item(), size
-            agree(all(epoch() == expected for epoch in epochs.values()), "the labels")
-            times = measure(epochs, repeats=5, budget=1)
-            for name in datasets:
-                for loader_name in LOADERS:
-                    yield Row(
-                        f"20,000 rows of {name} under {loader_name}, batch {batch_size:,}",
-                        "a stock loader over a `TensorDataset`",
-                        times[f"{name}|{loader_name}"],
-                        times["peer"],
-                        within=TARGETS.get((name, loader_name)),
-                    )
+        yield from under_both_loaders(_datasets(inputs, labels, Path(folder)), inputs, labels)
+
+
+def under_both_loaders(
+    datasets: dict[str, Dataset], inputs: torch.Tensor, labels: torch.Tensor
+) -> Iterator[Row]:
+    """Time datasets that all hold these inputs and labels."""
+    peer = TensorDataset(inputs, labels)
+    for batch_size in (10, 1024):
+        epochs = {"peer": partial(_epoch, _stock_loader(peer, batch_size))}
+        for name, dataset in datasets.items():
+            for loader_name, make in LOADERS.items():
+                epochs[f"{name}|{loader_name}"] = partial(_epoch, make(dataset, batch_size))
+        expected = labels.sum().item(), len(labels)
+        agree(all(epoch() == expected for epoch in epochs.values()), "the labels")
+        times = measure(epochs, repeats=5, budget=1)
+        for name in datasets:
+            for loader_name in LOADERS:
+                yield Row(
+                    f"An epoch of {name} under {loader_name}, batch {batch_size:,}",
+                    "a stock loader over a `TensorDataset`",
+                    times[f"{name}|{loader_name}"],
+                    times["peer"],
+                    within=TARGETS.get((name, loader_name)),
+                )
 
 
 def _datasets(inputs: torch.Tensor, labels: torch.Tensor, folder: Path) -> dict[str, Dataset]:

@@ -13,7 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import torchfedshard as tfs
+from benchmarks.datasets import under_both_loaders
 from benchmarks.harness import Measurement, Row, UnavailableError, agree, measure
 
 BATCH_SIZE = 64
@@ -29,6 +32,9 @@ def run(scale: float) -> Iterator[Row]:
             work = f"A MindRecord epoch, 10^5 rows of {row} and a label"
             peer = Measurement(report[kind]["seconds"])
             yield Row(work, "MindSpore's `MindDataset`", _measure(dataset), peer, faster_by=5)
+        floats = tfs.MindRecordDataset(Path(folder) / "floats.mindrecord", ["data", "label"])
+        tensors = [torch.from_numpy(floats.column(name)) for name in floats.columns]
+        yield from under_both_loaders({"a `MindRecordDataset`": floats}, *tensors)
 
 
 def _run_mindspore(folder: Path, num_rows: int) -> dict[str, Any]:

@@ -72,9 +72,11 @@ class MindRecordDataset:
         return self._reader.num_rows
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        if type(index) is int and 0 <= index < self._reader.num_rows:
+            return self._reader.read_row(index, self._columns)
         if not hasattr(index := plain_scalar(index), "__index__"):
             raise TypeError(f"index must be an integer, not {reprlib.repr(index)}")
-        return {name: values[0] for name, values in self._read([index]).items()}
+        return self._reader.read_row(rows_within([index], len(self)).item(), self._columns)
 
     def __repr__(self) -> str:
         columns = ", ".join(

@@ -69,7 +69,7 @@ def check_make_loader(rank, world_size, folder):
 
 def check_rows_are_read_as_one_batch(rank, world_size, folder):
     result = half_exchanged(numbered(rank, "rows"))
-    with mock.patch("torchfedshard.loading._collate.collated", side_effect=AssertionError):
+    with mock.patch("torchfedshard.loading._collate.collated_as", side_effect=AssertionError):
         assert ids_read(tfs.make_loader(result, 4, train=False)) == ids_of(result)
 
 

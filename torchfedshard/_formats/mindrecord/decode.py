@@ -18,6 +18,8 @@ Values = Array | list[Any]
 """One column of some rows: an array, or a list of strings, bytes or arrays of different shapes."""
 
 _NUMBERS = {name: np.dtype(name) for name in ("int32", "int64", "float32", "float64")}
+_UNPACKING_ERRORS = (ValueError, LookupError, TypeError, OverflowError)
+_NOT_A_MAP = "a record is not a MessagePack map of the columns"
 
 
 def is_readable(column: Column) -> bool:
@@ -39,11 +41,21 @@ def raw_columns(records: RecordSpans, columns: list[Column]) -> dict[str, Values
             unpack(buffer[start:stop], max_array_len=0) for start, stop in records.spans.tolist()
         ]
         lists = [[row[column.name] for row in rows] for column in columns]
-    except (ValueError, LookupError, TypeError, OverflowError):
-        raise ValueError("a record is not a MessagePack map of the columns") from None
+    except _UNPACKING_ERRORS:
+        raise ValueError(_NOT_A_MAP) from None
     return {
         column.name: _scalars(values, column) for column, values in zip(columns, lists, strict=True)
     }
+
+
+def raw_row(record: memoryview | bytes, columns: list[Column]) -> dict[str, object]:
+    """Return the values of one record, as ``raw_columns`` would."""
+    try:
+        row = import_msgpack().unpackb(record, max_array_len=0)
+        values = [row[column.name] for column in columns]
+    except _UNPACKING_ERRORS:
+        raise ValueError(_NOT_A_MAP) from None
+    return {column.name: _scalar(values[place], column) for place, column in enumerate(columns)}
 
 
 def blob_columns(
@@ -68,6 +80,13 @@ def blob_columns(
             numbers = stored.view(dtype.newbyteorder("<")).astype(dtype, copy=False)
         decoded[column.name] = _shaped(numbers, counts, column)
     return decoded
+
+
+def _scalar(value: object, column: Column) -> object:
+    # Most are labels, which need no array to be checked and converted.
+    if type(value) is int and column.type in ("int32", "int64") and abs(value) < 2**31:
+        return _NUMBERS[column.type].type(value)
+    return _scalars([value], column)[0]
 
 
 def _scalars(values: list[Any], column: Column) -> Values:

@@ -1,6 +1,7 @@
 """Reads chosen rows and columns from the files of a dataset."""
 
 import reprlib
+from bisect import bisect_right
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,6 +20,7 @@ class MindRecordReader:
         headers = read_headers(files)
         self._files = [RecordFile(header) for header in headers]
         self._first_rows = offsets_of(np.array([header.num_rows for header in headers]))
+        self._first_row_list: list[int] = self._first_rows.tolist()
         self.num_rows, self.schema = int(self._first_rows[-1]), headers[0].columns
         self._num_fields = sum(column.field is not None for column in self.schema.values())
         self._packed = headers[0].version != "2.0"
@@ -70,12 +72,30 @@ class MindRecordReader:
                 else:
                     decoded |= decode.blob_columns(records, chosen, self._num_fields, self._packed)
             except ValueError as error:
-                if len(rows) > 1:  # Find the row, so that the error names the right file.
-                    for row in rows:
-                        self.read(np.array([row]), chosen)
-                number = self._file_numbers(rows)[0] if len(rows) else 0
-                raise damage_error(self._files[number].header.path, error) from None
+                for row in rows.tolist():  # Find the row, so that the error names the right file.
+                    self.read_row(row, chosen)
+                raise damage_error(self._files[0].header.path, error) from None
         return {column.name: decoded[column.name] for column in columns}
+
+    def read_row(self, row: int, columns: list[Column]) -> dict[str, object]:
+        """Return one sample. A stock loader asks for each, so this avoids arrays of indices."""
+        number = bisect_right(self._first_row_list, row) - 1
+        file, place = self._files[number], row - self._first_row_list[number]
+        sample: dict[str, object] = {column.name: None for column in columns}
+        for kind, chosen in _by_kind(columns).items():
+            buffer, spans = file.records(kind)
+            try:
+                if kind == "raw":
+                    record = buffer[spans.item(place, 0) : spans.item(place, 1)]
+                    sample |= decode.raw_row(record, chosen)
+                else:
+                    one = RecordSpans(buffer, spans[place : place + 1])
+                    blobs = decode.blob_columns(one, chosen, self._num_fields, self._packed)
+                    for name, values in blobs.items():
+                        sample[name] = values[0]
+            except ValueError as error:
+                raise damage_error(file.header.path, error) from None
+        return sample
 
     def _file_numbers(self, rows: IntArray) -> list[int]:
         return list((self._first_rows.searchsorted(rows, "right") - 1).tolist())
