@@ -55,10 +55,10 @@ def _datasets_among(values: Iterable[object], nesting: int) -> Iterator[object]:
             parts: Collection[object] = value.values() if isinstance(value, dict) else value
             if nesting and (len(parts) <= _FEW_PARTS or isinstance(next(iter(parts)), Dataset)):
                 yield from _datasets_among(parts, nesting - 1)
-        elif _stands_for_getitem(type(value)) and not isinstance(value, str | bytes):
+        elif _has_getitem(type(value)) and not isinstance(value, str | bytes):
             yield value
 
 
-def _stands_for_getitem(kind: type) -> bool:
+def _has_getitem(kind: type) -> bool:
     # With hasattr, the class of a mock would answer by making another mock, without end.
     return any("__getitem__" in vars(base) for base in kind.__mro__)
