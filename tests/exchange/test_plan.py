@@ -341,7 +341,7 @@ def test_arguments_may_be_tensors_and_are_left_alone():
     ("limits", "error", "message"),
     [
         ({"max_moves": -1}, ValueError, "max_moves must be at least 0, not -1"),
-        ({"max_moves": 1.0}, ValueError, "max_moves must be an integer, or a share .* not 1.0"),
+        ({"max_moves": 1.0}, ValueError, "max_moves must be an integer, or a fraction .* not 1.0"),
         ({"max_latency": -1}, ValueError, "max_latency must be at least 0"),
         ({"max_latency": np.nan}, ValueError, "max_latency must be finite"),
         ({"uplink": [1]}, ValueError, r"uplink must have shape \(2,\)"),

@@ -341,7 +341,7 @@ def test_a_round_that_is_enough_leaves_the_budget_to_skew():
         ({"max_round_time": 5}, "needs compute"),
         ({"compute": [1] * 3, "max_round_time": 0}, "max_round_time must be greater than 0"),
         ({"min_size": 5}, "min_size=5 has no effect"),
-        ({"max_moves": np.nan}, "max_moves must be an integer, or a share"),
+        ({"max_moves": np.nan}, "max_moves must be an integer, or a fraction"),
         ({"links": [0, 1]}, "one number or name for each client, not 2 values"),
         ({"links": [True, False, False]}, "not 3 values of bool"),
         ({"sizes": "any"}, "sizes must be one of 'free'"),

@@ -496,7 +496,7 @@ def test_under_trl_a_rank_reads_its_client_or_the_option_is_named(two_ranks):
         "packing": "under packing=True",
         "weights": "weights in sampler_options",
         "set later": "under shuffle_dataset=True",
-        "dropped": "made 15 rows of those 16",
+        "dropped": "turned its 16 rows into 15",
         "dropped, by position": "max_length",
     }
     for report, client in zip(two_ranks, TRL_CLIENTS, strict=True):

@@ -58,7 +58,7 @@ def test_owners_inverts_the_partition():
     assert shards.owners(6).tolist() == [0, -1, -1, 2, 0, -1]
     with pytest.raises(ValueError, match="n=4, but the partition has the index 4"):
         shards.owners(4)
-    with pytest.raises(ValueError, match="sample 1 has no one owner: clients 0 and 2"):
+    with pytest.raises(ValueError, match="sample 1 has no single owner: clients 0 and 2"):
         from_indices([[0, 1], [], [1]], allow_overlap=True).owners(2)
 
 

@@ -146,7 +146,11 @@ def test_fashion_mnist(run, fashion_mnist_root):
         ({"train": (TRAIN[0][:0], [])}, ValueError, "train has no samples"),
         ({"partitioner": SHARDS(TRAIN[1])}, TypeError, "partitioner must be a function"),
         ({"partitioner": lambda _: [[0]]}, TypeError, "must be a Partition"),
-        ({"partitioner": lambda _: SHARDS(TRAIN[1]), "keep_labels": [1]}, ValueError, "kept ones"),
+        (
+            {"partitioner": lambda _: SHARDS(TRAIN[1]), "keep_labels": [1]},
+            ValueError,
+            "keep_labels has kept",
+        ),
     ],
 )
 def test_bad_arguments_write_nothing(run, tmp_path, options, error, message):

@@ -17,16 +17,18 @@ class ClusterIndex:
     """Groups sample positions by label, in one stable native pass.
 
     Pass it wherever labels go, such as to a partition scheme, ``plan_exchange`` or ``balance=``.
-    The results are the same as with the labels, which are then grouped only once. It iterates over
-    its distinct labels, like a dict, while ``np.asarray(index)`` gives the label of each sample.
+    The results are the same as with the plain labels, but the labels are grouped only once.
+    Iterating over the index yields the distinct labels, as with a dict, whereas
+    ``np.asarray(index)`` gives the label of each sample.
 
     Args:
         labels: One label per sample: integers, whole-valued floats, bools or strings, in a list,
             array, tensor or column.
-        num_threads: By default the usable CPUs, divided among the ranks on this machine.
+        num_threads: How many threads group the labels. By default, the usable CPUs are divided
+            among the ranks on this machine.
 
     Raises:
-        ValueError: A label is missing or a fraction, or the labels mix types.
+        ValueError: A label is missing or has a fractional part, or the labels mix types.
 
     Examples:
         >>> index = ClusterIndex(["dog", "cat", "dog", "dog"])
@@ -52,7 +54,7 @@ class ClusterIndex:
         return self._counts
 
     def take(self, key: Label | SupportsArray, n: int) -> IntArray:
-        """Return the first ``n`` positions of ``key``, or all it has; none for an absent key.
+        """Return up to ``n`` positions of ``key``, from the first. An absent key has none.
 
         Args:
             key: A label.

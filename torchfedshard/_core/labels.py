@@ -55,11 +55,11 @@ def as_column(values: object, name: str) -> Array:
     else:
         advice = f". {_MULTI_HOT_ADVICE}" if hasattr(values, "tocsr") else ""
         raise TypeError(
-            f"{name} must be a list, array, tensor or column with one value a sample, "
-            f"not {type(values).__name__}{advice}"
+            f"{name} must be a list, array, tensor or column with one value per sample, not "
+            f"{type(values).__name__}{advice}"
         )
     if array.ndim == 0:
-        raise TypeError(f"{name} must have one value a sample, not be the single value {values}")
+        raise TypeError(f"{name} must have one value per sample, not be the single value {values}")
     if array.ndim > 1 and array.shape[1:] != (1,):
         raise RowsError(
             f"{name} must be one-dimensional, not of shape {array.shape}: row 0 has several "

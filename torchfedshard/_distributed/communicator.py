@@ -164,7 +164,7 @@ class Communicator:
             lost = [f"rank {rank}" for rank in range(self.size) if self._is_cut_off(rank)]
             raise LostContactError(
                 f"{self._caller} lost contact with {' and '.join(lost) or 'a rank'}, after a rank "
-                f"died, timed out or never made the call; the dataset is as it was: {error}"
+                f"died, timed out or never made the call; the dataset is unchanged: {error}"
             ) from error
 
     def _is_cut_off(self, rank: int) -> bool:

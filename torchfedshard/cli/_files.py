@@ -68,7 +68,9 @@ def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:
         if source is None or not source.exists():
             continue
         if source.samefile(output) or _is_inside(output, source) or may_share_set(source, output):
-            raise ValueError(f"writing {output} would overwrite the input {source}; pick another")
+            raise ValueError(
+                f"writing {output} would overwrite the input {source}; pick another output path"
+            )
 
 
 def _is_inside(file: Path, folder: Path) -> bool:

@@ -28,7 +28,7 @@ def add_parser(subparsers: Subcommands) -> None:
         "--plot", type=as_path, metavar="OUT", help="write a picture: .png, .svg or .pdf"
     )
     parser.add_argument("--kind", choices=KINDS, help="the kind of picture; bars by default")
-    parser.add_argument("--normalize", action="store_true", help="plot shares instead of counts")
+    parser.add_argument("--normalize", action="store_true", help="plot fractions instead of counts")
     parser.set_defaults(run=_run)
 
 

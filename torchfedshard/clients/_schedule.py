@@ -53,25 +53,31 @@ class _OwnTurns(NamedTuple):
 class ClientSchedule:
     """Draws a cohort of clients for each round, and deals its turns to the ranks by size.
 
-    The cohort and each client's order do not depend on the number of ranks. Clients without samples
-    are never drawn, so a cohort is smaller only if too few clients can be drawn.
+    A *cohort* is the clients that take part in a round, and a *turn* is one client's part in it.
+    The cohort and the order of each client's samples do not depend on the number of ranks. Clients
+    without samples are never drawn. A cohort has fewer than ``clients_per_round`` clients only if
+    too few can be drawn.
 
     Args:
-        partition: Who owns which sample, or a function from the round to that.
+        partition: Who owns which sample, or a function from the round to a partition.
         clients_per_round: The size of a cohort.
-        num_replicas: How many ranks; else from the process group, else ``WORLD_SIZE``, else 1.
-        rank: This rank; else from the process group, else ``RANK``, else 0.
-        seed: The same on all ranks.
-        rate: In place of ``clients_per_round``: each client joins with this probability, whoever
-            else does, so a cohort may be empty.
+        num_replicas: The number of ranks. By default it comes from the process group, or else from
+            ``WORLD_SIZE``, or else is 1.
+        rank: This rank. By default it comes from the process group, or else from ``RANK``, or else
+            is 0.
+        seed: Picks the cohorts and the orders. It must be the same on all ranks.
+        rate: In place of ``clients_per_round``: each client joins independently with this
+            probability, so a cohort may be empty.
         chances: One number per client, or ``"size"``. A client's probability of being in a cohort
             is in proportion to it, up to 1.
         available: A function from the round to a mask of the clients that can be drawn.
         balance: One label per sample. Each label that a client has is drawn equally often.
-        group: A process group or a one-dimensional ``DeviceMesh``, whose ranks share the turns.
+        group: A process group or a one-dimensional ``DeviceMesh``, among whose ranks the turns are
+            dealt.
         samples_per_turn: Give every turn exactly this many samples, for a fixed number of local
-            steps. Each turn of a client goes on in its samples where its previous turn stopped,
-            and a small client repeats them. With ``balance``, each turn draws anew.
+            steps. A turn continues through the client's samples where its previous turn stopped,
+            and starts over when they run out. With ``balance``, each turn draws its samples anew
+            instead.
 
     Raises:
         ValueError: Neither or both of ``clients_per_round`` and ``rate`` are given, ``chances`` is
@@ -131,7 +137,7 @@ class ClientSchedule:
         return self._in_round(r)[1].draw(self._seed, r)
 
     def round(self, r: int) -> list[ClientTurn]:
-        """Return this rank's turns in round ``r``: none, if there are more ranks than clients.
+        """Return this rank's turns in round ``r``. If the cohort is small, there may be none.
 
         Args:
             r: The round, from 0.
@@ -158,9 +164,9 @@ class ClientSchedule:
         """Yield this rank's turns in round ``r`` side by side, for ``torch.func.vmap``.
 
         Each client gets the batches and the random draws of a ``ShardLoader`` over its
-        ``turn.sampler``, epoch after epoch. Clients come longest first and drop off the end as they
-        finish, so a step's clients are a prefix of the first step's. A rank without turns gets no
-        step.
+        ``turn.sampler``, epoch after epoch. The clients are sorted from the longest turn to the
+        shortest, and a client that has finished is left out of later steps. So a step's clients are
+        a prefix of the first step's. A rank without turns gets no step.
 
         Args:
             r: The round.

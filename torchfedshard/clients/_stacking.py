@@ -24,7 +24,7 @@ from torchfedshard.loading._batcher import NOT_FUSED, Batcher
 from torchfedshard.loading._collate import Collate
 from torchfedshard.loading._device import OnDevice
 
-_RAGGED_REMEDY = "pad them to one shape, or train the clients in turn with schedule.round"
+_RAGGED_REMEDY = "pad them to one shape, or train the clients one after another with schedule.round"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class CohortStep:
     mask: torch.Tensor
     """Which rows are real, as clients x batch_size. The others repeat the client's first row."""
     clients: IntArray
-    """The clients along the first axis, longest first."""
+    """The clients along the first axis, from the longest turn to the shortest."""
 
 
 class StepRows(NamedTuple):

@@ -27,11 +27,11 @@ class PlanNotes:
 
 
 class Exchange:
-    """A reshuffle of samples between the clients of a partition.
+    """A movement of samples between the clients of a partition.
 
-    Get one from ``from_transition``, ``from_moves`` or ``plan_exchange``. *Clusters*
-    are labels of any origin, such as classes or k-means ids. Cluster ``k`` is the k-th sorted
-    distinct label, unless ``keys`` lists them.
+    Get one from ``from_transition``, ``from_moves`` or ``plan_exchange``. A *cluster* is the
+    samples that have one label, such as a class or a k-means id. Cluster ``k`` is the k-th distinct
+    label in sorted order, or ``keys[k]`` if you pass ``keys``.
 
     Examples:
         >>> shards = Partition.from_indices([[0, 1, 2, 3], [4, 5]])
@@ -47,7 +47,10 @@ class Exchange:
     _notes: PlanNotes | None
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
-        raise TypeError("use Exchange.from_transition, Exchange.from_moves or plan_exchange")
+        raise TypeError(
+            "Exchange cannot be built directly; use Exchange.from_transition, Exchange.from_moves "
+            "or plan_exchange"
+        )
 
     @classmethod
     def from_moves(
@@ -66,15 +69,17 @@ class Exchange:
             partition: Who holds which sample now.
             clusters: The cluster of each sample of the dataset.
             moves: The rows, in any order. Rows for the same route and cluster add up.
-            uplink: Each client's seconds a sample; 1 by default.
+            uplink: The seconds that each client takes to send one sample; 1 by default.
             private: A boolean mask of the samples that never leave their client.
-            keys: The clusters in the order that numbers them. Needed if one has no member.
+            keys: The label of each cluster, in the order of the cluster numbers. Pass it if some
+                cluster has no sample.
 
         Returns:
             The exchange, which has not been applied.
 
         Raises:
-            ValueError: A client sends to itself, or more than it holds outside ``private``.
+            ValueError: A client sends to itself, or sends more samples than it holds that are not
+                private.
 
         Examples:
             >>> shards = Partition.from_indices([[0, 1], [2]])
@@ -100,15 +105,17 @@ class Exchange:
         Args:
             partition: Who holds which sample now.
             clusters: The cluster of each sample of the dataset.
-            transition: ``transition[d][k][j]`` is the fraction of client ``d``'s cluster ``k``
-                that goes to client ``j``. What is not sent stays, and ``transition[d][k][d]`` sizes
-                the ``pool``. A row sums to at most 1 + 1e-6; within that margin, later receivers
-                are cut short.
-            rounding: ``"even"`` rounds each count up or down, so that every client sends, and the
-                pool gets, its total within one sample. ``"floor"`` takes ``floor(fraction * held)``
-                in doubles, as ShuffleFL's research code does, which makes most small counts 0.
-            uplink: Each client's seconds a sample; 1 by default.
-            keys: The clusters in the order that numbers them. Needed if one has no member.
+            transition: ``transition[d][k][j]`` is the fraction of client ``d``'s cluster ``k`` that
+                goes to client ``j``. Samples that are not sent stay, and ``transition[d][k][d]`` is
+                the fraction that client ``d`` offers to the ``pool``. A row may sum to at most 1.
+                An excess of up to 1e-6 is accepted, and is taken from the last receivers.
+            rounding: ``"even"`` rounds each count up or down, so that each client's total, and the
+                pool's, is within one sample of the exact amount. ``"floor"`` takes
+                ``floor(fraction * held)`` in doubles, as ShuffleFL's research code does, which
+                makes most small counts 0.
+            uplink: The seconds that each client takes to send one sample; 1 by default.
+            keys: The label of each cluster, in the order of the cluster numbers. Pass it if some
+                cluster has no sample.
 
         Returns:
             The exchange, which has not been applied.
@@ -139,14 +146,14 @@ class Exchange:
 
     @property
     def latency(self) -> float:
-        """The seconds that the slowest client needs to send, and to receive."""
+        """The seconds that the slowest client needs to send and receive its samples."""
         received = sums_by(self._moves[:, 1], self._moves[:, 3], len(self._uplink))
         downlink = 0.0 if self._notes is None else self._notes.downlink
         return float((self._seconds(self._moves) + received * downlink).max())
 
     @property
     def round_time(self) -> float | None:
-        """With ``compute``, the largest ``compute * size`` once the samples have moved."""
+        """The slowest client's ``compute * size`` after the exchange, or ``None`` if unknown."""
         if self._notes is None or self._notes.compute is None:
             return None
         return round_time(held_after(self._holdings.held, self._moves), self._notes.compute)
@@ -166,17 +173,18 @@ class Exchange:
     ) -> Partition:
         """Return the partition after the exchange.
 
-        A client has its unsent samples in their order, then arrivals by sender, then by cluster.
+        Each client keeps its unsent samples in their order. Its arrivals follow, sorted by sender
+        and then by cluster.
 
         Args:
-            seed: Draws the members that move. Without it, a sender cuts them from the front of a
-                cluster, for receivers in ascending order.
-            copy: Senders keep what they send, too, so no round gets shorter.
+            seed: Picks the samples to move at random. Without it, a sender gives up its first
+                samples of each cluster, to the receivers in ascending order.
+            copy: Senders also keep the samples that they send, so no client gets smaller.
             features: One row of numbers for each sample of the dataset, such as its pixels or an
-                embedding. The members that leave a cluster are then those that cover it best: the
-                nearest to the centres of a k-means on at most 32 principal components, which
-                ``seed`` starts. Private samples and the pool are never chosen. The choice may
-                differ between platforms and releases, so save a partition that you must repeat.
+                embedding. A sender then runs k-means on its cluster, and sends the samples nearest
+                the centres. The k-means uses at most 32 principal components, and is seeded by
+                ``seed``. Private samples and the pool are never chosen. The choice may differ
+                between platforms and releases, so save a partition that you must repeat.
 
         Raises:
             ValueError: ``features`` has another length than ``clusters``, or a row that could be
@@ -199,10 +207,11 @@ class Exchange:
     def pool(self, *, seed: int | None = None) -> IntArray:
         """Return the samples that clients offer for distillation, by client and then by cluster.
 
-        ``apply`` moves none of them when it has the same seed, with or without ``features``.
+        If ``apply`` gets the same seed, it moves none of these samples, even with ``features``.
 
         Args:
-            seed: Draws the members. Without it, they are the first of their cluster that stay.
+            seed: Picks the samples at random. Without it, a client offers the first of its samples
+                that stay.
         """
         return pool_of(self._holdings, self._moves, self._offers, seed)
 

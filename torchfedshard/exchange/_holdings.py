@@ -70,7 +70,8 @@ def as_private_mask(private: object, num_samples: int) -> Array:
         raise TypeError(f"private must be a boolean mask over the samples, not of {mask.dtype}")
     if len(mask) != num_samples:
         raise ValueError(
-            f"private has {len(mask)} entries but clusters has {num_samples}; pass one a sample"
+            f"private has {len(mask)} entries but clusters has {num_samples}; pass one entry for "
+            "each sample"
         )
     return mask.astype(np.bool_, copy=False)
 
@@ -78,13 +79,13 @@ def as_private_mask(private: object, num_samples: int) -> Array:
 def as_uplink(uplink: object, num_clients: int) -> FloatArray:
     if uplink is None:
         return np.ones(num_clients)
-    return as_weights(uplink, "uplink", (num_clients,), "seconds a sample, for each client")
+    return as_weights(uplink, "uplink", (num_clients,), "each client's seconds per sample")
 
 
 def as_downlink(downlink: object, num_clients: int) -> FloatArray:
     if downlink is None:
         return np.zeros(num_clients)
-    return as_weights(downlink, "downlink", (num_clients,), "seconds a sample, for each client")
+    return as_weights(downlink, "downlink", (num_clients,), "each client's seconds per sample")
 
 
 def _renumbered(clusters: Encoding, keys: Array) -> Encoding:

@@ -17,8 +17,11 @@ def checked_moves(moves: object, holdings: Holdings) -> IntArray:
     clients, clusters = holdings.num_clients, holdings.num_clusters
     for invalid, problem in (
         ((rows < 0).any(axis=1), "has a negative entry"),
-        ((sender >= clients) | (receiver >= clients), f"names a client beyond the {clients}"),
-        (cluster >= clusters, f"names a cluster number beyond the {clusters}"),
+        (
+            (sender >= clients) | (receiver >= clients),
+            f"names a client beyond the {clients} clients",
+        ),
+        (cluster >= clusters, f"names a cluster number beyond the {clusters} clusters"),
         ((sender == receiver) & (count > 0), "has a client send to itself"),
         (count > len(holdings.movable_codes), "sends more than all clients hold"),
     ):
@@ -46,7 +49,7 @@ def transition_moves(
     """Return the moves, and the pool's offers as rows of (client, client, cluster, count)."""
     clients = holdings.num_clients
     shape = (clients, holdings.num_clusters, clients)
-    meaning = "senders x clusters x receivers; pass keys= if a cluster has no member"
+    meaning = "senders x clusters x receivers; pass keys= if a cluster has no sample"
     fractions, held = as_floats(transition, "transition", shape, meaning), holdings.held.dense()
     senders = [SenderRows.of(d, fractions[d], held[d], clients) for d in range(clients)]
     if rounding == "even":

@@ -22,8 +22,8 @@ def as_pool_size(pool_size: object, available: int) -> int:
 def pool_offers(movable: Cells, moves: IntArray, pool_size: object) -> IntArray:
     """Return sorted rows of (client, client, cluster, count > 0), from what ``moves`` leave.
 
-    Clusters get equal shares as far as they have the samples, and clients offer a cluster in
-    proportion to what they have left of it.
+    The pool is divided evenly among the clusters, as far as they have enough samples. Each client
+    offers a cluster's samples in proportion to how many of them it has left.
     """
     left = movable.plus(moves[:, 0], moves[:, 2], -moves[:, 3])
     size = as_pool_size(pool_size, int(left.count.sum()))

@@ -18,15 +18,16 @@ class Reshuffle:
     """A function from the epoch to a partition, in which some samples change client each epoch.
 
     Epoch 0 is ``partition``. Before each later epoch, every client gives up ``round(fraction * n)``
-    of the ``n`` samples that it may pass on, drawn at random. They are mixed and assigned at
-    random to the places that they left, so no client's size changes. Moves add up over the epochs.
-    The next epoch costs one such step, and a jump to epoch ``e`` costs up to ``e``.
+    of its ``n`` samples that are not private, drawn at random. These samples are shuffled together
+    and dealt back into the vacant places, so no client's size changes. Each epoch starts from the
+    previous epoch's partition. Asking for the next epoch therefore takes one such step, and jumping
+    to epoch ``e`` takes up to ``e`` steps.
 
     Args:
         partition: Who holds which sample in epoch 0. Its clients must not overlap.
         fraction: From 0, which moves nothing, to 1, which is a full shuffle.
         private: A boolean mask over the dataset, of the samples that never leave their client.
-        seed: The same on all ranks.
+        seed: Picks the samples that move. It must be the same on all ranks.
 
     Raises:
         ValueError: A sample has two owners, or ``private`` is too short.

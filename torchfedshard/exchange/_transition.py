@@ -37,7 +37,7 @@ class SenderRows:
     @classmethod
     def of(cls, sender: int, fractions: object, held: IntArray, num_clients: int) -> "SenderRows":
         name = f"transition[{sender}]"
-        meaning = "clusters x receivers; pass keys= if a cluster has no member"
+        meaning = "clusters x receivers; pass keys= if a cluster has no sample"
         fractions = as_weights(fractions, name, (len(held), num_clients), meaning)
         if (k := first_true(fractions.sum(axis=1) > 1 + ROW_SUM_TOLERANCE)) is not None:
             raise ValueError(
@@ -70,7 +70,7 @@ class SenderRows:
         keys = [derive_key(0, "even rounding", self.sender, step) for step in range(4)]
 
         # A tight cluster lacks the samples to round up both what leaves and what is offered. With
-        # no more than their share of the offers, enough of them can still round up what leaves.
+        # no more than their part of the offers, enough of them can still round up what leaves.
         is_tight = -(-leaving // _SAMPLE) - (-offered // _SAMPLE) > room
         tight, loose = offered * is_tight, offered * ~is_tight
         most_loose = (-(-loose // _SAMPLE)).sum()

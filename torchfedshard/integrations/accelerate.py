@@ -31,9 +31,9 @@ def prepare(
 ) -> "PreparedLoader":
     """Use this in place of ``accelerator.prepare(loader)``, which would shard the loader again.
 
-    The batches arrive on the accelerator's device, or under ``device_placement=False`` on the
-    loader's own ``device``. ``accumulate`` knows an epoch's last batch, and ``save_state`` and
-    ``load_state`` keep a training loader's position. Call this function before
+    The batches arrive on the accelerator's device. With ``device_placement=False``, they arrive on
+    the loader's own ``device``. ``accumulate`` recognises an epoch's last batch, and ``save_state``
+    and ``load_state`` keep a training loader's position. Call this function before
     ``accelerator.prepare(model)``, so that DeepSpeed learns the batch size. With
     ``ShardLoader(dataset, batch_size, train=False)``, ``gather_for_metrics`` returns every sample
     once, in order.
@@ -41,8 +41,8 @@ def prepare(
     Args:
         accelerator: The job's ``Accelerator``.
         loader: A ``ShardLoader``, or any ``DataLoader`` that batches a ``DistributedShardSampler``.
-        train: Whether the loader is for training. By default it is, unless its sampler does not
-            shuffle and has the tail ``"uneven"`` or ``"pad"``, as in evaluation.
+        train: Whether the loader is for training. By default, a loader counts as an evaluation
+            loader if its sampler does not shuffle and has the tail ``"uneven"`` or ``"pad"``.
 
     Returns:
         A loader whose batches arrive on the accelerator's device, and whose position ``save_state``
@@ -85,7 +85,7 @@ def prepare(
 
 
 class PreparedLoader(DataLoaderStateMixin):  # type: ignore[misc]
-    """What ``prepare`` returns. It has the attributes of the loader that it reads.
+    """What ``prepare`` returns. It has the attributes of the loader that it wraps.
 
     It is not a ``DataLoader``, so ``accelerator.prepare`` leaves it as it is. Its constructor is
     private.
@@ -173,8 +173,8 @@ def _set_micro_batch(accelerator: Accelerator, batch_sampler: object) -> None:
 def _check_accelerator(accelerator: Accelerator, sampler: DistributedShardSampler) -> None:
     if accelerator.split_batches:
         raise ValueError(
-            "accelerator has split_batches=True, but this loader's batches are one rank's already; "
-            "leave split_batches out, and divide batch_size by the number of ranks"
+            "accelerator has split_batches=True, but this loader already yields only one rank's "
+            "batches; leave split_batches out, and divide batch_size by the number of ranks"
         )
     refuse_sequence_parallelism(accelerator, "use cp_size, or leave a stock loader to Accelerate")
     config = accelerator.parallelism_config

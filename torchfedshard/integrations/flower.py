@@ -44,8 +44,8 @@ class Partitioner(_flower.Partitioner):  # type: ignore[name-defined,misc]
         column: The column that the function gets.
 
     Raises:
-        ValueError: A client is loaded, and the column is missing, or a ready partition cannot be
-            matched to rows that Flower has rewritten.
+        ValueError: Raised when a client is loaded, if the column is missing, or if ``scheme`` is a
+            partition that cannot be matched to rows that Flower has rewritten.
 
     Examples:
         >>> from datasets import Dataset
@@ -108,7 +108,8 @@ def to_partition(partitioner: "FlowerPartitioner", *, original_order: bool = Tru
     """Return the clients of any Flower partitioner that splits rows.
 
     Args:
-        partitioner: One that has its dataset, such as ``federated.partitioners["train"]``.
+        partitioner: A partitioner whose dataset is set, such as
+            ``federated.partitioners["train"]``.
         original_order: Count the rows as they were before any shuffle or sort. Otherwise the
             indices are for ``partitioner.dataset``.
 

@@ -51,18 +51,19 @@ class _Progress:
 class ShardCallback(*_BASES):  # type: ignore[misc]
     """Makes Lightning's epochs, its resume and its logged means exact with a ``ShardLoader``.
 
-    A resumed run gets the very batches of an unbroken one, from any checkpoint that was written
-    with this callback, also if the loader has no ``seed``. On another number of ranks, it gets the
+    A run that resumes from any checkpoint written with this callback gets exactly the batches of an
+    unbroken run, even if the loader has no ``seed``. On another number of ranks, it gets the
     samples that were still unread.
 
-    By itself, Lightning leaves out the rest of an epoch that ``max_steps`` or ``max_time`` ended,
-    the batch that raised an exception, and the batches of an open gradient accumulation. It cuts
-    all epochs to the first one's length, and rounds down the ranks' mean count of samples, which
-    inflates a logged mean. The callback corrects that through counters of the fit loop that have
-    no public interface, so it is made for one release of Lightning.
+    Without the callback, a resumed run skips the rest of an epoch that ``max_steps`` or
+    ``max_time`` ended, the batch that raised an exception, and the batches of an unfinished
+    gradient accumulation. Lightning also cuts all epochs to the first epoch's length, and rounds
+    down the ranks' mean count of samples, which inflates a logged mean. The callback corrects all
+    this by changing counters of the fit loop. Those have no public interface, so the callback
+    supports one release of Lightning.
 
     Raises:
-        TypeError: Training starts, and does not read a ``ShardLoader``.
+        TypeError: Raised when training starts, if no training loader is a ``ShardLoader``.
 
     Examples:
         >>> import lightning as L
@@ -141,7 +142,8 @@ class ShardCallback(*_BASES):  # type: ignore[misc]
         elif steps["current"]["ready"] and not steps["is_last_batch"]:
             warn(
                 "the checkpoint was written in mid-epoch without ShardCallback, so the rest of "
-                "that epoch may skip or repeat samples; an epoch's end resumes exactly"
+                "that epoch may skip or repeat samples; a checkpoint from an epoch's end resumes "
+                "exactly"
             )
 
     def _keep_seeds(self, trainer: "Trainer") -> None:
@@ -205,7 +207,7 @@ def _resume(trainer: "Trainer", progress: _Progress) -> None:
     if len(loaders) != len(progress.loaders):
         raise ValueError(
             f"the checkpoint has the positions of {len(progress.loaders)} ShardLoaders, but "
-            f"train_dataloader returns {len(loaders)}; return those that it was saved with"
+            f"train_dataloader returns {len(loaders)}; return the same loaders as when it was saved"
         )
     left = []
     for loader, state in zip(loaders, progress.loaders, strict=True):

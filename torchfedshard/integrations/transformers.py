@@ -34,8 +34,8 @@ class ShardTrainer(Trainer):
     """A ``Trainer`` that reads its training set through a ``DistributedShardSampler``.
 
     It resumes as any ``Trainer`` does, with the random draws of an unbroken run. The number of
-    ranks may change if the Trainer's count of steps still leads to the same place in the data, as
-    it does if the global batch size stays the same. Its ``eval_loss`` is the one that a single
+    ranks may change if the global batch size stays the same, or if the Trainer's count of steps
+    otherwise leads to the same place in the data. Its ``eval_loss`` is the one that a single
     process computes.
 
     Args:
@@ -190,9 +190,9 @@ class ShardTrainer(Trainer):
         kept = self.train_dataset
         if isinstance(given, Sized) and isinstance(kept, Sized) and len(kept) != len(given):
             raise ValueError(
-                f"{problem}, but the trainer has made {len(kept)} rows of those {len(given)}. TRL "
-                "drops a row that has nothing to learn from within max_length; raise max_length, "
-                f"remove such rows beforehand, or {selecting}"
+                f"{problem}, but the trainer has turned its {len(given)} rows into {len(kept)}. "
+                "TRL drops a row that has nothing to learn from within max_length; raise "
+                f"max_length, remove such rows beforehand, or {selecting}"
             )
 
     def _sampler_for(self, dataset: Dataset[object]) -> DistributedShardSampler:
@@ -272,8 +272,8 @@ class ShardResumeCheck(TrainerCallback):
         if loader.sampler.epoch != epoch or not 0 <= fewer <= (len(loader) - 1) % accumulated:
             raise ValueError(
                 f"the checkpoint stands at batch {loader.step} of epoch {loader.sampler.epoch}, "
-                "but with these ranks, batch size and accumulation the Trainer takes step "
-                f"{state.global_step} for batch {done * accumulated} of epoch {epoch}; keep the "
+                "but with these ranks, batch size and accumulation the Trainer would resume step "
+                f"{state.global_step} at batch {done * accumulated} of epoch {epoch}; keep the "
                 "global batch size (ranks x batch size x accumulation) as it was, or pass "
                 "ignore_data_skip=True to begin at an epoch's start"
             )

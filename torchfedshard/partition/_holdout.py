@@ -21,8 +21,8 @@ def choose_held_out(
 ) -> Array:
     """Return a mask over the members of all clients.
 
-    The members are sorted by client, then label, then at random, and picked at even steps. So
-    each label of a client, each client and the whole all hold out their share within one sample.
+    The members are sorted by client, then label, then at random, and picked at even steps. So each
+    label of a client, each client and the whole all hold out ``fraction`` to within one sample.
     """
     total = int(offsets[-1])
     order = shuffled_within(np.arange(total, dtype=np.int64), offsets, derive_key(seed, "split"))
@@ -41,8 +41,9 @@ def choose_held_out_groups(
     """Like ``choose_held_out``, with all members of one id on the same side.
 
     The groups that have the same main client and main label form a stratum. Each stratum holds out
-    random groups until its share is full. The group that fits only in part goes with that part as
-    its chance, and those chances are met at even steps, so that they do not all fall one way.
+    random groups until it has reached ``fraction``. If only 30% of the last group would fit, that
+    group is held out with a probability of 30%. These draws use systematic sampling, so that the
+    strata do not all round in the same direction.
     """
     held_out = np.zeros(len(member_ids), dtype=np.bool_)
     if len(member_ids) == 0:

@@ -60,7 +60,7 @@ def owners_of(indices: IntArray, sizes: IntArray, n: int) -> IntArray:
     if len(shared := np.flatnonzero(owners[indices] != clients)):
         index = indices[shared[0]]
         raise ValueError(
-            f"sample {index} has no one owner: clients {clients[shared[0]]} and {owners[index]} "
+            f"sample {index} has no single owner: clients {clients[shared[0]]} and {owners[index]} "
             "both have it; select clients that share no sample"
         )
     return owners
@@ -108,6 +108,6 @@ def _refuse_overlap(indices: IntArray, offsets: IntArray) -> None:
         places = np.flatnonzero(indices == repeated[0])[:2]
         first, second = np.searchsorted(offsets, places, side="right") - 1
         raise ValueError(
-            f"index {repeated[0]} is listed twice, by client {first} and by client {second}; "
-            "pass allow_overlap=True if that is meant"
+            f"index {repeated[0]} is listed twice, by client {first} and by client {second}; pass "
+            "allow_overlap=True if you intend that"
         )

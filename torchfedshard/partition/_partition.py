@@ -55,7 +55,10 @@ class Partition(Sequence[IntArray]):
     _extent: int | None = None
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
-        raise TypeError("use Partition.from_indices(...), or a scheme in torchfedshard.partition")
+        raise TypeError(
+            "Partition cannot be built directly; use Partition.from_indices(...), or a scheme in "
+            "torchfedshard.partition"
+        )
 
     @classmethod
     def from_indices(
@@ -127,7 +130,7 @@ class Partition(Sequence[IntArray]):
 
     @property
     def fingerprint(self) -> str:
-        """A digest of the clients and their order: equal partitions have the same, everywhere."""
+        """A hash of the clients' indices, which is the same for equal partitions on any machine."""
         if self._digest is None:
             self._digest = fingerprint_of(self._indices, self._offsets)
         return self._digest
@@ -218,13 +221,14 @@ class Partition(Sequence[IntArray]):
     ) -> "Axes":
         """Draw how much of each class each client has, and return the axes. Needs matplotlib.
 
-        A heat map's colour scale is a square root. Over 1,000 clients or 400 classes, neighbours
-        are merged: averaged, except that bars add up classes.
+        A heat map's colours follow the square root of the counts. With over 1,000 clients or 400
+        classes, neighbouring ones are merged into their average. Only in a bar plot, merged classes
+        show their sum.
 
         Args:
             labels: One label per sample.
             kind: ``"bars"``, stacked, or ``"heatmap"``.
-            normalize: Show shares of each client's samples instead of counts.
+            normalize: Show fractions of each client's samples instead of counts.
             sort: Sort the clients by their largest class. By default, if there are over 50.
             ax: Where to draw. By default, in a new pyplot figure.
             multilabel: As in ``counts``.
@@ -272,18 +276,20 @@ class Partition(Sequence[IntArray]):
         """Return ``(rest, held_out)``, where each client holds out ``fraction`` of its samples.
 
         Counts are rounded up or down at random, and both parts keep the client's order. Unless
-        ``fraction`` is 0 or 1, a client of two or more samples has both sides, and a single sample
-        stays in the rest. A sample that several clients hold falls on one side for all of them,
-        which comes first: they then meet the fraction only on average.
+        ``fraction`` is 0 or 1, a client with two or more samples gets some in both parts, and a
+        client with one sample keeps it in ``rest``. If several clients hold the same sample, it
+        goes into the same part for all of them. That rule takes priority, so such clients meet the
+        fraction only on average.
 
         Args:
             fraction: From 0 to 1.
-            labels: If given, the fraction holds for each label of each client.
-            groups: One id per sample, such as its patient. A group falls on one side as a whole,
-                on all clients alike, so the fraction holds only as closely as the groups allow,
-                and a client may lack a side. A group counts towards the client and the label that
-                have most of it.
-            allow_overlap: Let a sample that is listed twice fall on both sides.
+            labels: One label per sample. If given, each client holds out the fraction of each
+                label.
+            groups: One id per sample, such as its patient. All samples of a group go into the same
+                part, even on different clients. The fraction is then met only as closely as the
+                groups allow, and one part of a client may be empty. A group counts towards the
+                fraction of the client and the label that have most of its samples.
+            allow_overlap: Let a sample that is listed twice go into both parts.
             seed: Picks the samples.
 
         Raises:
@@ -320,7 +326,8 @@ class Partition(Sequence[IntArray]):
     def __getitem__(self, client: object) -> "IntArray | Partition":
         """Return a client's indices as a read-only view, or a partition of some of the clients.
 
-        Those are given as a slice, a list of their numbers, or a mask, and are numbered anew.
+        To select several clients, pass a slice, a list of their numbers, or a mask. The new
+        partition numbers them from 0.
         """
         if isinstance(client, slice | list | range) or getattr(client, "ndim", 0) > 0:
             chosen = as_selection(client, len(self))

@@ -69,7 +69,7 @@ def tabulate(
     pixels = cells.code * height // len(keys) * width + column_of[cells.client]
     sums = np.bincount(pixels, amounts, minlength=height * width).reshape(height, width)
     counted = "labels" if multilabel else "samples"
-    unit = f"share of {counted}" if normalize else counted
+    unit = f"fraction of {counted}" if normalize else counted
     if width < num_clients:
         unit += " (mean of neighbours)"
     return Panel(keys, sums / np.bincount(column_of), num_clients, sort, unit)

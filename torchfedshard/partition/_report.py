@@ -13,10 +13,10 @@ class Spread:
     """How a count varies over the clients.
 
     Attributes:
-        min: The least count.
-        median: The middle one.
-        mean: Their average.
-        max: The greatest.
+        min: The smallest count.
+        median: The median of the counts.
+        mean: The mean of the counts.
+        max: The largest count.
     """
 
     min: int
@@ -37,11 +37,11 @@ class Summary:
 
     Attributes:
         num_clients: How many clients there are.
-        num_empty_clients: How many have no sample.
-        num_samples: The sum of their sizes.
-        num_repeated: How many of those samples repeat an index.
+        num_empty_clients: How many clients have no sample.
+        num_samples: The sum of the clients' sizes.
+        num_repeated: How many of the listed indices repeat an earlier one.
         sizes: How the size varies over the clients.
-        fingerprint: The partition's digest.
+        fingerprint: As in ``Partition.fingerprint``.
         num_unassigned: How many samples of ``labels`` no client has.
         num_classes: How many distinct values ``labels`` has.
         classes_per_client: How the number of classes varies over the clients.

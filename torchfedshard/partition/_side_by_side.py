@@ -30,7 +30,7 @@ def plot_side_by_side(
         partitions: The partitions, by the title of their panel.
         labels: One label per sample.
         kind: ``"bars"``, stacked, or ``"heatmap"``.
-        normalize: Show shares of each client's samples instead of counts.
+        normalize: Show fractions of each client's samples instead of counts.
         sort: Sort the clients by their largest class. By default, if there are over 50.
         multilabel: Whether ``labels`` is a samples x labels table of 0 and 1.
 

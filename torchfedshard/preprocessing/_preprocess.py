@@ -50,26 +50,31 @@ def preprocess(
 ) -> Preprocessed:
     """Filter by label, partition, map the values to [0, 1], flatten and one-hot, and save it all.
 
-    A later call with the same data, options and partition maps the saved files instead.
+    A later call with the same data, options and partition memory-maps the saved files instead of
+    converting the data again.
 
     Args:
         train: ``(items, labels)``, or a dataset of such pairs or of dicts, such as a torchvision or
-            Hugging Face dataset. Items and labels are those that it returns. Among several columns,
-            the item is the one named ``image``, ``img``, ``pixel_values``, ``data``, ``features``
-            or ``x``. Items of shape ``(H, W)`` get one channel, and those of shape ``(H, W, C)``
-            with C <= 4 < H are transposed.
-        test: The same; it is treated alike, but not partitioned.
+            Hugging Face dataset. A dataset is read through its transforms. If a dict has several
+            columns besides the label, the item is the one named ``image``, ``img``,
+            ``pixel_values``, ``data``, ``features`` or ``x``. Items of shape ``(H, W)`` get a
+            channel axis. Items of shape ``(H, W, C)`` with C <= 4 < H become ``(C, H, W)``.
+        test: The test set, in any form that ``train`` may have. It is converted in the same way,
+            but not partitioned.
         partitioner: A function from the kept training labels to a ``Partition``.
-        valid: A third split, like ``test``.
+        valid: An optional validation set, which is treated like ``test``.
         keep_labels: Keep only the samples with these labels. They are not renumbered.
         flatten: Make each item a vector. Otherwise images are ``(N, C, H, W)``.
-        value_range: The values that become 0 and 1, as float32; ``None`` leaves them alone. The
-            default keeps floats within [0, 1], and fractions that a transform has made.
-        one_hot: Give float32 rows, with a column for each kept training label in sorted order.
-        cache_dir: Where entries are kept; by default ``torchfedshard`` in ``$XDG_CACHE_HOME``,
+        value_range: The two values that are mapped to 0 and 1, by default 0 and 255. The result is
+            float32. ``None`` leaves the values as they are. The default does not scale data twice:
+            it keeps floats that are within [0, 1], and fractions that a transform has made.
+        one_hot: Turn the labels into float32 rows, with a column for each kept training label in
+            sorted order.
+        cache_dir: Where the results are saved; by default ``torchfedshard`` in ``$XDG_CACHE_HOME``,
             or else in ``~/.cache``.
         use_cache: If false, work in memory, and neither read nor write a file.
-        progress: Called with the samples done and their total, unless the cache has the result.
+        progress: A function that is called with the number of samples done and their total. It is
+            not called if the cache has the result.
 
     Returns:
         An object with ``clients``, ``test``, ``valid``, ``partition``, ``classes``, ``from_cache``
@@ -211,7 +216,8 @@ def _partition_of(train: Split, partitioner: Callable[[Array], Partition]) -> Pa
     if extent_of(partition) > len(train.labels):
         raise ValueError(
             f"partitioner returned the index {extent_of(partition) - 1} for {len(train.labels)} "
-            "labels; it must partition the labels that it is given, which are the kept ones"
+            "labels; it must partition the labels that it is given, which are those that "
+            "keep_labels has kept"
         )
     return partition
 

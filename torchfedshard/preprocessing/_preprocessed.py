@@ -22,7 +22,8 @@ class Preprocessed:
         test: The test split.
         valid: The validation split, or ``None``.
         partition: What the partitioner returned: it indexes the training samples that were kept.
-        classes: The sorted kept training labels, which are the one-hot columns.
+        classes: The distinct labels of the training samples that were kept, sorted. With
+            ``one_hot``, they are the columns.
         from_cache: Whether the files were there already.
         folder: Holds the folders ``client-0``, ``client-1``, ..., ``test`` and ``valid``; ``None``
             without the cache.

@@ -95,7 +95,7 @@ def _read_samples(dataset: MapDataset[object], rows: IntArray, name: str) -> Spl
 
 
 def _refuse_random(dataset: MapDataset[object], rows: IntArray, name: str) -> None:
-    """A dataset that seeds a generator for each sample leaves it the same both times."""
+    """Raise if reading draws random numbers, unless the dataset seeds them for each sample."""
     for row in rows.tolist():
         first, second = (
             (_plain_pair(dataset, dataset[row], name)[0].tobytes(), generator_states())
@@ -103,8 +103,9 @@ def _refuse_random(dataset: MapDataset[object], rows: IntArray, name: str) -> No
         )
         if first != second:
             raise ValueError(
-                f"reading {name} draws random numbers, and one draw would be kept for good; pass "
-                "it without its random transform, and wrap the results in TransformedDataset"
+                f"reading {name} draws random numbers, so each sample would keep one augmentation "
+                "forever; pass it without its random transform, and wrap the results in "
+                "TransformedDataset"
             )
 
 

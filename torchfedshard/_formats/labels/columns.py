@@ -54,7 +54,7 @@ def _check_for_coordinates(names: Sequence[str], path: Path) -> None:
     if "x" in found and len(found) > 2:
         raise ValueError(
             f"{path} has {listed(names)}, so y may be a coordinate; name the label's column with "
-            f"{_HOW}, also if it is y"
+            f"{_HOW}, even if it is y"
         )
 
 

@@ -34,7 +34,7 @@ def parts_in(root: Path) -> list[Path]:
     if len(splits) > 1:
         raise ValueError(
             f"{root} has files of several splits, {' and '.join(sorted(splits))}; list the files "
-            "of one"
+            "of one split"
         )
     return sorted(tables, key=Path.as_posix)
 

@@ -59,12 +59,12 @@ def read_labels(
         header: Whether a text table starts with column names, where that is not evident.
 
     Returns:
-        Whole numbers as int64, fractions as float64, and text as strings, "NA" and "007"
-        included. One-hot rows give the number of their class.
+        The labels: int64 for whole numbers, float64 for other numbers, and strings for text, which
+        includes "NA" and "007". One-hot rows give the number of their class.
 
     Raises:
-        ValueError: The file is damaged or of another format, the column is not evident, or a row
-            may or may not be a sample. The message names the line and the remedy.
+        ValueError: The file is damaged or of another format, the column is not evident, or it is
+            unclear whether a row is a sample. The message names the line and the remedy.
 
     Examples:
         >>> _ = Path("train.csv").write_text("file;Label\\na.png;cat\\nb.png;NA\\n")

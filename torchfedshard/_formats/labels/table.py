@@ -150,7 +150,7 @@ def _check_header(row: Row, texts: list[str], layout: Layout, key: ColumnKey, pa
     if len(texts) > 1 and not is_number(texts[0]) and all(map(is_number, texts[1:])):
         raise ValueError(
             f"{path}, below line {line}: {reprlib.repr(texts[0])} stands between the header and a "
-            "column of numbers; remove it if it is no sample, else pass header=True or --header"
+            "column of numbers; remove it if it is not a sample, else pass header=True or --header"
         )
 
 

@@ -57,7 +57,7 @@ def from_texts(texts: list[str], place_of: Callable[[str], str]) -> Array:
     elif 0 < len(words) < min(3, num_numbers):
         warn(
             f"{place_of(words[0])}: {words[0]!r} stands among numbers, so every label is read as "
-            "text, and each distinct text is a class; fix that row if it is a slip"
+            "text, and each distinct text is a class; fix that row if it is a typo"
         )
     # macOS stores an accent as a character of its own.
     return np.array([unicodedata.normalize("NFC", text) for text in texts], dtype=object)
@@ -70,7 +70,7 @@ def _refuse_merged_codes(texts: Iterable[str], place_of: Callable[[str], str]) -
         if (other := spellings.setdefault(text.rstrip("0"), text)) != text:
             raise ValueError(
                 f"{place_of(text)}: {text} and the earlier {other} would be one number; write them "
-                "alike if they are, or else put a letter before every label"
+                "alike if they are one class, or else put a letter before every label"
             )
 
 
@@ -93,7 +93,7 @@ def _warn_of_spellings(labels: Iterable[str], path: Path) -> None:
     if alike := next((spellings for spellings in by_word.values() if len(spellings) > 1), None):
         warn(
             f"{path} has the labels {listed(alike)}, which are read as {len(alike)} classes; write "
-            "them alike if they are one"
+            "them alike if they are one class"
         )
 
 
@@ -156,4 +156,6 @@ def _as_floats(numbers: Array, path: Path) -> Array:
         return numbers.astype(np.float64)
     except OverflowError:
         largest = reprlib.repr(max(numbers, key=abs))
-        raise ValueError(f"{path} has the number {largest}, which no float holds") from None
+        raise ValueError(
+            f"{path} has the number {largest}, which is too large for a float"
+        ) from None

@@ -29,7 +29,7 @@ _LONGEST, _LARGEST = 1e100, 2**36
 @dataclass(frozen=True, eq=False)
 class PlanOptions:
     max_moves: int | float | None
-    """A float is a share of all samples."""
+    """A float is a fraction of all samples."""
     latency: Latency
     links: Links
     compute: FloatArray | None
@@ -100,14 +100,14 @@ def _as_budget(max_moves: object) -> int | float:
         return as_int(value, "max_moves")
     if not 0 <= value < 1:
         raise ValueError(
-            f"max_moves must be an integer, or a share of at least 0 and below 1, not {value}; "
+            f"max_moves must be an integer, or a fraction of at least 0 and below 1, not {value}; "
             "for no limit, leave it out"
         )
     return value
 
 
 def _as_compute(compute: object, num_clients: int) -> FloatArray:
-    seconds = as_floats(compute, "compute", (num_clients,), "seconds a sample, for each client")
+    seconds = as_floats(compute, "compute", (num_clients,), "each client's seconds per sample")
     if (client := first_true(~((seconds > 0) & (seconds < _LONGEST)))) is not None:
         raise ValueError(
             f"compute[{client}] is {seconds[client]}; the seconds that client {client} takes for "

@@ -43,43 +43,49 @@ def plan_exchange(
 ) -> Exchange:
     """Plan an exchange that lowers skew, and with ``compute`` shortens a round, within limits.
 
-    It meets every limit exactly, and keeps every client's size unless ``compute`` or ``sizes`` is
-    given. It seeks a short round, then low skew, then few moves, then spread: it fills as many
-    missing clusters as it can, and fills them evenly. It may pass over a move that mends less than
-    a thousandth of a sample. The same arguments give the same plan, but plans may differ between
-    releases of this package and of SciPy; to share one, share its ``moves``.
+    The plan never exceeds a limit, and keeps every client's size unless you pass ``compute`` or
+    ``sizes``. The planner's goals are, in this order: a short round, low skew, and few moves. Among
+    equally good plans, it gives clients as many of the clusters that they lack as it can, in even
+    amounts. It may leave out a move that improves the balance by less than a thousandth of a
+    sample.
+
+    The same arguments give the same plan, but plans may differ between releases of this package and
+    of SciPy. To repeat a plan elsewhere, save its ``moves``.
 
     Args:
         partition: Who holds which sample now.
         clusters: The cluster of each sample of the dataset: classes, or k-means ids.
-        max_moves: How many samples may move in all. A float below 1 is a share of all samples.
-        max_latency: The seconds that any client may need to send and receive.
+        max_moves: How many samples may move in all. A float below 1 is a fraction of all samples.
+        max_latency: The most seconds that a client may spend on sending and receiving.
         uplink: Each client's seconds to send a sample; 1 by default.
         downlink: Each client's seconds to receive a sample; 0 by default.
-        links: A table in which ``links[sender][receiver]`` allows that route, or a label for each
-            client, which links those with the same label. By default, all are linked. A client
-            sends only what it held before, so it relays by passing on samples of its own, and
-            each hop counts as a move.
+        links: Which clients may send to which; by default, all to all. Pass a table in which
+            ``links[sender][receiver]`` allows that route, or a label for each client, which links
+            the clients with equal labels. A client never forwards a sample that it receives. It can
+            relay by sending on one of its own samples instead, which counts as another move.
         private: A boolean mask of the samples that never leave their client.
-        compute: Each client's seconds for one sample in a round. Sizes then change so that the
-            round, the largest ``compute * size``, is as short as the limits allow.
-        max_round_time: With ``compute``: a round this short is enough, and what is left of the
-            limits goes to skew.
+        compute: The seconds that each client takes to train on one sample. The plan then changes
+            the clients' sizes to make the round as short as the limits allow. A round lasts as long
+            as the largest ``compute * size``.
+        max_round_time: With ``compute``: stop shortening the round at this many seconds, and use
+            the remaining moves to lower the skew.
         sizes: In place of ``compute``: each client's size afterwards, or ``"free"`` for the sizes
             that lower skew the most. A client that may send nothing can then still receive.
-        min_size: With ``compute`` or ``sizes``: no client falls below this, or below what it had
-            if that was less.
-        pool_size: The size of ``Exchange.pool``. It is even over the clusters, as far as they
-            have samples that are not private and do not move. It does not change the moves.
+        min_size: With ``compute`` or ``sizes``: no client shrinks below this size. A client that is
+            already smaller does not shrink.
+        pool_size: The size of ``Exchange.pool``. The pool is divided evenly among the clusters, as
+            far as they have samples that are not private and do not move. This option does not
+            change the moves.
 
     Returns:
         The plan, as an exchange that has not been applied.
 
     Raises:
-        ValueError: The limits do not allow ``sizes`` or ``max_round_time``. There are more than
-            100 million clients x clusters. With more than ``max_moves``, a group of linked clients
-            has over 20,000 clients x clusters, or over 50,000 links x clusters unless all in each
-            group are linked. Or too few samples are left for the pool.
+        ValueError: The limits rule out ``sizes`` or ``max_round_time``, too few samples are left
+            for the pool, or the problem is too large. Clients x clusters may be up to 100 million.
+            With any limit besides ``max_moves``, a group of linked clients may have up to 20,000
+            clients x clusters. If some clients of a group are not linked directly, it may also have
+            no more than 50,000 links x clusters.
 
     Examples:
         >>> labels = [0] * 6 + [1] * 6

@@ -21,7 +21,8 @@ def pathological(
 ) -> Partition:
     """Give each client exactly ``classes_per_client`` classes, each split evenly among its holders.
 
-    Classes have equally many holders, within one, unless a class has fewer samples than that.
+    A class's *holders* are the clients that get it. The classes' numbers of holders differ by at
+    most one, except that no class has more holders than samples.
 
     Args:
         labels: One label per sample.
@@ -67,13 +68,14 @@ def pathological(
 
 
 def from_counts(labels: Labels, counts: Numbers, *, seed: int = 0) -> Partition:
-    """Follow a clients x labels table of shares. Each column is scaled to the size of its class.
+    """Divide each class among the clients in proportion to a clients x labels table.
 
-    The columns are the sorted distinct labels. A column that sums to its class is met exactly.
+    The columns are the sorted distinct labels. Each column is scaled to the size of its class, so a
+    column that already sums to that size gives exact counts.
 
     Args:
         labels: One label per sample.
-        counts: A row for each client, of counts or of shares in any scale.
+        counts: A row for each client, of counts or of weights in any scale.
         seed: Picks the partition.
 
     Returns:
@@ -98,7 +100,8 @@ def from_counts(labels: Labels, counts: Numbers, *, seed: int = 0) -> Partition:
         if not shares.any():
             raise ValueError(
                 f"counts gives label {classes.keys.tolist()[k]!r} (column {k}) to no client, so "
-                f"its {size} samples would be lost; give it a share, or remove those samples"
+                f"its {size} samples would be lost; give some client a positive count of it, or "
+                "remove those samples"
             )
         owners.append(group_numbers(apportion(size, shares, derive_key(seed, "from_counts", k))))
     key = derive_key(seed, "from_counts members")
@@ -120,7 +123,7 @@ def _count_holders(class_sizes: IntArray, num_clients: int, set_size: int, seed:
     most_holders = np.minimum(class_sizes, num_clients)
     if most_holders.sum() < num_holders:
         raise ValueError(
-            f"{request} needs {num_holders} holders of a class, but the classes have samples for "
-            f"only {most_holders.sum()}; lower one of the two"
+            f"{request} needs {num_holders} pairs of a client and a class, but the classes have "
+            f"samples for only {most_holders.sum()}; lower one of the two"
         )
     return capped_even_split(num_holders, most_holders, derive_key(seed, "pathological holders"))

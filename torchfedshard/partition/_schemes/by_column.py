@@ -31,7 +31,7 @@ def by_id(ids: Labels, num_clients: int | None = None) -> Partition:
         A partition that has every sample once.
 
     Raises:
-        ValueError: There are fewer distinct ids than ``num_clients``, or an id is missing.
+        ValueError: There are fewer distinct ids than ``num_clients``, or a sample has no id.
 
     Examples:
         >>> [members.tolist() for members in by_id(["bo", "al", "bo"])]
@@ -55,8 +55,8 @@ def by_value(
 ) -> Partition:
     """Cut the samples into equal runs by a continuous value, such as age or a regression target.
 
-    Samples are sorted by ``strictness * zscore(value) + (1 - strictness) * normal noise``, and
-    ties fall at random. So ``strictness=1`` gives disjoint ranges, and 0 a random split.
+    Samples are sorted by ``strictness * zscore(value) + (1 - strictness) * normal noise``, and ties
+    are broken at random. So ``strictness=1`` gives disjoint ranges, and 0 a random split.
 
     Args:
         values: One number per sample.

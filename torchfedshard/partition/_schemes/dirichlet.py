@@ -39,17 +39,19 @@ def dirichlet(
     self_balancing: bool = False,
     seed: int = 0,
 ) -> Partition:
-    """Share each class among the clients by a draw from Dir(alpha). Client sizes vary.
+    """Divide each class among the clients by a draw from Dir(alpha). Client sizes vary.
 
     Args:
         labels: One label per sample.
         num_clients: How many clients.
-        alpha: Near 0, each class goes to one client; when large, to all alike. With one value per
-            client, a client's expected share is in proportion to its value. From 1e-100 to 1e100.
-        min_size: Smaller clients are topped up from the others, in proportion to what those can
-            spare. The fewest samples move, and of as few classes as possible.
-        self_balancing: As in NIID-Bench, a client that holds ``N / num_clients`` samples gets no
-            further class.
+        alpha: The concentration, from 1e-100 to 1e100. Near 0, each class goes to one client, and a
+            large value divides each class evenly. If you pass one value per client, a client's
+            expected size is in proportion to its value.
+        min_size: A client with fewer samples gets more from the other clients, in proportion to
+            what each can spare. As few samples move as possible, and they are of as few classes as
+            possible.
+        self_balancing: As in NIID-Bench, a client gets no further class once it has
+            ``len(labels) / num_clients`` samples.
         seed: Picks the partition.
 
     Returns:
@@ -81,16 +83,17 @@ def multilabel_dirichlet(
     min_size: int = 1,
     seed: int = 0,
 ) -> Partition:
-    """Share each label among the clients by a draw from Dir(alpha), for samples with several.
+    """Like ``dirichlet``, for samples that can have several labels each.
 
-    The rarest label goes first, and each later one shares the samples that are left. Samples
-    without a label are dealt evenly. One-hot rows give the same partition as ``dirichlet``.
+    The samples of the rarest label are divided first. Each further label divides those of its
+    samples that have no client yet. Samples without a label are dealt evenly. One-hot rows give the
+    same partition as ``dirichlet``.
 
     Args:
         labels: A samples x labels table of 0 and 1, dense or as a SciPy sparse matrix.
         num_clients: How many clients.
         alpha: As in ``dirichlet``.
-        min_size: Smaller clients are topped up from the others, moving the fewest samples.
+        min_size: As in ``dirichlet``.
         seed: Picks the partition.
 
     Returns:
@@ -129,16 +132,16 @@ def client_dirichlet(
 ) -> Partition:
     """Give each client a mix of classes drawn from Dir(alpha), and a set size.
 
-    The clients draw one sample at a time, in random turns. When a class runs out, their mixes are
-    renormalised over the rest.
+    The clients draw one sample at a time, in random turns. When a class runs out, each client's mix
+    is renormalised over the remaining classes.
 
     Args:
         labels: One label per sample.
         num_clients: How many clients.
-        alpha: The concentration of each class: one value, or one per sorted distinct label. Near
-            0, a client has one class. A class that is favoured beyond its size runs out, unless
-            ``total`` leaves samples to spare.
-        sizes: A weight for each client's size. By default the sizes are equal, within one.
+        alpha: The concentration of each class: one value, or one per sorted distinct label. Near 0,
+            a client has one class. If the clients want more of a class than it has, the class runs
+            out. A smaller ``total`` makes that less likely.
+        sizes: A weight for each client's size. By default, the sizes differ by at most one.
         total: Use only this many samples. With ``total=sum(sizes)``, the sizes are exact counts.
         seed: Picks the partition.
 

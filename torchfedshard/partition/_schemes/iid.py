@@ -32,7 +32,7 @@ def iid(
     Args:
         labels_or_count: The labels, or just how many samples there are.
         num_clients: How many clients.
-        sizes: A weight for each client's size. By default the sizes are equal, within one.
+        sizes: A weight for each client's size. By default, the sizes differ by at most one.
         total: Use only this many samples. With ``total=sum(sizes)``, the sizes are exact counts.
         seed: Picks the partition.
 
@@ -61,11 +61,11 @@ def iid(
 
 
 def dirichlet_sizes(num_clients: int, *, alpha: float, seed: int = 0) -> FloatArray:
-    """Draw weights for ``sizes=`` from Dir(alpha). They sum to 1; a small alpha spreads them.
+    """Draw weights for ``sizes=`` from Dir(alpha). They sum to 1.
 
     Args:
         num_clients: How many clients.
-        alpha: The concentration.
+        alpha: The concentration. The smaller it is, the more the weights differ.
         seed: Picks the weights.
 
     Returns:
@@ -87,11 +87,11 @@ def dirichlet_sizes(num_clients: int, *, alpha: float, seed: int = 0) -> FloatAr
 
 
 def lognormal_sizes(num_clients: int, *, sigma: float, seed: int = 0) -> FloatArray:
-    """Draw weights for ``sizes=`` whose logarithms have the deviation ``sigma``. They sum to 1.
+    """Draw weights for ``sizes=`` from a log-normal distribution. They sum to 1.
 
     Args:
         num_clients: How many clients.
-        sigma: 0 gives equal weights, and a larger value spreads them.
+        sigma: The standard deviation of the weights' logarithms. 0 gives equal weights.
         seed: Picks the weights.
 
     Returns:

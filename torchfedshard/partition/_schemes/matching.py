@@ -23,9 +23,11 @@ def matching(
 ) -> Partition:
     """Split another set, such as the test set, so that each client's mix follows its mix in ``p``.
 
-    The clients x labels table of ``p`` is scaled until a class of the other set runs out, and its
-    largest remainders are rounded up. Where a class is absent, or so scarce that it would leave the
-    clients with too few samples to have a mix, the scale is raised and its holders go short of it.
+    The clients x labels counts of ``p`` are all multiplied by one factor, the largest for which the
+    other set has enough samples of every class. The counts with the largest remainders are then
+    rounded up. If a class is absent or very scarce in the other set, that factor would leave the
+    clients too few samples to show a mix. A larger factor is then used, and the clients get less of
+    the scarce class than their mixes ask for.
 
     Args:
         p: The partition to follow.
@@ -91,7 +93,7 @@ def _common_cells(p: Partition, labels: Labels, other_keys: Array, seed: int) ->
 
 
 def _closest_targets(cells: Cells, available: IntArray) -> FloatArray:
-    """Scale the counts to where the least share of them is lost, to scarce classes or rounding."""
+    """Scale the counts by the factor that loses the least to scarce classes and rounding."""
     totals = sums_by(cells.code, cells.count, len(available))
     limits: Array = available[cells.code] / totals[cells.code]
     # The scales at which one more class runs out.

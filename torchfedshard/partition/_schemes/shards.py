@@ -56,7 +56,7 @@ def unbalanced_shards(
         labels: One label per sample.
         num_clients: How many clients.
         size_exponent: Client ``c`` gets the rest in proportion to ``(c + 1) ** -size_exponent``.
-        sorted_fraction: The share of the samples, picked at random, that goes out in shards.
+        sorted_fraction: The fraction of the samples, picked at random, that is dealt in shards.
         shards_per_client: How many shards each client gets.
         seed: Picks the partition.
 
