@@ -223,7 +223,11 @@ def test_pathological_with_rare_classes_and_impossible_requests():
     labels = [0] + [1] * 50 + [2] * 50
     shards = partition.pathological(labels, 10, classes_per_client=2)
     assert (classes_held(shards, labels) == 2).all()
-    for clients, each, message in ((2, 4, "exceeds"), (2, 1, "covers only"), (10, 3, "holders")):
+    for clients, each, message in (
+        (2, 4, "exceeds"),
+        (2, 1, "covers only"),
+        (10, 3, "pairs of a client and a class"),
+    ):
         with pytest.raises(ValueError, match=message):
             partition.pathological(labels, clients, classes_per_client=each)
 

@@ -53,7 +53,9 @@ class CohortRule:
             raise ValueError("partition has no samples, so there is no client to schedule")
         may_join = sizes > 0 if self._chances is None else (sizes > 0) & (self._chances > 0)
         if not may_join.any():
-            raise ValueError("chances are 0 for every client with samples; raise at least one")
+            raise ValueError(
+                "chances are 0 for every client with samples; make at least one positive"
+            )
         self._candidates = np.flatnonzero(may_join)
 
     def draw(self, seed: int, r: int) -> IntArray:

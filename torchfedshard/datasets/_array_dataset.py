@@ -28,28 +28,32 @@ from torchfedshard.datasets._reading.readers import Reader, reads
 
 _first: Callable[[Any], object] = itemgetter(0)
 _TRIAL_SIZE = 5
-"""A trial batch has more samples than an image has channels, so the two are not confused."""
+"""The least size of the trial batch. It exceeds an image's channels, so the two axes differ."""
 
 
 class ArrayDataset(Dataset[Any]):
     """Sample ``i`` is row ``i`` of each array. Our loaders read a batch with one gather.
 
-    Samples and batches have the structure of ``data``. They hold tensors, or ``str`` and ``bytes``
-    for arrays of those, and are copies. A slice or a list of indices gives a batch.
+    Samples and batches have the structure of ``data``. Their values are copies: tensors for arrays
+    of numbers, and ``str`` or ``bytes`` for arrays of text. Indexing with a slice or a list of
+    indices gives a batch.
 
     Args:
         data: An array, or a tuple or dict of arrays of one length: tensors, NumPy arrays or memory
-            maps. They are not copied, and a memory map is pickled as its place in the file, unless
-            it is copy-on-write or its file has been replaced. Do not replace it as workers start.
+            maps. The arrays are not copied. A spawned worker maps a memory map's file itself,
+            unless the map is copy-on-write or the file has been replaced. Do not replace the file
+            while workers start.
         batch_transform: Takes a whole batch and returns one of the same length. A single sample
             goes through it as a batch of one. To augment samples, use ``TransformedDataset``. If
-            torchvision is imported, it is tried once here, on a few copies of sample 0.
+            torchvision is imported, the constructor calls the function once, on a few copies of
+            sample 0, to check it for random steps.
 
     Raises:
-        TypeError: If an array is sparse, is one of h5py or Zarr, or holds neither numbers that
-            torch has nor strings.
+        TypeError: If an array is sparse, comes from h5py or Zarr, or holds neither strings nor
+            numbers of a type that torch supports.
         ValueError: If the lengths differ, a table or list would lose digits as one array, or
-            ``batch_transform`` has torchvision make one draw for a whole batch.
+            ``batch_transform`` has a torchvision step that would make one random draw for a whole
+            batch.
 
     Examples:
         >>> dataset = ArrayDataset({"x": np.eye(3), "y": np.array([7, 8, 9])})
@@ -92,7 +96,10 @@ class ArrayDataset(Dataset[Any]):
         if isinstance(index, slice):
             return self._batch(np.arange(*index.indices(self._size), dtype=np.int64))
         if isinstance(index, tuple):
-            raise TypeError(f"index must pick samples, not be the tuple {index}; index .data")
+            raise TypeError(
+                f"index must pick samples, not be the tuple {index}; to pick along other axes, "
+                "index .data"
+            )
         index = plain_scalar(index)
         if hasattr(index, "__len__"):
             return self._batch(as_rows(index))
@@ -149,7 +156,7 @@ class ArrayDataset(Dataset[Any]):
 
 
 def as_batch_of(dataset: ArrayDataset, columns: Batch, size: int) -> Batch:
-    """Give rows that were gathered elsewhere the types and the transform of ``dataset``'s own."""
+    """Turn rows that were gathered elsewhere into the batch that ``dataset`` would return."""
     batch = _as_batch(columns, size)
     return batch if dataset.batch_transform is None else dataset._transform(batch, size)
 

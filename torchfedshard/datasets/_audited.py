@@ -29,7 +29,7 @@ class AuditReport:
     repeated: int
     """How many samples were read more than once, by one rank or by several."""
     foreign: int
-    """How many reads lay outside the reading rank's ``expected``."""
+    """How many reads were of samples that the reading rank had not listed as ``expected``."""
 
     def __str__(self) -> str:
         names = ("samples read once", "samples never read", "samples repeated", "foreign reads")
@@ -44,12 +44,14 @@ class AuditedDataset(Dataset[Sample]):
     It works under any loader or framework. A read counts when the sample is loaded, which workers
     do ahead of the training loop, so take a report between epochs.
 
-    Every load counts: a tail rule's repeats, a peek at the first batch, and the one sample that a
-    loader reads to check ``columns``. Indices are those of ``dataset``, so wrap the whole dataset,
-    and put a ``Subset`` or a ``PaddedDataset`` outside; placeholders read sample 0 unless it has a
-    ``padded_sample``. Copies and child processes share the count, and a stored pickle starts its
-    own. The counts take 8 bytes a sample on each rank, in a mapped temporary file without a name.
-    Windows is not supported.
+    Every load counts, including a tail rule's repeats, a peek at the first batch, and the one
+    sample that a loader reads to check ``columns``. Reads are counted by their index in
+    ``dataset``, so wrap the whole dataset, and put any ``Subset`` or ``PaddedDataset`` around this
+    one. Each placeholder of a ``PaddedDataset`` counts as a read of sample 0.
+
+    Copies and child processes add to the same counts, but a dataset that is loaded from a pickle
+    file starts from zero. The counts take 8 bytes a sample on each rank, in a memory-mapped
+    temporary file. Windows is not supported.
 
     Args:
         dataset: A map-style dataset.
@@ -93,8 +95,8 @@ class AuditedDataset(Dataset[Sample]):
         Where there is a process group, it is a collective: every rank of ``group`` must call it.
 
         Args:
-            expected: The indices that this rank should keep to, such as its client's. By default,
-                no read is foreign.
+            expected: The indices that this rank should read, such as its client's. A read of any
+                other index counts as *foreign*. By default, no read does.
             group: The process group or one-dimensional ``DeviceMesh`` whose reads are added up; by
                 default all ranks.
             shared: Whether an index means the same sample on every rank. By default it does,
@@ -125,7 +127,8 @@ class AuditedDataset(Dataset[Sample]):
         settings = {"shared": shared, "the dataset's length": len(self) if shared else None}
         if disagreement := describe_disagreement(ranks.gather(settings)):
             raise ValueError(
-                f"{disagreement}; if each rank has a dataset of its own, pass shared=False on all"
+                f"{disagreement}; if each rank has a dataset of its own, pass shared=False on all "
+                "ranks"
             )
         times = np.minimum(counts, 2).astype(np.uint8)
         if shared:
@@ -142,7 +145,7 @@ class AuditedDataset(Dataset[Sample]):
         if type(index) is int and index < size:  # A stock loader comes here for every sample.
             self._counts.add(index)
             return
-        if isinstance(index, tuple) and index:  # Its first axis picks the samples.
+        if isinstance(index, tuple) and index:  # The first item of a tuple picks the samples.
             index = index[0]
         if isinstance(index, slice):
             index = np.arange(*index.indices(size))
@@ -186,7 +189,7 @@ def _reads_outside(expected: Indices | Set[int], counts: IntArray) -> int:
 
 
 def _sum_of_own_part(times: Array, ranks: Communicator) -> Array:
-    """Give each rank a part of the samples, and return all ranks' reads of this rank's part."""
+    """Split the samples among the ranks, and add up all ranks' counts for this rank's part."""
     sizes = [len(part) for part in np.array_split(times, ranks.size)]
     received = np.empty(ranks.size * sizes[ranks.rank], times.dtype)
     with ranks.all_to_all(received, times, [sizes[ranks.rank]] * ranks.size, sizes):

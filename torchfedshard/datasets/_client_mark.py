@@ -1,4 +1,4 @@
-"""Marks the datasets that hold one client's samples, which a sampler must not split unasked."""
+"""Marks the datasets that hold one client's samples, so that no sampler splits one by default."""
 
 from torchfedshard.datasets._array_dataset import ArrayDataset
 from torchfedshard.datasets._reading.search import datasets_within

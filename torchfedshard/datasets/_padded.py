@@ -19,13 +19,14 @@ from torchfedshard.datasets._reading.wrappers import Route, Wrapper, describes
 class PaddedDataset(Dataset[tuple[Sample, bool]]):
     """Returns ``(sample, is_real)``, so that placeholders can be left out of a metric.
 
-    A placeholder is an index of at least ``len(dataset)``, as ``tail="pad"`` and ``num_padded``
-    yield them.
+    A placeholder is an index of at least ``len(dataset)``, which a sampler yields under
+    ``tail="pad"`` or ``num_padded``.
 
     Args:
         dataset: A map-style dataset.
-        padded_sample: What a placeholder loads; by default sample 0. Its numbers get the types that
-            they have in sample 0, and a single number fills an array.
+        padded_sample: What a placeholder loads; by default sample 0. Its numbers are converted to
+            the types that sample 0 has. Where sample 0 has an array, a single number is repeated to
+            fill that shape.
 
     Raises:
         ValueError: A placeholder is read, and ``padded_sample`` does not fit the dataset's types,
@@ -57,11 +58,11 @@ class PaddedDataset(Dataset[tuple[Sample, bool]]):
         return self._with_flag(self.dataset[index % len(self) if is_real else 0], is_real)
 
     def __iter__(self) -> Iterator[tuple[Sample, bool]]:
-        # Python's default would index on for ever, since no index is out of range.
+        # Python's default iteration would never end, since no index is out of range.
         return (self[index] for index in range(len(self)))
 
     def _with_flag(self, sample: Sample, is_real: bool) -> tuple[Sample, bool]:
-        """Take the sample that was read, which for a placeholder is sample 0."""
+        """Return the sample to yield and its flag. For a placeholder, ``sample`` is sample 0."""
         if is_real or self.padded_sample is None:
             return sample, is_real
         return cast(Sample, _typed_like(self.padded_sample, sample, "padded_sample")), False

@@ -19,15 +19,17 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._distributed.ranks import has_process_group
 
 _COUNT = np.dtype(np.int64)
-# By process id, since a forked process may inherit a lock that another thread held.
+# Each process id has its own lock, since a forked process may inherit a lock that another thread
+# held.
 _THREAD_LOCKS: dict[int, threading.Lock] = {}
 
 
 class ReadCounts:
-    """Counts in a mapped file that has no name, so that not even a killed job leaves it behind.
+    """Keeps the counts in a mapped file without a name, which even a killed job cannot leave.
 
-    Row 0 is that of the process that made the counts. Ranks that it starts itself, as
-    ``torch.multiprocessing.spawn`` does, share the file and have a row each.
+    The file has a row of counts for each rank. Row 0 belongs to the process that made the file. If
+    that process starts ranks itself, as with ``torch.multiprocessing.spawn``, each of them gets a
+    further row.
     """
 
     def __init__(self, size: int) -> None:
@@ -65,13 +67,13 @@ class ReadCounts:
         weakref.finalize(self, os.close, descriptor)
 
     def _row(self) -> int:
-        if not has_process_group():  # As in a spawned worker.
+        if not has_process_group():  # A spawned worker has none.
             return self._inherited_row
         reader = os.getpid() if get_worker_info() is None else os.getppid()
         return 0 if reader == self._creator else 1 + dist.get_rank()
 
     def _own_rows(self) -> Array:
-        """Return this rank's row. Outside a process group, add those of the ranks it started."""
+        """Return this rank's row. Outside a process group, return the rows of all ranks."""
         row = self._row() if has_process_group() else None
         self._map(1 + (row or 0))
         return self._table if row is None else self._table[row : row + 1]

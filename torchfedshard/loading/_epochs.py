@@ -1,4 +1,4 @@
-"""Hands the epoch to the datasets and the foreign samplers that want to know it."""
+"""Passes the epoch on to datasets, and to samplers that are not ours ("foreign" samplers)."""
 
 from collections.abc import Iterable, Iterator, Sized
 from itertools import islice
@@ -17,7 +17,8 @@ class _HasEpoch(Protocol):
 def set_dataset_epoch(dataset: object, epoch: int, *, collectives: bool) -> None:
     """Call ``set_epoch`` of the outermost datasets that have it.
 
-    That of a silo's dataset is a collective, and is left out unless ``collectives`` is true.
+    The ``set_epoch`` of a silo's dataset is a collective, so it is called only if ``collectives``
+    is true.
     """
     for each in datasets_within(dataset, stop=_has_set_epoch):
         if _has_set_epoch(each) and (collectives or local_data(each) is None):

@@ -41,7 +41,7 @@ class IndexOrder:
         if self.num_replicas is not None:
             self.num_replicas = as_int(self.num_replicas, "num_replicas", minimum=1)
         if self.batch_sampler is not None:
-            # DataLoader's own defaults pass, since frameworks rebuild a loader with them.
+            # DataLoader's own defaults are accepted, since frameworks rebuild a loader with them.
             has_batch_size = self.batch_size not in (None, 1)
             if has_batch_size or self.sampler is not None or self.shuffle or self.drop_last:
                 raise ValueError(

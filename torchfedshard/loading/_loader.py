@@ -118,7 +118,7 @@ class Loader(DataLoader[Any]):
         self._persistent: Workers | None = None
         self._dataset_epoch: int | None = None
         self._runs_ahead = False
-        """Whether this rank has fewer steps than another, and may have left the others behind."""
+        """Whether this rank has fewer steps than another, and so may be in a later epoch."""
 
     @property
     def _batches(self) -> ShardBatches | ForeignBatches:
@@ -140,9 +140,11 @@ class Loader(DataLoader[Any]):
         return max(0, self._batches.step_at(self._cursor.upcoming().start.position))
 
     def set_epoch(self, epoch: int) -> None:
-        """Pick the epoch of the next pass. From now on, only ``forever`` advances it by itself.
+        """Pick the epoch of the next pass.
 
-        The epoch also reaches a dataset that has a ``set_epoch``, in persistent workers too.
+        After this call, a new pass no longer moves on to the next epoch, except under ``forever``.
+        If the dataset has a ``set_epoch`` method, it gets the epoch too, also in persistent
+        workers.
 
         Args:
             epoch: From 0, and the same on all ranks.
@@ -154,7 +156,7 @@ class Loader(DataLoader[Any]):
         self._set_dataset_epoch(self._cursor.epoch, collectives=False)
 
     def forever(self) -> Iterator[Any]:
-        """Yield batches without end, from the loader's position. ``state_dict`` holds at any step.
+        """Yield batches without end, from the loader's position. You may save at any step.
 
         Raises:
             ValueError: An epoch has no batch on this rank.
@@ -296,7 +298,10 @@ class Loader(DataLoader[Any]):
         return isinstance(error, Exception) and (self.num_workers > 0 or self._pins())
 
     def _survives_other_pass(self) -> bool:
-        """Return whether they go on after another pass, which takes over persistent workers."""
+        """Return whether those batches go on after another pass has begun.
+
+        They do not with persistent workers, because the other pass takes those workers over.
+        """
         return not self.persistent_workers
 
 

@@ -33,20 +33,22 @@ class ShardLoader(Loader):
     ``set_epoch`` is called. Peeking with ``next(iter(loader))`` does not use up an epoch: the next
     loop starts at the same batch.
 
-    The global generators of torch, NumPy and ``random`` are seeded for each batch and then put
-    back. So ranks draw differently, workers make no difference, and a resumed run draws as an
-    unbroken one. Outside the main thread, those generators are left alone. The transforms of
-    Albumentations and MONAI are seeded for each batch too.
+    The loader seeds the global generators of torch, NumPy and ``random`` for each batch, and
+    restores them afterwards. So each rank gets different random draws, the number of workers makes
+    no difference, and a resumed run draws what an unbroken run would. If you iterate outside the
+    main thread, those generators are left alone. The transforms of Albumentations and MONAI are
+    seeded for each batch too.
 
-    Building it never communicates with other ranks. Without workers, it gathers several batches of
-    an ``ArrayDataset`` at once, so change the arrays only between epochs. It fuses torchvision's
-    usual steps on images in memory into one call, which needs no workers. ``repr`` names the path.
+    Building a loader never communicates with other ranks. Without workers, the loader gathers
+    several batches of an ``ArrayDataset`` at once, so change the arrays only between epochs. It
+    also fuses torchvision's usual steps on images into one native call. ``repr(loader)`` says which
+    of these paths it takes.
 
     Args:
         dataset: Any map-style dataset.
         batch_size: Samples in a batch, on this rank. ``None`` yields the samples one by one.
         shuffle: Whether to shuffle. By default, a training loader does.
-        sampler: Takes the place of the sampler that ``train`` picks.
+        sampler: Replaces the default sampler, such as to read a partition.
         batch_sampler: Takes the place of ``sampler`` and ``batch_size``.
         num_workers: How many processes read the dataset.
         collate_fn: Makes a batch from a list of samples.
@@ -62,11 +64,12 @@ class ShardLoader(Loader):
             every sample once, in order, and their steps may differ.
         columns: The keys of a dict sample, or the positions in a tuple sample, to keep.
         dtype: The type for all floating columns, or a dict from column to type.
-        seed: Seeds the default sampler's order and the random transforms. Without it, both follow
-            from the drawn seed, except that an order that several ranks share has seed 0.
-        num_replicas: How many ranks share the dataset; by default all. With 1, this rank reads the
-            whole dataset, as it must if that is its client's own.
-        group: The process group or one-dimensional ``DeviceMesh`` whose ranks share the dataset.
+        seed: Seeds the default sampler's order and the random transforms. By default, the loader
+            draws a seed from ``generator``. If several ranks split the dataset, their order then
+            has seed 0, since they must agree on it.
+        num_replicas: How many ranks split the dataset; by default all. Pass 1 to read the whole
+            dataset on this rank, such as when it is one client's own.
+        group: The process group or one-dimensional ``DeviceMesh`` whose ranks split the dataset.
         device: Where batches arrive. Copies to a GPU overlap the training step.
         **loader_options: ``DataLoader``'s other keywords, such as ``persistent_workers``.
 
@@ -87,8 +90,8 @@ class ShardLoader(Loader):
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
         """Return the point after the last batch that the loop received, as a dict of plain values.
 
-        It is equal on ranks that have taken equally many steps, whatever their workers have read
-        ahead. Under ``tail="uneven"``, each rank saves its own.
+        The state is equal on ranks that have taken equally many steps, whatever their workers have
+        read ahead. Under ``tail="uneven"``, each rank saves its own.
 
         Args:
             consumed: How many batches of the current iterator the loop has finished. Pass it if a
@@ -101,20 +104,21 @@ class ShardLoader(Loader):
         position, passes = self._cursor.point_after(consumed, batches)
         rank = batches.sharding.ranks.rank if self._runs_ahead else None
         saved = _Saved(batches.saved(position), rank, passes, self._seed.saved)
-        # It is one value, because torch.distributed.checkpoint may take each from another rank.
+        # The point is one string, because torch.distributed.checkpoint may take each value of a
+        # dict from a different rank.
         return {"version": _VERSION, "point": json.dumps(saved._asdict(), sort_keys=True)}
 
     def load_state_dict(self, state: State) -> None:
-        """Go on from a saved point, with any number of workers and, where it is exact, of ranks.
+        """Continue from a saved point. The numbers of workers and ranks may have changed.
 
-        ``loader.sampler.epoch`` is then the epoch to go on with, and an open iterator goes on from
-        there too. A loader without ``seed`` adopts the state's. Between a load and ``set_epoch`` of
-        a later epoch, the last call wins. If you load a state from epoch 5 and then call
-        ``set_epoch(0)``, ``set_epoch(1)`` and so on, the loader reads the rest of epoch 5, then
-        epoch 6.
+        ``loader.sampler.epoch`` then gives the epoch to continue with, and an open iterator
+        continues from the saved point too. A loader without ``seed`` adopts the state's seed. If
+        you both load a state and set a later epoch, whichever call comes last wins. If you load a
+        state from epoch 5 and then call ``set_epoch(0)``, ``set_epoch(1)`` and so on, the loader
+        reads the rest of epoch 5, then epoch 6.
 
         Args:
-            state: What ``state_dict`` returned, or the sampler's.
+            state: What the ``state_dict`` of a loader or of a sampler returned.
 
         Raises:
             ValueError: The state is from other settings, or cannot be split among these ranks.
@@ -126,7 +130,7 @@ class ShardLoader(Loader):
             raise ValueError(
                 f"state is that of rank {owner}, which ran out before the others under "
                 f"tail='uneven', so it does not fit rank {rank} of {world_size}; let each rank "
-                "save and load its own, or load that of the longest rank"
+                "save and load its own, or load the state of the rank with the most steps"
             )
         _refuse_lightning_alone()
         seed = self._seed.after_load(saved.seed)

@@ -49,7 +49,9 @@ def check_agreement(
         or _other_ids(reports, sharding.data.is_local)
     )
     if problem:
-        raise ValueError(f"the ranks' samplers disagree: {problem}. Build them all alike")
+        raise ValueError(
+            f"the ranks' samplers disagree: {problem}. Build all samplers with the same arguments"
+        )
 
 
 def _report(

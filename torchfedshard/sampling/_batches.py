@@ -14,7 +14,7 @@ from torchfedshard.sampling._sharding import Sharding
 
 
 class ShardBatches(Batches):
-    """The batches of torch's ``BatchSampler``, as arrays. A sampler's own steps have size 1."""
+    """The batches of torch's ``BatchSampler``, as arrays. A bare sampler has batches of 1."""
 
     def __init__(self, sharding: Sharding, size: int = 1, drop_last: bool = False) -> None:
         self.sharding, self.size, self._drop_last = sharding, size, drop_last

@@ -55,7 +55,7 @@ class ElasticRest:
         yield from self._whole.read(epoch, repeated * world_size, count - unread)
 
     def _stretches(self) -> tuple[Line, list[int]]:
-        """Put the ranks' unread samples end to end, and give each new rank a stretch of that.
+        """Concatenate the old ranks' unread samples, and give each new rank a consecutive run.
 
         That keeps blocks together, and needs no table.
         """

@@ -1,4 +1,4 @@
-"""Refuses what a framework would do wrong with a sampler, unknown to the user.
+"""Raises where a framework would silently misuse a sampler, such as by splitting it again.
 
 No framework tells a sampler that it is using it, so these guards look for one on the call stack.
 What they find is only ever used to raise an error, never to choose what is read.

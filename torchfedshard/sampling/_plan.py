@@ -27,7 +27,7 @@ class EpochPlan:
     def __init__(self, sources: Sources, order: Order, ranks: Ranks) -> None:
         self.sources, self.order, self.ranks = sources, order, ranks
         self.sizes = order.draw.sizes(sources)
-        """How many draws each source gives, before tail and cap."""
+        """How many draws each source gives, before the tail rule and ``num_samples`` apply."""
         # A rank that reads alone may have empty epochs, except that MindSpore refuses those too.
         if ranks.world_size > 1 or order.options.order == "mindspore":
             refuse_empty(self.sizes, sources.readers, order.options.tail)
@@ -70,7 +70,7 @@ class EpochPlan:
             warn(
                 f"the ranks hold unequal numbers of samples, and {rule}: an epoch has {reads:,} "
                 f"reads of {draws:,} samples, and a rank with {worst:,} reads {each:,}. Give "
-                f"DistributedShardSampler tail={options.tail!r} if that is meant, or "
+                f"DistributedShardSampler tail={options.tail!r} if you intend that, or "
                 "tail='uneven' to read each sample once"
             )
 

@@ -38,39 +38,49 @@ class DistributedShardSampler(DistributedSampler[int]):
     stock ``DataLoader``, call ``set_epoch`` before each epoch. Construction never communicates
     with other ranks.
 
-    ``copy.copy`` gives a sampler with its own epoch and position, as a thread that sets epochs
-    needs. A pickled sampler leaves its ``group`` behind.
+    To set epochs from another thread, give that thread a ``copy.copy`` of the sampler, which has
+    its own epoch and position. Pickling a sampler leaves out its ``group``.
+
+    A rank's *source* is the samples that it draws from: the whole dataset, its clients' samples
+    under ``partition``, or its own dataset under ``local_sizes``.
 
     Args:
         dataset: Anything with a length, or the number of samples.
-        num_replicas: How many ranks; else from the process group, else ``WORLD_SIZE``, else 1.
-        rank: This rank; else from the process group, else ``RANK``, else 0.
+        num_replicas: The number of ranks. By default it comes from the process group, or else from
+            ``WORLD_SIZE``, or else is 1.
+        rank: This rank. By default it comes from the process group, or else from ``RANK``, or else
+            is 0.
         shuffle: Read in a new random order each epoch.
         seed: Any integer of up to 64 bits, the same on all ranks.
         drop_last: The same as ``tail="drop"``.
-        partition: Each rank reads its own clients of this partition. A function from the epoch to
-            a partition gives a fresh one every epoch.
+        partition: Each rank reads its own clients of this partition. To change the partition every
+            epoch, pass a function from the epoch to a partition.
         local_sizes: The length of each rank's dataset, when each rank has one of its own.
-        balance: One label a sample. Every label that a rank's source has is drawn equally often.
-        max_repeats: With ``balance``, how often one sample may be drawn; ``None`` for no limit.
+        balance: One label per sample. Every label in a rank's source is then drawn equally often.
+        max_repeats: With ``balance``, how often one sample may be drawn in an epoch; ``None`` for
+            no limit.
         weights: One weight of at least 0 per sample. A sample is drawn its expected number of
             times, rounded up or down at random.
-        proportions: A mixture: with ``balance``, a dict from label to weight; else one weight for
-            each part of a ``ConcatDataset``. A part's samples take turns across epochs.
+        proportions: One weight for each part of a ``ConcatDataset``, or with ``balance`` a dict
+            from label to weight. Each part or label gets that proportion of the draws. Its samples
+            are read in a cycle that continues from epoch to epoch.
         epoch_size: How many draws a source gives in an epoch, on all its ranks together; by
             default, as many as it has samples.
-        blocks: For storage that is slow to seek: the size of a block, or that of each block in
-            turn. Blocks are shuffled, and each rank reads a stretch of them. A shuffle of a
-            ``FileDataset`` uses its blocks by default, and 1 asks for a full shuffle.
+        blocks: For storage that reads samples in blocks: one size for all blocks, or a list of
+            their sizes. The blocks are shuffled, and each rank reads a consecutive run of them. A
+            ``FileDataset`` supplies its own blocks; pass 1 to shuffle it fully instead.
         block_window: With ``blocks``, how many blocks' samples are shuffled together.
-        tail: What ranks with fewer samples do. ``"repeat"`` (the default) wraps round; ``"drop"``
-            stops all with the shortest; ``"pad"`` yields placeholders, which are indices of at
-            least ``len(dataset)``; ``"uneven"`` ends early, as does the default under a loader
+        tail: What a rank does if it has fewer samples than others. With ``"repeat"``, it starts its
+            source's order again. With ``"drop"``, all ranks stop with the shortest. With ``"pad"``,
+            it yields placeholders, which are indices of at least ``len(dataset)``. With
+            ``"uneven"``, it ends early. The default is ``"repeat"``, or ``"uneven"`` under a loader
             with ``train=False``.
-        num_samples: Keep at most this many indices a rank; ``None`` or 0 keeps all.
+        num_samples: Keep at most this many indices on each rank; ``None`` or 0 keeps all.
         num_padded: Add this many placeholders before shuffling, as MindRecord does.
-        layout: Whether ranks take turns (``"stride"``, the default) or runs (``"block"``).
-        offset: MindRecord's offset: uneven blocks, of which the longer begin at this rank.
+        layout: With ``"stride"``, the default, the ranks take the samples in turn. With
+            ``"block"``, each rank takes a consecutive run of them.
+        offset: As in MindRecord: each rank takes a consecutive run, and nothing is repeated. If the
+            runs differ in length, the longer ones go to rank ``offset`` and the following ranks.
         order: ``"native"`` needs constant memory. ``"torch"`` and ``"mindspore"`` reproduce those
             libraries' shuffles.
         group: A process group or a one-dimensional ``DeviceMesh``, such as ``mesh["dp"]``, among
@@ -78,7 +88,7 @@ class DistributedShardSampler(DistributedSampler[int]):
 
     Raises:
         ValueError: Two options cannot be combined, an option does not fit the dataset's length, or
-            the tail rule has no sample to work with.
+            a rank has no samples and the tail rule needs some.
 
     Examples:
         >>> [list(DistributedShardSampler(5, 2, rank, shuffle=False)) for rank in range(2)]
@@ -245,10 +255,11 @@ class DistributedShardSampler(DistributedSampler[int]):
     def load_state_dict(self, state: State) -> None:
         """Make the next pass give the rest of the saved epoch.
 
-        If that epoch was finished, the next pass reads the following one, unless ``set_epoch``
-        names the finished epoch. Between a load and ``set_epoch`` of a later epoch, the last call
-        wins. If you load a state from epoch 5 and then call ``set_epoch(0)``, ``set_epoch(1)`` and
-        so on, the sampler reads the rest of epoch 5, then epoch 6.
+        If the saved epoch was finished, the next pass reads the following epoch. Calling
+        ``set_epoch`` with the finished epoch gives an empty pass instead. If you both load a state
+        and set a later epoch, whichever call comes last wins. If you load a state from epoch 5 and
+        then call ``set_epoch(0)``, ``set_epoch(1)`` and so on, the sampler reads the rest of epoch
+        5, then epoch 6.
 
         Args:
             state: What ``state_dict`` returned, on any rank.
@@ -269,8 +280,9 @@ class DistributedShardSampler(DistributedSampler[int]):
                 the same values in the same order.
 
         Raises:
-            ValueError: The ranks differ in size, seed, options, partition, epoch or ``ids``; one
-                has another's silo dataset; or, in the whole job, nobody reads some rank's share.
+            ValueError: The ranks differ in size, seed, options, partition, epoch or ``ids``. Or a
+                rank has another rank's silo dataset, or no rank of the job reads some share of the
+                samples.
 
         Examples:
             >>> DistributedShardSampler(2).check_ranks(ids=["a.png", "b.png"])
@@ -309,7 +321,7 @@ class _IndexIterator(_native.BlockIterator, TorchdataIterator):
 
 
 def is_ours(sampler: object) -> TypeGuard[DistributedShardSampler]:
-    """Return whether it yields our order. A subclass with its own ``__iter__`` may not."""
+    """Return whether ``sampler`` yields our order. A subclass with its own ``__iter__`` may not."""
     return getattr(type(sampler), "__iter__", None) is DistributedShardSampler.__iter__
 
 

@@ -61,8 +61,8 @@ class TokenBatches(ShardBatches):
             longest = too_long[self.codes[too_long].argmin()]
             raise ValueError(
                 f"lengths[{longest}] is {lengths[self.codes[longest]]}, more than "
-                f"max_tokens={max_tokens}; raise that, truncate the long samples, or give them a "
-                "weight of 0"
+                f"max_tokens={max_tokens}; raise max_tokens, truncate the long samples, or give "
+                "them a weight of 0"
             )
 
     def _lies_beyond(self, position: Position) -> bool:
@@ -154,6 +154,6 @@ def _refuse_too_many(plan: EpochPlan) -> None:
     ranks = 1 if plan.order.draw.data.is_local else plan.ranks.world_size
     if (draws := plan.lengths().longest * ranks) > MAX_LISTED:
         raise ValueError(
-            f"sampler has {draws:,} draws an epoch, and at most 2**31 can be packed; give it a "
+            f"sampler has {draws:,} draws per epoch, and at most 2**31 can be packed; give it a "
             "smaller epoch_size"
         )

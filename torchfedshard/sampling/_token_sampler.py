@@ -35,17 +35,17 @@ _T = TypeVar("_T")
 class TokenBatchSampler(Sampler[list[int]]):
     """Packs a sampler's epoch by length into batches of at most ``max_tokens``.
 
-    Pass it as ``batch_sampler=``. It packs over all ranks that share a source, into nearly the
-    fewest steps, and all ranks take equally many. Long and short batches come in random order.
-    With ``blocks``, a batch is packed within one rank's window. Construction never communicates
-    with other ranks.
+    Pass it as ``batch_sampler=``. It packs the samples of all ranks together, into nearly the
+    fewest possible steps, and all ranks take equally many steps. Long and short batches come in
+    random order. With ``blocks``, a batch is packed within one rank's window. Construction never
+    communicates with other ranks.
 
     Args:
-        sampler: Says which samples an epoch has. The two share their epoch.
+        sampler: Says which samples an epoch has. Setting the epoch of either sampler sets both.
         lengths: The length of each sample of the dataset. A length of 0 counts as 1.
         max_tokens: The most that a batch may cost on one rank, up to 2**31.
-        padded: A batch costs its longest sample times its count. If false, it costs the sum of its
-            lengths.
+        padded: If true, a batch's cost in tokens is its longest length times its number of samples.
+            If false, the cost is the sum of its lengths.
 
     Raises:
         ValueError: A sample that can be drawn is longer than ``max_tokens``; or the sampler has
@@ -110,7 +110,9 @@ class TokenBatchSampler(Sampler[list[int]]):
         return self._batches.saved(point.position)
 
     def load_state_dict(self, state: State) -> None:
-        """Make the next pass give the rest of the saved epoch, packed anew for other ranks.
+        """Make the next pass give the rest of the saved epoch.
+
+        If the number of ranks has changed, the unread samples are packed anew.
 
         Args:
             state: What ``state_dict`` returned, on any rank.

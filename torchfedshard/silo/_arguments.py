@@ -1,4 +1,4 @@
-"""The arguments of one rank, checked alone and then against those of the other ranks."""
+"""Checks one rank's arguments, and then compares them with the other ranks' arguments."""
 
 import reprlib
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from torchfedshard.silo._fingerprint import digest_of_own_ids
 from torchfedshard.silo._lineage import Lineage, check_owner, lineage_of
 
 _PROTOCOL = 4
-"""Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
+"""The version of the ranks' messages. Ranks compare it, as silos upgrade at different times."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class ExchangeArguments:
     transition: Numbers | None
     rounding: str
     limits: dict[str, Any]
-    """The keywords that only the planner reads. Like the next two, they go into ``options``."""
+    """The planner's keywords. They go into ``options``, with ``uplink`` and ``min_size``."""
     uplink: Numbers | None
     min_size: int
     pool_size: int
@@ -57,11 +57,11 @@ class ExchangeArguments:
 
     clusters: Array = field(init=False)
     options: PlanOptions = field(init=False)
-    """Its ``compute`` has this rank's number for every rank."""
+    """The planner's options. ``compute`` repeats this rank's value, as the others' are unknown."""
     lineage: Lineage = field(init=False)
     ids_digest: str | None = field(init=False)
     global_ranks: list[int] = field(init=False)
-    """Those of the group's members, once ``agree`` has run."""
+    """The global rank of each member of the group, once ``agree`` has run."""
     classes: Classes = field(init=False)
 
     def check(self, communicator: Communicator) -> None:
@@ -101,8 +101,8 @@ class ExchangeArguments:
             )
         if self.transition is not None and self.pool_size:
             raise ValueError(
-                f"pool_size={self.pool_size} is for the planner, but with transition a rank's own "
-                "column sizes its pool; pass one or the other"
+                f"pool_size={self.pool_size} is for the planner, but with transition each rank's "
+                "own column sets the size of its pool; pass one or the other"
             )
         for name, value in self.limits.items():
             if self.transition is not None and value is not None:
@@ -136,7 +136,7 @@ class ExchangeArguments:
             "seed": self.seed,
         }
         private = self.lineage.private
-        # A cluster's name leaves only if one of its samples may.
+        # The other ranks learn a cluster's name only if it has a sample that is not private.
         own_keys = encode(self.clusters[~private]).keys if self.keys is None else self.keys[:0]
         return {
             "common": common,
@@ -147,7 +147,7 @@ class ExchangeArguments:
         }
 
     def agree(self, announcements: list[dict[str, Any]]) -> None:
-        """Raise if the ranks disagree. Otherwise take over what they have in common."""
+        """Raise if the ranks disagree. Otherwise set the keys, chunk size and ranks for all."""
         if difference := describe_disagreement([each["common"] for each in announcements]):
             raise ValueError(f"all ranks must pass the same options, but {difference}")
         if self.keys is None:
@@ -158,18 +158,18 @@ class ExchangeArguments:
 
 
 def _kept_ids_digest(dataset: MapDataset[object], given: str | None) -> str | None:
-    """A result of a result has the same own dataset, and so the same ids."""
+    """Return the digest of the ids. If ``dataset`` is an earlier result, its ids carry over."""
     earlier = dataset._description.get("ids") if isinstance(dataset, ExchangedDataset) else None
     if given and earlier and given != earlier:
         raise ValueError(
-            "ids differs from the ids of the exchange that dataset came from; pass those of this "
+            "ids differs from the ids of the exchange that dataset came from; pass the ids of this "
             "rank's own dataset before any exchange, or leave ids out"
         )
     return given or earlier
 
 
 def _shared(options: PlanOptions) -> dict[str, object]:
-    """Return what must be the same on all ranks. A rank's speed is only for the planner."""
+    """Return the options that all ranks must agree on. Only the planner learns the speeds."""
     links, (uplink, downlink, max_latency) = options.links, options.latency
     linked = links.groups if links.table is None else links.table
     return {

@@ -15,7 +15,7 @@ from torchfedshard.silo._dataset import ExchangedDataset, source_of
 from torchfedshard.silo._digests import digest_of
 
 _NumberedClass = tuple[str | None, str, str]
-"""A column, a class's number in it, and a digest of its name. JSON turns this into a list."""
+"""A label column, a class's number, and a digest of the class's name. JSON makes it a list."""
 
 
 class Classes:
@@ -25,7 +25,7 @@ class Classes:
         self._dataset, self._numberings = dataset, _numberings_within(dataset)
 
     def announcement(self, private: Array) -> list[_NumberedClass]:
-        """Return each class's column, number and digest, unless all of it is private."""
+        """Return the classes to tell the other ranks of: those that are not wholly private."""
         rows = []
         for column in dict.fromkeys(column for column, _ in self._numberings):
             pairs = [pair for each, pairs in self._numberings if each == column for pair in pairs]
@@ -39,7 +39,7 @@ class Classes:
         return rows
 
     def check(self, announcements: list[list[_NumberedClass]]) -> None:
-        """Raise if a rank gives a name or a number of this one another meaning."""
+        """Raise if another rank uses one of this rank's class names or numbers differently."""
         own = [(column, *pair) for column, pairs in self._numberings for pair in pairs]
         known = {(column, number, digest_of(name)) for column, number, name in own}
         by_name = {(column, digest_of(name)): (number, name) for column, number, name in own}
@@ -51,7 +51,8 @@ class Classes:
                 for column, number, name in unknown
                 if (column, name) in by_name
             ] + [
-                f"number {number} is the class {by_number[column, number]!r} here, but another"
+                f"number {number} is the class {by_number[column, number]!r} here, but another "
+                "class"
                 for column, number, _ in unknown
                 if (column, number) in by_number
             ]

@@ -25,8 +25,8 @@ from torchfedshard.silo._storage.reading import StoredFiles
 class ExchangedDataset(SampleDataset):
     """The samples that stayed on this rank, then those that arrived.
 
-    Get one from ``exchange_samples`` or ``open_store``. It is this rank's alone, so our
-    sampler and loaders do not split it again. Augment it with ``TransformedDataset``.
+    Get one from ``exchange_samples`` or ``open_store``. It belongs to one rank, so our sampler and
+    loaders do not split it among the ranks. Augment it with ``TransformedDataset``.
 
     Examples:
         >>> from torchfedshard import exchange_samples
@@ -36,7 +36,9 @@ class ExchangedDataset(SampleDataset):
     """
 
     def __init__(self, *arguments: object, **keywords: object) -> None:
-        raise TypeError("use exchange_samples or open_store")
+        raise TypeError(
+            "ExchangedDataset cannot be built directly; use exchange_samples or open_store"
+        )
 
     @property
     def clusters(self) -> Array:
@@ -68,11 +70,12 @@ class ExchangedDataset(SampleDataset):
 
     @property
     def sent(self) -> IntArray | None:
-        """The ledger: a row for each sample and each other rank that gets it, by receiver.
+        """The ledger of what left: a row for each sample and each other rank that gets it.
 
         A row has the sample's position in the dataset that was passed, and the receiver's global
-        rank. A receiver's rows are its arrivals in their order, and then this rank's pool. A store
-        of version 2 does not list the pool, and one of version 1 has ``None``.
+        rank. The rows are sorted by receiver. For each receiver, they list the samples that the
+        exchange sent there, and then this rank's pool. A store of version 2 does not list the pool,
+        and for a store of version 1 this is ``None``.
         """
         return self._table("sent").reshape(-1, 2) if "sent" in self._files else None
 
@@ -84,20 +87,21 @@ class ExchangedDataset(SampleDataset):
     def gather_pool(self, *, group: "dist.ProcessGroup | None" = None) -> Dataset[Any]:
         """Send this rank's ``pool`` to all ranks, and return the whole pool. A collective.
 
-        Whole samples leave their rank, labels included and unencrypted: those that ``approve`` saw
-        at the exchange, and that ``sent`` lists. Each call sends them again. If one rank fails, all
-        raise, and if one does not call, nothing is sent.
+        The pool's samples leave their rank whole and unencrypted, labels included. They are the
+        samples that ``approve`` saw at the exchange, and that ``sent`` lists. Each call sends them
+        again. If one rank fails, all ranks raise an error. If one rank does not make the call,
+        nothing is sent.
 
         Args:
-            group: The one that ``exchange_samples`` was given; by default all ranks.
+            group: The process group that ``exchange_samples`` was given; by default all ranks.
 
         Returns:
             A map-style dataset in memory, in the order of ``Exchange.pool``: by rank, then by
-            cluster. Every rank has the same one, so a sampler splits it among the ranks.
+            cluster. Every rank gets the same samples, so a sampler splits it among the ranks.
 
         Raises:
-            ValueError: If the ranks' results are of different exchanges or of another group, a
-                rank has another's result, or reading a sample is random.
+            ValueError: If the ranks' results are of different exchanges or of another group, a rank
+                has another rank's result, or reading a sample is random.
             TypeError: If a sample cannot travel.
             RuntimeError: If reading a sample fails, data is damaged on the way, or a rank is lost.
 
@@ -116,7 +120,7 @@ class ExchangedDataset(SampleDataset):
         return f"ExchangedDataset({own:,} own samples, {self._size - own:,} arrivals in {place})"
 
     def __str__(self) -> str:
-        """After a plan, add the round and the skew of all ranks, and the limit that bound them."""
+        """After a planned exchange, also show the round's time, the skew and the binding limit."""
         outcome = self._description.get("outcome")
         return f"{self!r}\n{outcome}" if outcome else repr(self)
 
@@ -169,13 +173,16 @@ def _local_data(result: ExchangedDataset) -> LocalData:
 
 
 def may_mask_others(result: ExchangedDataset) -> bool:
-    """A store of version 2 without ids cannot tell whether its dataset was reordered since."""
+    """Return whether the result's ``private`` mask may point at the wrong samples.
+
+    A store of version 2 without ids cannot tell whether its dataset has been reordered since.
+    """
     is_checked = "fingerprint" in result._description or result._description.get("ids")
     return not is_checked and result.private is not None and bool(result.private.any())
 
 
 def source_of(dataset: MapDataset[object]) -> MapDataset[object]:
-    """Return the map-style dataset that ``dataset`` is, or that it came from by exchanges."""
+    """Return the rank's original dataset if ``dataset`` is a result, and else ``dataset``."""
     if isinstance(dataset, ExchangedDataset):
         return dataset._samples.source
     check_map_style(dataset)

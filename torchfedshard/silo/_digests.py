@@ -11,7 +11,7 @@ from torchfedshard._core.arrays import Array
 
 
 def digest_of(value: object, *tables: Array) -> str:
-    """Hash a JSON value and tables of integers. Stores keep digests, so the method is fixed."""
+    """Hash a JSON value and tables of integers. Stores keep digests, so never change this."""
     digest = hashlib.sha256(json.dumps([value, [table.shape for table in tables]]).encode())
     for table in tables:
         digest.update(np.ascontiguousarray(table, "<i8").reshape(-1).data)

@@ -26,13 +26,16 @@ class Outgoing(NamedTuple):
 
     read: Callable[[int], object]
     may_draw: bool
-    """Whether reading runs the user's code. Then a random transform is looked for, and refused."""
+    """Whether reading runs the user's code, which must then be checked for random draws."""
     is_declared: bool
     """Whether the user passed ``private``."""
     blocks: Blocks | None
 
     def encoded(self, positions: IntArray) -> Iterator[Encoded]:
-        """Try a few of the samples now. Each one is read, and checked, when it is asked for."""
+        """Return an iterator that reads, checks and encodes each sample when it is asked for.
+
+        A few samples are read at once, so that a random transform is refused early.
+        """
         with guarded(self.is_declared):
             checked = watched(self.read, positions) if self.may_draw else map(int, positions)
         return self._encoded(checked)
@@ -47,14 +50,16 @@ class Outgoing(NamedTuple):
 
 
 class EncodedSender:
-    """A stream of samples, each behind its length."""
+    """A stream of samples, each preceded by its length."""
 
     def __init__(self, samples: Iterator[Encoded]) -> None:
         self._samples = samples
         self.num_sent = 0
 
     def __iter__(self) -> Iterator[Piece]:
-        joined = bytearray()  # The channel takes longer over a small piece than a copy does.
+        # Small samples are joined, since copying one is quicker than passing it to the channel
+        # alone.
+        joined = bytearray()
         for size, pieces in self._samples:
             joined += size.to_bytes(LENGTH_BYTES, "little")
             if size < _SMALL_BYTES:
@@ -62,7 +67,7 @@ class EncodedSender:
                     joined.extend(piece)
             if max(size, len(joined)) >= _SMALL_BYTES:
                 yield joined
-                yield from pieces  # None are left of a small sample.
+                yield from pieces  # This yields nothing for a small sample, which was joined above.
                 joined = bytearray()
             self.num_sent += 1
         yield joined
@@ -73,9 +78,9 @@ def encoded_senders(
 ) -> dict[int, EncodedSender]:
     """Return a stream for each receiver, of the samples at its ``positions``.
 
-    A dataset that is read by block is read now, one block after another, into a file without a name
-    in ``folder``. Read in the streams' order, each block would be loaded for each receiver and
-    each cluster.
+    If the dataset is stored in blocks, its outgoing samples are read now, one block after another,
+    into a temporary file in ``folder``. Reading them in the streams' order would load each block
+    again for each receiver and each cluster.
     """
     if outgoing.blocks is None or not positions:
         return {to: EncodedSender(outgoing.encoded(each)) for to, each in positions.items()}
@@ -107,5 +112,6 @@ class _Spool:
 
     def _pieces(self, start: int, end: int) -> Iterator[Piece]:
         for offset in range(start, end, PIECE_BYTES):
-            self._file.seek(offset)  # The streams take turns, so another may have moved the file.
+            # The streams take turns, so another stream may have moved the file's position.
+            self._file.seek(offset)
             yield self._file.read(min(PIECE_BYTES, end - offset))

@@ -50,9 +50,10 @@ def exchange_samples(
 ) -> ExchangedDataset:
     """Move samples between ranks that each have only their own data. A collective.
 
-    Each rank gets what ``Exchange.apply`` would give its client on shared storage: what
-    stayed, then what arrived. If anything fails on one rank, all raise, and the others learn
-    only the rank and the type of error. ``dataset`` is not changed.
+    Each rank ends with the samples that ``Exchange.apply`` would give its client if all ranks could
+    read one dataset: the samples that stayed, and then those that arrived. If anything fails on one
+    rank, all ranks raise an error, but the others learn only the failed rank and the error's type.
+    ``dataset`` is not changed.
 
     Raw samples leave their rank, unencrypted, and the planning rank sees all ranks' cluster counts.
 
@@ -60,49 +61,55 @@ def exchange_samples(
         dataset: This rank's map-style dataset, or an earlier result. Samples are tensors, arrays,
             PIL images, numbers, strings or bytes, alone or in tuples, lists and dicts. A random
             transform is refused: wrap the result in ``TransformedDataset`` instead.
-        clusters: The cluster of each of its samples.
+        clusters: The cluster of each sample of ``dataset``, such as its class.
         transition: This rank's clusters x ranks fractions, as in ``Exchange.from_transition``.
             Without it, the group's first rank plans as ``plan_exchange`` does.
         rounding: How ``transition`` becomes whole samples, as in ``Exchange.from_transition``.
-        max_moves: For the planner: how many samples may move in all, or a share below 1.
-        max_latency: For the planner: the seconds that any rank may need to send and receive.
+        max_moves: For the planner: how many samples may move in all, as a count or as a fraction
+            below 1.
+        max_latency: For the planner: the most seconds that a rank may spend on sending and
+            receiving.
         uplink: The seconds that each rank needs to send one sample; 1 by default.
         downlink: For the planner: the seconds that each rank needs to receive one sample.
         links: For the planner: ``links[sender][receiver]`` allows that route. Or a label for each
             rank, which links those with the same label.
         compute: For the planner: the seconds that this rank takes for one sample in a round. All
             ranks or none pass it. Slow ranks then end with fewer samples.
-        max_round_time: With ``compute``: a round this short is enough.
+        max_round_time: With ``compute``: stop shortening the round at this many seconds.
         sizes: In place of ``compute``: each rank's size afterwards, or ``"free"``.
-        min_size: With ``compute`` or ``sizes``: no rank is taken below this.
+        min_size: With ``compute`` or ``sizes``: no rank shrinks below this size.
         pool_size: For the planner: how many samples all ranks together offer to the pool. Only
-            ``ExchangedDataset.gather_pool`` sends them. ``links`` must lead from each rank that
-            offers some to every other.
-        features: One row of numbers for each of this rank's samples. Those that leave a cluster
-            are then chosen to cover it, as in ``Exchange.apply``. Features never travel.
-        private: A boolean mask of this rank's samples that neither leave nor join its pool.
-            Samples that an earlier exchange kept private stay so, also through ``Subset``,
-            ``ConcatDataset`` and ``TransformedDataset``. Behind any other wrapper, they must be
-            marked here again.
-        approve: Gets this rank's ``ExchangedDataset.sent``, the pool included. Nothing
-            moves unless it returns ``True`` on every rank that passes one.
+            ``ExchangedDataset.gather_pool`` sends them. ``links`` must allow each rank that offers
+            samples to send to every other rank.
+        features: One row of numbers for each of this rank's samples. The rank then sends typical
+            samples of each cluster, as in ``Exchange.apply``. Features never travel.
+        private: A boolean mask of this rank's samples that neither leave nor join its pool. Samples
+            that were private in an earlier exchange stay private, also inside ``Subset``,
+            ``ConcatDataset`` and our wrappers. If any other wrapper holds the earlier result, mark
+            them here again.
+        approve: A function that gets this rank's ``ExchangedDataset.sent``, the pool included,
+            before any sample leaves. Nothing moves unless it returns ``True`` on every rank that
+            passes such a function.
         ids: One value for each sample that this rank had before any exchange, such as its file
-            name. They never travel. ``open_store`` then compares these, and not the dataset.
-        keys: The clusters in the order that numbers them; by default those of all ranks, sorted,
-            but for those that are private wherever they occur. It may leave those out too.
-        copy: Senders keep what they send, too.
-        seed: Draws the samples that move. Without it or ``features``, they are the first of their
-            cluster.
-        store: A folder of this rank's own for the arrivals, which otherwise go to memory.
-            ``open_store`` reads it after a restart.
+            name. They never travel. ``open_store`` then recognises the dataset by these values
+            instead of by its samples.
+        keys: The label of each cluster, in the order of ``transition``'s rows. By default, these
+            are the sorted clusters of all ranks, except those whose samples are all private. You
+            may leave those clusters out too.
+        copy: Senders also keep the samples that they send.
+        seed: Picks the samples to move at random. With neither ``seed`` nor ``features``, a rank
+            sends its first samples of each cluster.
+        store: A folder for this rank's arrivals, which otherwise stay in memory. Each rank needs a
+            folder of its own. ``open_store`` reads it after a restart.
         group: The ranks that take part; by default all.
-        chunk_bytes: The most that a rank sends, or receives, at once. The smallest value across
-            ranks is used.
-        progress: On each machine's first rank, show how far its transfer is, after a few seconds.
+        chunk_bytes: The most bytes that a rank sends, or receives, at once. The smallest value
+            across ranks is used.
+        progress: Show a progress bar on each machine's first rank, if the transfer takes more than
+            a few seconds.
 
     Returns:
-        This rank's samples after the exchange, with their origin and a ledger of what left. Print
-        it to see what a plan did to the round and the skew, and which limit bound it.
+        This rank's samples after the exchange, with their origin and a ledger of what left. After a
+        planned exchange, print it to see the round's time, the skew and the binding limit.
 
     Raises:
         ValueError: If an argument is wrong on any rank, the ranks disagree or number their
@@ -183,7 +190,7 @@ def _run(arguments: ExchangeArguments, channel: Channel, writer: StoreWriter) ->
 def _require_approval(
     arguments: ExchangeArguments, sent: IntArray, communicator: Communicator
 ) -> None:
-    """A collective. An error in ``approve`` is a refusal."""
+    """Raise on all ranks unless each ``approve`` returns ``True``. An error in it counts as no."""
     cause = None
     try:
         answer = True if arguments.approve is None else arguments.approve(read_only(sent.copy()))

@@ -21,7 +21,7 @@ from torchfedshard.silo._storage.writing import MemoryWriter
 from torchfedshard.silo._transport.channel import CHUNK_BYTES, Channel
 
 _PROTOCOL = 2
-"""Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
+"""The version of the ranks' messages. Ranks compare it, as silos upgrade at different times."""
 _NONE_KEPT = np.empty(0, np.int64)
 
 
@@ -32,7 +32,11 @@ def gather_pool(
     is_safe: bool,
     group: Group,
 ) -> SampleDataset:
-    """``pool`` has positions in ``samples``, which are those of the result in ``description``."""
+    """Send the ``samples`` at the positions ``pool`` to all ranks, and return the whole pool.
+
+    ``samples`` and ``description`` belong to one result. ``is_safe`` is false if that result's
+    private mask cannot be trusted.
+    """
     communicator, sizes = Communicator(group, "gather_pool"), description["sizes"]
     if group is None and len(sizes) < communicator.size:
         # A collective would wait for the ranks outside the sub-group, which make no call.
@@ -61,7 +65,7 @@ def gather_pool(
 
 
 def _check_results(announcements: list[dict[str, Any]]) -> None:
-    """All ranks have the same announcements, so all raise alike."""
+    """Raise unless the ranks' results fit together. All ranks reach the same verdict."""
     if difference := describe_disagreement([each["common"] for each in announcements]):
         raise ValueError(
             f"the ranks hold results of different exchanges: {difference}; call gather_pool on "
@@ -110,7 +114,8 @@ def _gather_encoded(
     ranks = range(communicator.size)
     with communicator.together():
         encoded = bytearray()  # Each sample is read once, for all receivers.
-        # The exchange has settled the mask, so only the read of a private sample is an error.
+        # The exchange has already decided which samples are private. So opening a store is allowed
+        # here, and only reading a private sample is an error.
         outgoing = Outgoing(
             samples.read, samples.draws(), is_declared=True, blocks=samples.blocks()
         )
@@ -125,7 +130,10 @@ def _gather_encoded(
 
 
 def _without_rows(source: ArrayDataset) -> ArrayDataset:
-    """Keep the columns' form. A view would pickle a silo's data with the pool."""
+    """Return an empty dataset with the same columns.
+
+    The columns are copied, because pickling the pool would otherwise save the silo's own data.
+    """
 
     def emptied(column: torch.Tensor | Array) -> torch.Tensor | Array:
         return column[:0].clone() if isinstance(column, torch.Tensor) else np.array(column[:0])

@@ -25,7 +25,7 @@ class Lineage(NamedTuple):
 
 
 def lineage_of(dataset: MapDataset[object], private: Mask | None, global_rank: int) -> Lineage:
-    """Combine the user's mask, ``private``, with what the results within ``dataset`` remember."""
+    """Combine the user's mask, ``private``, with the masks of the results in ``dataset``."""
     if any(silo.set_epoch for _, silo in local_data_within(dataset)):
         raise TypeError(
             "dataset is or holds a ReshuffledDataset, whose samples change with the epoch; pass "
@@ -66,7 +66,8 @@ def _refuse_unknown_mask(
     if any(result.private is not None and result.private.any() for result in hidden):
         raise ValueError(
             "dataset holds an earlier result that has private samples, behind a wrapper that may "
-            "reorder them; pass private= in the positions of dataset, or exchange the result itself"
+            "reorder them; pass private= with an entry for each sample of dataset, or exchange the "
+            "result itself"
         )
     if any(result.private is None or may_mask_others(result) for result in followed + hidden):
         raise ValueError(
@@ -78,8 +79,9 @@ def _refuse_unknown_mask(
     if unknown and private_rows_exist():
         raise ValueError(
             "this process has an earlier result with private samples, which may lie behind a "
-            f"wrapper such as your class {type(unknown[0]).__name__}; pass private= in the "
-            "positions of dataset, all False if none is private, or exchange the result itself"
+            f"wrapper such as your class {type(unknown[0]).__name__}; pass private= with an entry "
+            "for each sample of dataset, all False if none is private, or exchange the result "
+            "itself"
         )
 
 

@@ -25,14 +25,14 @@ _PLANNER = 0
 
 @dataclass(frozen=True)
 class LocalPlan:
-    """All positions are those in the dataset that was passed."""
+    """This rank's part of an exchange. Positions refer to the dataset that the user passed."""
 
     after: Partition
     """The samples for each receiver. This rank's own entry lists what stays, ascending."""
     moved: IntArray
     """Rows of a position and the global rank that receives it."""
     sent: IntArray
-    """The ledger: those rows, and the pool's for each other rank."""
+    """The ledger: the rows of ``moved``, plus a row for each pool sample and each other rank."""
     pool: IntArray
     pool_seconds: float
     keys: Array
@@ -44,10 +44,10 @@ class LocalPlan:
 
 
 def local_plan(arguments: ExchangeArguments, channel: Channel) -> LocalPlan:
-    """A collective.
+    """Decide which of this rank's samples go where. It is a collective.
 
-    What an ``Exchange`` picks from a client depends on no other client's samples, so each
-    rank applies one in which it alone holds any.
+    The samples that an ``Exchange`` picks from a client do not depend on the other clients. So each
+    rank builds an exchange in which all other clients are empty, and applies that.
     """
     communicator = channel.communicator
     with communicator.together():
@@ -86,7 +86,7 @@ def local_plan(arguments: ExchangeArguments, channel: Channel) -> LocalPlan:
 
 
 def _with_private_keys(arguments: ExchangeArguments) -> tuple[Array, int]:
-    """Return the clusters that all ranks know, then the wholly private; and how many come first."""
+    """Return the common clusters plus this rank's wholly private ones, and how many are common."""
     assert arguments.keys is not None
     common, private = arguments.keys.tolist(), arguments.lineage.private
     if not private.any():
@@ -105,9 +105,10 @@ def _ledger(by_receiver: list[IntArray], global_ranks: list[int], rank: int) -> 
 def _planned(
     counts: IntArray, arguments: ExchangeArguments, channel: Channel
 ) -> tuple[IntArray, IntArray, str]:
-    """Return this rank's moves and offers, and the outcome. Only the planner sees the others'.
+    """Return this rank's moves, its offers to the pool, and a text that sums up the plan.
 
-    The last column of ``counts`` is the sum of the clusters whose names stay on their rank.
+    Only the planning rank sees the other ranks' counts. The last column of ``counts`` adds up the
+    wholly private clusters, whose names are not sent.
     """
     communicator, compute = channel.communicator, arguments.options.compute
     is_planner = communicator.rank == _PLANNER
@@ -124,7 +125,11 @@ def _planned(
 
 
 def _plan_for_all(reports: IntArray, arguments: ExchangeArguments) -> tuple[IntArray, str]:
-    """A rank's report is what it holds, what of that may move, and the bits of its ``compute``."""
+    """Return the moves and offers of all ranks, and a text that sums up the plan.
+
+    Each row of ``reports`` has a rank's count of each cluster, then its counts of the samples that
+    may move, and last its ``compute``, viewed as an int64.
+    """
     options, counts = arguments.options, reports[:, :-1].reshape(len(reports), 2, -1)
     if options.compute is not None:
         options = replace(options, compute=reports[:, -1].view(np.float64))
@@ -141,9 +146,12 @@ def _plan_for_all(reports: IntArray, arguments: ExchangeArguments) -> tuple[IntA
 def _from_transition(
     counts: IntArray, arguments: ExchangeArguments, communicator: Communicator
 ) -> tuple[IntArray, IntArray]:
-    """Return this rank's moves and offers. Of the other ranks, it needs only their totals."""
+    """Return this rank's moves and offers. The ranks tell each other only their totals."""
     (held, movable), rank, size = counts, communicator.rank, communicator.size
-    meaning = "the clusters of all ranks, less wholly private ones, x ranks; keys= lists the rows"
+    meaning = (
+        "clusters x ranks, with a row for each cluster of any rank that is not wholly private; "
+        "keys= lists the rows"
+    )
     with communicator.together():
         fractions = as_floats(arguments.transition, "transition", (len(held), size), meaning)
         rows = SenderRows.of(rank, fractions, held, size)
@@ -159,8 +167,8 @@ def _refuse_overdraft(rows: IntArray, movable: IntArray, keys: Array) -> None:
     if (number := first_true(wanted > movable)) is not None:
         raise ValueError(
             f"transition sends or offers {wanted[number]} samples of the cluster "
-            f"{keys.tolist()[number]!r}, but only {movable[number]} are not private; "
-            "lower the fractions, which are of all that the rank holds"
+            f"{keys.tolist()[number]!r}, but only {movable[number]} are not private; lower the "
+            "fractions, which count the private samples too"
         )
 
 

@@ -9,8 +9,8 @@ from torchfedshard.datasets._reading.silo_watch import num_private_opened, num_p
 class PrivacyGuard:
     """Notices whether a result's private samples have been read since the guard was made.
 
-    It compares the results' own counts. So it also works where the user's class opens a store late,
-    holds a result in a closure, or catches every error.
+    The results count their own reads, and the guard compares those counts. So it also works if the
+    user's class opens a store late, holds a result in a closure, or catches every error.
 
     Args:
         is_declared: Whether the user passed ``private``. If not, it is an error even to open a
@@ -31,8 +31,8 @@ class PrivacyGuard:
             return
         raise ValueError(
             f"while a sample was read to be sent, dataset {problem}, behind a wrapper or a "
-            "transform; pass private= in the positions of dataset, with every sample that uses a "
-            "private one, or exchange the result itself"
+            "transform; pass private= with an entry for each sample of dataset, True for every "
+            "sample that uses a private one, or exchange the result itself"
         )
 
 

@@ -1,6 +1,6 @@
 """Reads samples that leave, and refuses a dataset that gives another sample on each read.
 
-An arrival is read once, so it would keep one draw of a random transform for good.
+A sample that is sent is read only once, so its receiver would keep one augmentation forever.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from torchfedshard.silo._encoding.raw import Piece
 
 _READ_TWICE = 8
 _WATCHED_AT_ONCE = 256
-"""Looking at the generators takes longer than reading a small sample."""
+"""How many reads lie between two checks of the generators. A check is slower than a small read."""
 
 
 def encoded_sample(read: Callable[[int], object], position: int) -> tuple[int, Iterator[Piece]]:
@@ -33,19 +33,22 @@ def encoded_sample(read: Callable[[int], object], position: int) -> tuple[int, I
 
 
 def watched(read: Callable[[int], object], positions: IntArray) -> Iterator[int]:
-    """Check a few of ``positions`` now. Return all, to be read in turn while draws are watched."""
+    """Return an iterator over ``positions`` that raises if reading them draws random numbers.
+
+    A few samples are checked at once. The caller reads each sample as its position is yielded.
+    """
     refuse_random(read, positions)
     return _watching(read, positions)
 
 
 def refuse_random(read: Callable[[int], object], positions: IntArray) -> None:
-    """Read a few of ``positions`` twice, which also shows the draws of a generator of its own."""
+    """Raise if one of a few samples is random, even through a generator of the dataset's own."""
     for position in spread(positions, _READ_TWICE):
         _read_twice(read, position)
 
 
 def spread(positions: IntArray, count: int) -> list[int]:
-    """Return at most ``count`` of them, evenly from the first to the last."""
+    """Return at most ``count`` of ``positions``, evenly spaced from the first to the last."""
     count = min(count, len(positions))
     return [int(positions[at * (len(positions) - 1) // max(count - 1, 1)]) for at in range(count)]
 
@@ -60,13 +63,16 @@ def _watching(read: Callable[[int], object], positions: IntArray) -> Iterator[in
 
 
 def _read_twice(read: Callable[[int], object], position: int) -> None:
-    """A dataset that seeds a generator for each sample leaves it the same both times."""
+    """Raise if two reads give different samples, or leave the generators in different states.
+
+    A dataset that seeds a generator for each sample passes this check.
+    """
     first, second = (
         (checksum_of(encoded_sample(read, position)[1]), generator_states()) for _ in range(2)
     )
     if first != second:
         raise ValueError(
             f"reading dataset[{position}] draws random numbers or gives another sample each time, "
-            "and one draw would be frozen; pass the dataset without its random transform, and "
-            "wrap the result in TransformedDataset"
+            "so its receiver would keep one augmentation forever; pass the dataset without its "
+            "random transform, and wrap the result in TransformedDataset"
         )

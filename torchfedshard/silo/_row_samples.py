@@ -25,11 +25,11 @@ from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import RowSelection
 
 _RUN_BYTES = 2**22
-"""How much of a column is picked at once: progress is counted in these steps."""
+"""How many bytes of a column are picked at once. The progress bar moves in these steps."""
 
 
 def layout_of(dataset: object) -> list[list[object]] | None:
-    """Return ``columns_of``, if the rows are what the dataset returns and so may be sent raw."""
+    """Return ``columns_of(dataset)``, or ``None`` if a transform keeps it from being sent raw."""
     is_plain = isinstance(dataset, ArrayDataset) and dataset.batch_transform is None
     return columns_of(dataset) if is_plain else None
 
@@ -48,7 +48,8 @@ def columns_of(dataset: object) -> list[list[object]] | None:
 class RowSamples:
     """The ``kept`` rows of ``source``, then ``num_arrived`` rows in one file for each column.
 
-    All go through the ``batch_transform`` of ``source``, which stores before version 3 rely on.
+    Arrivals go through the ``batch_transform`` of ``source`` too. Stores before version 3 need
+    that, because they hold untransformed rows.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class RowSamples:
 
 
 class RowSender:
-    """Some rows as one stream: all of the first column, then all of the next."""
+    """Sends some rows as one stream: their values in the first column, then in the next."""
 
     def __init__(self, rows: RowSamples, positions: IntArray) -> None:
         self._columns, self._positions = rows.columns, positions
@@ -147,7 +148,7 @@ class _PooledColumn:
         return values.to(self._own.device) if isinstance(values, torch.Tensor) else values
 
     def arrived_table(self) -> Array | None:
-        """View the arrivals as an array like the rank's own, if that is a plain one."""
+        """View the arrivals with the dtype and shape of the rank's own column, if that is plain."""
         if (own := table_of(self._own)) is None or self._arrived.size == 0:
             return None
         return self._arrived.view(own.dtype).reshape(-1, *own.shape[1:])
@@ -192,7 +193,7 @@ class _PooledColumn:
         return bytes_of(picked).reshape(len(indices), self.width)
 
     def _own_table(self) -> Array | None:
-        """View the column as rows of bytes, if it lies so in memory.
+        """View the column as rows of bytes, or return ``None`` if it is not contiguous.
 
         The view is not kept: it would dangle once a tensor is moved to shared memory for a worker.
         """

@@ -21,7 +21,7 @@ from torchfedshard.silo._row_samples import RowSamples
 
 class SampleDataset(Dataset[Any]):
     _form: Fields | None = None
-    """For the pool, which has no source: the form of the files that its samples came from."""
+    """How to collate the samples. Only the pool sets it, since it has no source dataset to ask."""
 
     def __init__(
         self, samples: EncodedSamples | RowSamples, size: int, form: Fields | None = None
@@ -40,14 +40,14 @@ class SampleDataset(Dataset[Any]):
         return self._samples.read(index % self._size)
 
     def __iter__(self) -> Iterator[Any]:
-        # Python's default would take an IndexError inside the source for the end.
+        # Python's default iteration would stop silently at an IndexError inside the source.
         return (self[index] for index in range(self._size))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._size:,} samples)"
 
     def _note_read(self, positions: int | IntArray) -> None:
-        """A rank's own dataset records its reads. The pool, which all ranks have, does not."""
+        """Record a read, in a subclass that is one rank's own. The pool records nothing."""
 
 
 @reads(SampleDataset)

@@ -24,15 +24,15 @@ from torchfedshard.silo._storage.writing import StoreWriter
 from torchfedshard.silo._transport.channel import Channel, Sink
 from torchfedshard.silo._transport.progress import progress_bar
 
-# After the samples comes a row for each: its origin (two numbers) and its cluster.
+# After its samples, a rank sends a row for each sample: the origin (two numbers) and the cluster.
 _METADATA_WIDTH = 3
 
 
 class SampleTransfer:
     """What one rank sends and receives.
 
-    Where the dataset is an earlier result, the rank sends itself the earlier arrivals that stay,
-    so the new result needs only the first dataset.
+    If the dataset is an earlier result, the rank sends itself those earlier arrivals that stay. The
+    new result then depends only on the rank's original dataset, not on the earlier result.
     """
 
     def __init__(
@@ -127,10 +127,11 @@ class SampleTransfer:
         return senders
 
     def _identity(self) -> str | None:
-        """Return, on the first rank, an id that a repeated exchange has too. A collective.
+        """Return the exchange's id on the first rank, and ``None`` elsewhere. A collective.
 
-        A digest of a few values can be guessed. So only that rank sees the others' parts, and they
-        leave out the ids, the mask, and the clusters of the samples that stay.
+        Repeating an exchange gives the same id. It is made from a digest of each rank's part. A
+        digest of a few values can be guessed, so only the first rank sees those digests, and they
+        cover neither the ids, nor the mask, nor the clusters of the samples that stay.
         """
         arguments, plan, communicator = self._arguments, self._plan, self._communicator
         assert arguments.keys is not None
@@ -161,7 +162,7 @@ class SampleTransfer:
         return np.column_stack([origin, self._plan.codes[positions]])
 
     def _tables(self, arrived: list[IntArray]) -> tuple[dict[str, IntArray], Array]:
-        """Return the result's tables, and the names of just those clusters that it has."""
+        """Return the result's tables, and the names of the clusters that occur in the result."""
         metadata = np.concatenate([self._metadata(self._own), *arrived])
         is_held = np.bincount(metadata[:, 2], minlength=len(self._plan.keys)) > 0
         tables = {

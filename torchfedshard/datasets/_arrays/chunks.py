@@ -22,7 +22,7 @@ from torchfedshard.datasets._arrays.tree import (
 )
 
 _BLOCK_BYTES = 64 << 10
-"""Small batches lie side by side in blocks of this size, as allocating is slower than filling."""
+"""Small batches are allocated together in blocks of this size, since each allocation is slow."""
 
 
 class Arrays(NamedTuple):
@@ -77,7 +77,7 @@ def as_arrays(data: object, transform: Callable[[Batch, int], Batch] | None) -> 
 def _take_tables(
     tables: tuple[Array, ...], rows: IntArray, sizes: list[int], row_bytes: int, threads: int
 ) -> Sequence[Iterable[Array]]:
-    """Return the batches of each table. A tensor made from one has a storage of just that batch."""
+    """Return each table's batches. A tensor made from a batch has only that batch as storage."""
     size = sizes[0]
     per_block = _BLOCK_BYTES // max(1, size * row_bytes)
     if per_block < 2 or sizes.count(size) < len(sizes):

@@ -10,11 +10,11 @@ import torch
 from torchfedshard._core.arrays import Array
 from torchfedshard.datasets._arrays.tree import is_text, rebuilt
 
-_EXACT_INTEGERS = 2.0**53  # Past it, float64 no longer tells neighbouring integers apart.
+_EXACT_INTEGERS = 2.0**53  # Beyond this, float64 no longer tells neighbouring integers apart.
 
 
 def exact_array(values: object, name: str) -> Array:
-    """Like ``np.asarray``, which rounds large integers that stand beside floats or gaps."""
+    """Like ``np.asarray``, but raise if floats or missing values make it round a large integer."""
     array = np.asarray(values)
     was_float = getattr(getattr(values, "dtype", None), "kind", None) == "f"
     if was_float or array.dtype != np.float64:
@@ -25,15 +25,15 @@ def exact_array(values: object, name: str) -> Array:
     for original, rounded in zip(originals[is_large], array[is_large], strict=True):
         if int(original) != int(rounded):
             raise ValueError(
-                f"{name} has the integer {original} beside floats or gaps, and one array would "
-                f"round it to {int(rounded)}; keep the integers in an array of their own, as "
+                f"{name} has the integer {original} beside floats or missing values, and one array "
+                f"would round it to {int(rounded)}; keep the integers in an array of their own, as "
                 "ArrayDataset(dict(frame)) does, or convert them to floats yourself"
             )
     return array
 
 
 def _unrounded(values: Any) -> Any:
-    """Tables round their numbers before NumPy sees them, unless they are asked in their own way."""
+    """Return a table's exact values. Converting the table straight to NumPy would round them."""
     library = type(values).__module__.partition(".")[0]
     if library == "pandas":
         return values.astype(object)
@@ -92,7 +92,7 @@ def _from_list(values: list[object], name: str) -> Array:
     try:
         array = np.array(values, dtype=object if is_text(values) else None)
     except ValueError as error:
-        raise ValueError(f"{name} has rows of different lengths; pad them to one") from error
+        raise ValueError(f"{name} has rows of different lengths; pad them to one length") from error
     return exact_array(values, name) if array.dtype.kind == "f" else array
 
 

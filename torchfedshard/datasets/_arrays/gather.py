@@ -62,13 +62,14 @@ def table_of(column: object) -> Array | None:
     if not isinstance(column, np.ndarray) or column.dtype.kind not in "biufc":
         return None
     is_plain = column.flags.c_contiguous and column.dtype.isnative
-    return column.view(column.dtype.str) if is_plain else None  # As in as_tensor.
+    return column.view(column.dtype.str) if is_plain else None  # `as_tensor` explains the view.
 
 
 def row_reader(data: object) -> Callable[[int], object] | None:
-    """Return a function that copies one sample, if ``data`` is plain arrays in one container.
+    """Return a function that copies one sample, or ``None`` unless all columns are plain.
 
-    A stock loader calls it for every sample, and it takes half the time of a batch of one.
+    A stock loader calls this function for every sample. It takes half the time of gathering a batch
+    of one.
     """
     is_container = isinstance(data, tuple | dict)
     columns = list(parts_of(data)) if is_container else [data]
@@ -99,7 +100,7 @@ def _native_gatherer(columns: list[object]) -> Callable[[Rows], tuple[torch.Tens
 
 
 def _tables_of(columns: list[object]) -> Callable[[], tuple[Array, ...]]:
-    """Return a function that views the columns as arrays, and renews the views when it must."""
+    """Return a function that views the columns as arrays, anew whenever a tensor has moved."""
     tensors = [column for column in columns if isinstance(column, torch.Tensor)]
     data_ptr = torch.Tensor.data_ptr
     tables: tuple[Array, ...] = ()
@@ -116,7 +117,7 @@ def _tables_of(columns: list[object]) -> Callable[[], tuple[Array, ...]]:
 
 
 def indexer(column: object) -> Gather:
-    """Return a function from rows to their batch, for a column that ``table_of`` turns down."""
+    """Return a function from rows to their batch, for a column that is not a plain array."""
     if isinstance(column, torch.Tensor):
         return lambda rows: _index_tensor(column, as_rows(rows))
     array = np.asarray(column)

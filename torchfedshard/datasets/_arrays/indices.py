@@ -36,7 +36,7 @@ def are_within(rows: IntArray, size: int) -> bool:
 
 
 def rows_within(indices: object, size: int) -> IntArray:
-    """Return indices as places among ``size`` samples. Negative ones count from the end."""
+    """Return the indices in ``range(size)``, or raise. Negative ones count from the end."""
     rows = as_rows(indices)
     if are_within(rows, size):
         return rows

@@ -1,4 +1,4 @@
-"""Keeps memory-mapped arrays mapped: when they are pickled, and when there are thousands."""
+"""Pickles memory-mapped arrays without their data, and maps files without keeping them open."""
 
 import mmap
 import os
@@ -27,10 +27,10 @@ class MappedView:
 
     @classmethod
     def of(cls, array: object) -> "MappedView | None":
-        """Return ``None`` unless a named file holds what ``array`` shows."""
+        """Return where ``array`` lies in a file, or ``None`` if no named file holds its values."""
         if not isinstance(array, np.ndarray):
             return None
-        # A sliding window's base is not an array, but it too has the array behind it as its base.
+        # Follow `base` to the original array. A sliding window has a helper object in that chain.
         root = array
         base: object = array
         while (base := getattr(base, "base", None)) is not None:
@@ -78,9 +78,10 @@ def _map(
 
 
 def _present_path(root: Any) -> str:
-    """Return what the mapped file is called now: it may be replaced before a dataset is built.
+    """Return the mapped file's current path. Another file may have taken its original path.
 
-    Only Linux tells. Windows lets nobody replace a mapped file.
+    Only Linux reports that path, so other systems get the original one. On Windows, a mapped file
+    cannot be replaced.
     """
     mapped = np.frombuffer(root.base, np.uint8)
     start, size = mapped.ctypes.data, mapped.size + -mapped.size % mmap.PAGESIZE

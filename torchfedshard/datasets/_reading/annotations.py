@@ -7,7 +7,7 @@ import torch
 
 
 def refuse_left_behind(sample: Sequence[object]) -> None:
-    """Raise if only the first item will be transformed, though another one marks places in it."""
+    """Raise if only the first item will be transformed, though the sample has a mask or boxes."""
     if (tv_tensors := sys.modules.get("torchvision.tv_tensors")) is None:
         return
     for position, item in enumerate(sample[1:], 1):
@@ -22,7 +22,7 @@ def refuse_left_behind(sample: Sequence[object]) -> None:
 def refuse_ignored(
     transform: object, keys: Sequence[object], inputs: Sequence[object], outputs: Sequence[object]
 ) -> None:
-    """Raise if a v2 transform has passed over a plain tensor that was to go with the image.
+    """Raise if a v2 transform has skipped a plain tensor that should move with the image.
 
     torchvision transforms only the first plain tensor, and none if it also gets a marked image.
     """

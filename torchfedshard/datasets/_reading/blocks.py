@@ -11,14 +11,14 @@ from torchfedshard._core.arrays import IntArray, group_numbers
 
 
 class Blocks(NamedTuple):
-    """The units in which storage that is slow to seek is read."""
+    """Says which samples are stored together, so that reading one of them loads them all."""
 
     sizes: IntArray
     """How many samples each block has."""
     block_of: IntArray | None = None
-    """The block of each index. Without it, the blocks follow one another."""
+    """The block of each index. If ``None``, each block is a run of consecutive indices."""
     identity: str = ""
-    """Names the files. It is equal wherever the same files are seen."""
+    """Identifies the files. Processes that read the same files have the same value."""
 
     def of(self, indices: IntArray) -> IntArray:
         """Return the block that each index lies in."""
@@ -60,9 +60,9 @@ class BlockHolder(Protocol):
     def max_blocks(self) -> int: ...
 
     def prefetch(self, number: int, for_workers: bool) -> Future[Any]:
-        """Start to load a block. It stays at hand for as long as the caller keeps the result."""
+        """Start to load a block. It stays loaded for as long as the caller keeps the future."""
 
 
 Need = tuple[BlockHolder, int]
 FindBlocks = Callable[[IntArray], list[Need]]
-"""From rows to the blocks that reading them takes."""
+"""A function that returns the blocks that must be loaded to read some rows."""

@@ -18,7 +18,7 @@ from torchfedshard.datasets._reading.wrappers import Wrapper, wrapper_of
 
 
 class Leaf(NamedTuple):
-    """A dataset that holds samples. It is listed once for each way that leads to it."""
+    """A dataset that holds samples. If it occurs twice in the tree, it is listed twice."""
 
     dataset: MapDataset[object]
     wrappers: tuple[Wrapper, ...]
@@ -45,19 +45,22 @@ class _Branch(NamedTuple):
 
 
 class Description(NamedTuple):
-    """Holds for one pass. The user may change a ``Subset`` or a transform before the next."""
+    """The leaves and wrappers of a dataset.
+
+    It is valid for one pass, since the user may change a ``Subset`` or a transform before the next.
+    """
 
     leaves: list[Leaf]
     wrappers: list[Wrapper]
-    """All wrappers, each before those that it holds."""
+    """All wrappers, with each outer wrapper before those inside it."""
     root: _Branch | int
 
     def locate(self, indices: IntArray) -> list[Part]:
-        """Return the part of these samples that each leaf has, without reading any."""
+        """Return which of these samples each leaf holds, without reading any sample."""
         return list(_parts_below(self.root, indices, np.arange(len(indices)), ()))
 
     def count_reads(self, parts: list[Part]) -> None:
-        """Tell each audit on the way that these samples were read."""
+        """Tell each ``AuditedDataset`` around these samples that they were read."""
         by_audit: defaultdict[Wrapper, list[IntArray]] = defaultdict(list)
         for part in parts:
             for wrapper, indices in zip(self.leaves[part.leaf].wrappers, part.indices, strict=True):

@@ -1,4 +1,4 @@
-"""The default generators of the GPUs, from which a transform draws if its data lies on one."""
+"""The default generators of the GPUs, from which a transform draws if its data is on a GPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Notices random draws where one of them would be kept, or shared by a whole batch."""
+"""Detects random transforms whose one draw would be kept forever, or apply to a whole batch."""
 
 import pickle
 import random

@@ -10,7 +10,7 @@ from torchfedshard.datasets._reading.search import datasets_within
 
 
 class LocalData(NamedTuple):
-    """What a silo's dataset says of itself. ``None`` stands for unknown."""
+    """Describes a silo's dataset to a sampler. ``None`` stands for unknown."""
 
     sizes: IntArray
     """Its length on each rank of the group that made it."""
@@ -19,14 +19,14 @@ class LocalData(NamedTuple):
     exchange: str | None
     """An id that is equal on the ranks of one exchange."""
     set_epoch: Callable[[int], None] | None = None
-    """For a dataset whose samples change with the epoch. Called before an epoch is read."""
+    """Switches to an epoch's samples, if they change with the epoch. A sampler calls it first."""
     epoch: Callable[[], int] | None = None
     """Returns the epoch whose samples such a dataset holds now."""
 
 
 @singledispatch
 def local_data(dataset: object) -> LocalData | None:
-    """Return ``None`` unless ``dataset`` is a silo's. The classes of those register here."""
+    """Describe a silo's dataset, or return ``None`` for any other. Silo classes register here."""
     return None
 
 

@@ -24,7 +24,8 @@ def datasets_within(
 
     Args:
         dataset: Any dataset.
-        stop: Says which datasets are yielded but not looked into.
+        stop: Returns true for a dataset that should be yielded, but not searched for inner
+            datasets.
     """
     seen, pending = set(), [dataset]
     while pending:

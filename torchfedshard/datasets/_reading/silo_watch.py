@@ -1,8 +1,8 @@
 """Keeps track of the silo datasets in this process: which exist, and when they are read.
 
-A user's class or transform can reach one through a closure, a global variable or a file that it
-opens late. No search finds all of those, so the callers refuse what is ambiguous and compare these
-counts before and after they read.
+A user's class or transform can reach a silo's dataset through a closure, a global variable or a
+store that it opens late, and no search finds all of those. So each silo dataset reports here when
+it is opened or read. Callers compare these counts before and after they run the user's code.
 """
 
 import gc
@@ -39,7 +39,7 @@ def note_opened(dataset: MapDataset[object], has_private_rows: bool) -> None:
 
 
 def note_read(private: Array | None, rows: int | IntArray) -> None:
-    """Count one read of a silo's dataset. ``private`` is its mask, or ``None`` if no row is."""
+    """Count one read of a silo's dataset. ``private`` is ``None`` if no row is private."""
     _reads.count += 1
     # np.any would take longer than the read of a single sample.
     if private is not None and (private[rows] if isinstance(rows, int) else private[rows].any()):

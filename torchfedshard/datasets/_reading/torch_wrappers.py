@@ -27,7 +27,7 @@ class SubsetWrapper(Wrapper):
         self._num_looked_up = 0
 
     def is_transparent(self) -> bool:
-        """The ``indices`` may also be file names, or a table that is looked up by its own keys."""
+        """Return false unless ``indices`` lists integers. It may hold names, or be a mapping."""
         indices = self.dataset.indices
         if isinstance(indices, Mapping):
             return False

@@ -35,7 +35,7 @@ class Wrapper:
     runs_users_code = False
     """Whether ``apply`` calls a transform, which may draw random numbers."""
     counts_reads = False
-    """Whether ``count`` does anything. Then no sample is read before it is due."""
+    """Whether ``count`` does anything. If so, loaders do not gather samples ahead of the loop."""
     pads = False
     """Whether an index past the end is a placeholder, and a sample is ``(sample, is_real)``."""
 
@@ -73,7 +73,7 @@ class Wrapper:
         """Record that these samples were read."""
 
     def blocks(self, inner: list[Blocks | None]) -> Blocks | None:
-        """Return the wrapper's blocks, given those of each inner dataset, not all ``None``."""
+        """Return the wrapper's blocks, from the inner datasets'. At least one of those has some."""
         return inner[0]
 
 

@@ -36,7 +36,7 @@ class Cursor:
         self._sampler_calls, self._num_calls_read = calls, 0
 
     def for_new_loader(self, last_reader: "Cursor", *, trains: bool) -> "Cursor":
-        """Return a loader's cursor that begins where this one, which has never read, would."""
+        """Return a cursor for a new loader. It begins at this cursor, which no pass has moved."""
         self.read_sampler_calls()
         cursor = copy.copy(self)
         cursor.role = "training" if trains else "evaluation"
@@ -44,7 +44,7 @@ class Cursor:
         return cursor
 
     def for_copied_sampler(self, calls: SamplerCalls) -> "Cursor":
-        """Return a cursor at the same position, which this one's iterators do not move."""
+        """Return an independent cursor at the same position."""
         running = self.running()
         cursor = copy.copy(self)
         cursor._sampler_calls, cursor._num_calls_read = calls, calls.count
@@ -99,7 +99,7 @@ class Cursor:
             self.latest, self._outer = this, None
 
     def use_call(self, this: Pass) -> None:
-        """Note that the last ``set_epoch`` no longer waits for a pass, once ``this`` is read."""
+        """Note that the pass ``this`` has used the last call of ``set_epoch``."""
         this.call = self._call
 
     # Questions
@@ -183,8 +183,8 @@ class Cursor:
                 return Point(batches.after(position, consumed - first * scale), passes)
         raise ValueError(
             f"consumed={consumed} is not among the {spans[-1].end * scale} that this pass has "
-            "given; count what was finished since the current iterator began: samples for a "
-            "DistributedShardSampler, and batches otherwise"
+            "given; count what your loop has finished since the current iterator began: samples "
+            "for a DistributedShardSampler, and batches otherwise"
         )
 
     def _after_latest(self) -> Upcoming:

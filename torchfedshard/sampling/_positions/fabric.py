@@ -27,7 +27,7 @@ class FabricCount:
 
     @staticmethod
     def resumed_epoch(call: EpochCall, upcoming: Upcoming) -> int | None:
-        """Return the loaded epoch if ``call`` is a count that has restarted with the job.
+        """Return the loaded epoch if ``call`` is Fabric counting from 0 again in a resumed job.
 
         Without this, a count of 0 would name a finished epoch 0 and get an empty pass. And a count
         of 1 after a peek would skip the rest of a loaded epoch 0.

@@ -50,7 +50,8 @@ class OrderWarnings:
 
     def note_stock_begin(self, this: Pass, previous: Pass | None) -> None:
         # A loop that counts its steps, as the transformers Trainer does, never ends its pass. Such
-        # a pass counts if it took half of the epoch, which workers hardly read ahead of a peek.
+        # a pass counts as a read once it has taken half of the epoch. Workers rarely read that far
+        # ahead during a peek.
         if previous is not None and not previous.ended and previous.steps:
             doubled = previous.batches.after(previous.start, 2 * previous.steps)
             if doubled.finished:

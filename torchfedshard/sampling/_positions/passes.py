@@ -22,10 +22,10 @@ class Span(NamedTuple):
 
 @dataclass(eq=False)
 class Pass:
-    """The iterator that reads a pass updates ``counter``, ``ended`` and ``is_open``."""
+    """One iteration over an epoch. Its iterator updates ``counter``, ``ended`` and ``is_open``."""
 
     before: Upcoming
-    """What it began with."""
+    """What the pass began with."""
     batches: Batches
     kind: Literal["loop", "endless", "stock"]
     """A loop over our loader, an epoch of ``forever()``, or another loader's use of the sampler.
@@ -38,7 +38,7 @@ class Pass:
     is_open: bool = False
     """Whether our loader's iterator is alive, and has neither ended nor just failed."""
     call: EpochCall | None = None
-    """The last call of ``set_epoch`` before it began."""
+    """The last call of ``set_epoch`` before the pass began."""
     earlier: tuple[Span, ...] = ()
     """The last passes that the same endless iterator has ended."""
 

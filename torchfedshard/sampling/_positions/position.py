@@ -27,7 +27,7 @@ class Position(NamedTuple):
     taken: int = 0
     """How many indices all ranks together have taken in the epoch, after the last segment."""
     segments: tuple[Segment, ...] = ()
-    """What jobs with other numbers of ranks have read of the epoch, if one count cannot say it."""
+    """What jobs with other numbers of ranks read of the epoch, if ``taken`` cannot express it."""
     finished: bool = False
     in_batches: bool = False
     """Whether ``taken`` counts the batches of a ``TokenBatchSampler`` instead of indices."""

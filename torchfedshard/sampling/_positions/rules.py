@@ -124,7 +124,8 @@ def after_set_epoch(upcoming: Upcoming, number: int, epoch: int) -> Upcoming:
 def is_peek(before: Upcoming, took_single_batch: bool) -> bool:
     """Return whether a pass only peeked, as ``next(iter(loader))`` does.
 
-    Several such passes in a row are no peeks, or a job of one step a pass would never move on.
+    Only the first of several such passes in a row is a peek. Otherwise a job that takes one step in
+    each pass would never reach the next epoch.
     """
     return took_single_batch and not before.follows_single_batch
 
@@ -161,7 +162,10 @@ def repeating(upcoming: Upcoming, other: Point) -> Upcoming:
 
 
 def beside(before: Upcoming) -> Upcoming:
-    """Count a pass anew, because a later one has taken it for a peek and has got its draws."""
+    """Give new random draws to a pass that goes on after it was mistaken for a peek.
+
+    The pass that began in the meantime has got the same draws, as in ``zip(loader, loader)``.
+    """
     position, passes = before.start
     return before._replace(start=Point(position, passes.after(position.epoch)))
 

@@ -141,7 +141,7 @@ def _saved_settings(state: State) -> Settings:
         raise ValueError(
             f"state has lost the keys of {', '.join(listed) or 'its options'}, as when "
             "torch.distributed.checkpoint loads it for a sampler with other options; build the "
-            "sampler as it was"
+            "sampler with the options that it was saved with"
         )
     return saved
 
@@ -190,8 +190,8 @@ def _check_settings(saved: Settings, now: Settings, changeable: set[str]) -> Non
     ]
     if differences:
         raise ValueError(
-            f"state is from a sampler with other settings: {'; '.join(differences)}. "
-            "Build the sampler as it was, or start from set_epoch without this state"
+            f"state is from a sampler with other settings: {'; '.join(differences)}. Build the "
+            "sampler with the saved settings, or start from set_epoch without this state"
         )
 
 

@@ -44,8 +44,8 @@ class Tracker:
     def reported(self) -> Cursor:
         """The cursor whose epoch and state the sampler reports.
 
-        That is the one that moved last. If it only moved inside another loader's loop, and has
-        stopped reading, it is the cursor of that loop.
+        That is normally the cursor that moved last. But if that cursor only moved inside another
+        loader's loop, and has stopped reading, the outer loop's cursor is reported.
         """
         cursor, interrupted = self._last_moved, self._interrupted
         if interrupted is None or interrupted.open_loop() is None:

@@ -163,7 +163,8 @@ class Data:
 
     def _checked_sizes(self, local_sizes: LocalSizes) -> IntArray:
         sizes, rank = _as_local_sizes(local_sizes, self.ranks), self.ranks.rank
-        # If the dataset is another rank's, `check` raises instead, which check_ranks tells all.
+        # If the dataset is another rank's, the error is left to `check`, so that `check_ranks` can
+        # report it on all ranks.
         if sizes[rank] != self.size and self._other_owner() is None:
             raise ValueError(
                 f"local_sizes[{rank}] is {sizes[rank]}, but this rank's dataset has {self.size} "

@@ -10,7 +10,7 @@ _MAX_EPOCH_SIZE = 2**44
 
 
 class Default(int):
-    """The default of an argument, which differs by its type from the same number passed in."""
+    """Marks an argument's default, to tell it from the same number passed by the user."""
 
 
 class Options:

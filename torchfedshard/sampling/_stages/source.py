@@ -119,7 +119,7 @@ def partition_sources(partition: Partition, num_samples: int, world_size: int) -
 
 
 def _readers_by_size(sizes: list[int], world_size: int) -> list[int]:
-    """Give each client a rank, and each further rank to the client with most samples a rank."""
+    """Give each client a rank. Each further rank goes to the client with most samples per rank."""
     # Each client ends with at least its fraction of the further ranks, so the loop starts there.
     spare, total = world_size - len(sizes), max(1, sum(sizes))
     readers = [max(1, size * spare // total) for size in sizes]

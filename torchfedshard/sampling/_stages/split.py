@@ -10,7 +10,7 @@ from torchfedshard._core.arrays import IntArray
 from torchfedshard.sampling._stages.options import Options
 
 CHUNK_SIZE = 16384
-"""Long enough to hide the Python between chunks, and short enough to stay in cache."""
+"""Enough indices to make Python's overhead negligible, and few enough to stay in the cache."""
 
 IndexMap = Callable[[IntArray], IntArray]
 """One link in the chain from positions in an order to samples. It may overwrite its argument."""

@@ -1,4 +1,4 @@
-"""The tail stage: how ranks with unequal slices end, and the cap."""
+"""The tail stage: how ranks with unequal shares end an epoch."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""One sample as bytes, and back, without pickle.
+"""Encodes a sample as bytes and decodes it again, without pickle.
 
 An encoded sample is the length of an outline (uint32, little-endian), the outline in JSON, and then
 the bytes of its arrays, images and byte strings in the order in which the outline names them. In
@@ -45,13 +45,13 @@ _TV_OPTIONS = ("format", "canvas_size", "clamping_mode")
 
 
 class UnsupportedError(TypeError):
-    """A sample holds something that has no encoding. ``path`` leads to it, as in ``[0]['a']``."""
+    """A sample holds something that has no encoding. ``path`` says where, as in ``[0]['a']``."""
 
     path = ""
 
 
 def encode(sample: object) -> tuple[int, Iterator[Piece]]:
-    """Return how many bytes it has, and those in pieces. Large arrays are not copied first."""
+    """Return the encoded sample's size, and its bytes in pieces. Large arrays are not copied."""
     encoder = _Encoder()
     outline = json.dumps(encoder.outline(sample, 0), separators=(",", ":")).encode()
     head = len(outline).to_bytes(4, "little") + outline
@@ -69,7 +69,7 @@ def decode(encoded: Array) -> object:
     except Exception as error:  # NumPy, torch and PIL each refuse nonsense in their own way.
         raise ValueError(f"an encoded sample is damaged: {error!r}") from error
     if decoder.position != len(encoded):
-        raise ValueError("an encoded sample is damaged: it has bytes to spare")
+        raise ValueError("an encoded sample is damaged: it has extra bytes at its end")
     return sample
 
 
@@ -157,7 +157,11 @@ class _Encoder:
 
 
 class _Decoder:
-    """Takes the bytes of each value before allocating it, so the input's size bounds the memory."""
+    """Decodes a sample.
+
+    It checks that a value's bytes are there before it allocates the value, so a damaged size cannot
+    exhaust the memory.
+    """
 
     def __init__(self, encoded: Array) -> None:
         self._encoded = encoded
@@ -214,7 +218,10 @@ class _Decoder:
 
 
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
-    """Return the sender's class if it is loaded here, else a like one. Nothing is imported."""
+    """Return the sender's class if it is imported here, else a new class with its fields.
+
+    No module is imported, since the name comes from another rank.
+    """
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)

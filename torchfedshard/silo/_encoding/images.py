@@ -1,4 +1,4 @@
-"""The pixels of PIL images as plain bytes, what is needed to show them, and back."""
+"""Converts PIL images to plain bytes and back, with only the metadata needed to show them."""
 
 import functools
 import importlib
@@ -47,7 +47,7 @@ def palette_of(image: "Image") -> tuple[str, bytes] | None:
 def display_info(image: "Image") -> dict[str, object]:
     """Return the part of ``info`` that says how the pixels look. The rest can name a person."""
     info = {key: image.info[key] for key in _COLOUR_INFO if key in image.info}
-    # A PNG's text can have any key.
+    # A PNG's text fields may use these keys too, so strings are left out.
     info = {
         key: item for key, item in info.items() if isinstance(item, int | float | bytes | tuple)
     }

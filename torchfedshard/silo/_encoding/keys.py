@@ -7,7 +7,7 @@ from torchfedshard._core.labels import as_labels
 
 
 def keys_to_json(keys: Array) -> list[Any]:
-    """Return the name of their type, and their values."""
+    """Return the name of the keys' type, and the keys as a list."""
     values = keys.tolist()
     if values and isinstance(values[0], bytes):
         return ["bytes", [value.decode("latin-1") for value in values]]

@@ -1,4 +1,4 @@
-"""The bytes of a NumPy element that hold no value. They can hold anything, so they never travel."""
+"""Zeroes the padding bytes in NumPy elements, which could leak leftover memory to other ranks."""
 
 import functools
 from typing import Any
@@ -22,7 +22,8 @@ def without_padding(data: Array, dtype: DType) -> Array:
 def in_field_order(array: Any) -> Any:
     """Return ``array``, or a packed copy if its fields overlap or are out of order in memory.
 
-    NumPy has no description for such a type, which ``table[["b", "a"]]`` has.
+    ``table[["b", "a"]]`` gives such an array. NumPy cannot describe its dtype, so the receiver
+    could not rebuild it.
     """
     if isinstance(array, np.ndarray) and array.dtype.names:
         try:

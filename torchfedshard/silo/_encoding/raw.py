@@ -35,7 +35,7 @@ class ArraySpec(NamedTuple):
 
     @classmethod
     def of(cls, array: TensorOrArray) -> "ArraySpec":
-        """Raise ``TypeError`` for what is more than a dtype, a shape and bytes."""
+        """Return the array's spec, or raise ``TypeError`` if its bytes would not restore it."""
         if isinstance(array, torch.Tensor):
             if array.layout != torch.strided or array.is_nested or array.is_quantized:
                 raise TypeError("a sparse, nested or quantized tensor")
@@ -64,7 +64,7 @@ class ArraySpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def holding(self, data: Array) -> TensorOrArray:
-        """Return the tensor or array that takes over ``data``: contiguous and writable bytes."""
+        """Return a tensor or array that views ``data``, which must be contiguous and writable."""
         if not isinstance(self.dtype, torch.dtype):
             return np.ndarray(self.shape, self.dtype, data)
         if data.size == 0:
@@ -83,12 +83,13 @@ def bytes_of(array: TensorOrArray) -> Array:
     if not isinstance(array, torch.Tensor):
         return without_padding(np.ascontiguousarray(array).reshape(-1).view(np.uint8), array.dtype)
     dense = array.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # Not reshape: an axis of one element counts as contiguous at any stride, but has no byte view.
+    # `reshape` would keep the stride of a single element, and torch gives a byte view only of a
+    # tensor whose stride is 1.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 def pieces_of(array: TensorOrArray) -> Iterator[Array]:
-    """Yield ``bytes_of``, without ever copying much of a strided array or one on a GPU."""
+    """Yield ``bytes_of(array)`` in pieces, so that a strided or GPU array is not copied whole."""
     if array.nbytes <= PIECE_BYTES or array.ndim == 0:
         yield bytes_of(array)
     elif (step := PIECE_BYTES // (array.nbytes // len(array))) == 0:

@@ -22,7 +22,7 @@ from torchfedshard.silo._reshuffling.owners import Owners
 from torchfedshard.silo._row_samples import layout_of
 
 _PROTOCOL = 2
-"""Goes up whenever what ranks send each other changes, since silos upgrade at different times."""
+"""The version of the ranks' messages. Ranks compare it, as silos upgrade at different times."""
 
 
 class Setup(NamedTuple):
@@ -35,7 +35,7 @@ class Setup(NamedTuple):
     has_rows: bool
     """Whether all ranks have arrays of one layout."""
     digest: str
-    """Names the epochs that follow from all this."""
+    """Identifies this setup, and so the samples of every epoch. A sampler's state records it."""
 
 
 def agree_on_setup(
@@ -46,7 +46,7 @@ def agree_on_setup(
     private: Mask | None,
     seed: int,
 ) -> Setup:
-    """A collective."""
+    """Check the arguments on all ranks, and return what they have in common. A collective."""
     with communicator.together():
         check_map_style(dataset)
         lineage = lineage_of(dataset, private, communicator.global_rank)

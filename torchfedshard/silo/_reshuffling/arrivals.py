@@ -1,7 +1,9 @@
 """How arrivals are sent, stored and read: as rows of arrays, or each encoded on its own.
 
-A rank's *table* has a row for each of its places: the sample's number, and the start and the length
-of its data among the arrivals. A length of 0 means that the start is a position in its own dataset.
+A *place* is an index into a rank's ``ReshuffledDataset``. The rank's *table* has a row for each
+place: the sample's number among all ranks' samples, and the start and the length of its data among
+the arrivals. If the length is 0, the sample has not travelled, and the start is its position in the
+rank's own dataset.
 """
 
 from pathlib import Path
@@ -25,11 +27,11 @@ from torchfedshard.silo._transport.channel import Stream
 NUMBER, START, LENGTH = range(3)
 _Length = TypeVar("_Length", int, IntArray)
 _ALIGNMENT = 32
-"""So that samples fit each other's gaps when they differ only in the digits of a label."""
+"""Lengths are rounded up to this, so a sample fits the gap that a slightly shorter one left."""
 
 
 class RowArrivals:
-    """One file for each column. A start is a row of those files, and a length is 1."""
+    """Keeps arrivals in a file for each column. A start is a row number, and each length is 1."""
 
     def __init__(self, source: ArrayDataset, folder: Path) -> None:
         self._source, self._samples = source, _own_rows(source)
@@ -55,7 +57,7 @@ class RowArrivals:
         return {to: RowSender(self._samples, each) for to, each in positions.items()}
 
     def sinks(self, in_use: IntArray, counts: list[int]) -> list[RowSink]:
-        """Return a sink for each sender. None overwrites an arrival of the table ``in_use``."""
+        """Return a sink for each sender. The sinks spare the arrivals in the table ``in_use``."""
         taken = in_use[in_use[:, LENGTH] > 0, START]
         is_free = np.ones(len(taken) + sum(counts), np.bool_)
         is_free[taken[taken < len(is_free)]] = False
@@ -85,7 +87,7 @@ class RowArrivals:
 
 
 class EncodedArrivals:
-    """One file for all. A start and a length are in bytes."""
+    """Keeps all encoded arrivals in one file. Starts and lengths are in bytes."""
 
     def __init__(self, source: MapDataset[object], folder: Path, is_declared: bool) -> None:
         """``is_declared`` says whether the user passed ``private``."""
@@ -123,7 +125,7 @@ class EncodedArrivals:
         return [EncodedSink(self._file, lambda size: space.take(_aligned(size))) for _ in counts]
 
     def compact(self, table: IntArray) -> None:
-        """If gaps take more room than the arrivals of ``table``, move those to the front."""
+        """If gaps take more room than the arrivals of ``table``, move the arrivals to the front."""
         places = np.flatnonzero(table[:, LENGTH])
         places = places[np.argsort(table[places, START])]
         starts, lengths = table[places, START], table[places, LENGTH]

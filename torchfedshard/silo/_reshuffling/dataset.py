@@ -1,4 +1,4 @@
-"""The dataset itself, and what it holds while its job runs."""
+"""``ReshuffledDataset``, and how our loaders read it."""
 
 import os
 import tempfile
@@ -43,9 +43,10 @@ from torchfedshard.silo._reshuffling.epochs import Epochs
 class ReshuffledDataset(Dataset[Any]):
     """This rank's samples, of which a fraction changes ranks every epoch, with no shared storage.
 
-    Number the samples rank after rank: in each epoch, a rank holds those that ``Reshuffle``
-    lists for it, in that order. The next epoch's arrivals travel in the background. Building it is
-    a collective, and so is changing its epoch, which our sampler and loaders do by themselves.
+    In each epoch, a rank holds the samples that ``Reshuffle`` would give it if the ranks' datasets
+    were concatenated, in the same order. The next epoch's arrivals travel in the background.
+    Building the dataset is a collective, and so is changing its epoch. Our sampler and loaders set
+    its epoch for you.
 
     Raw samples leave their rank, unencrypted. ``dataset`` is never changed.
 
@@ -53,14 +54,16 @@ class ReshuffledDataset(Dataset[Any]):
         dataset: This rank's own map-style dataset. Its samples may be anything that
             ``exchange_samples`` can send. A random transform is refused: wrap the result in
             ``TransformedDataset`` instead.
-        fraction: The share of its samples that a rank gives up before each epoch, from 0 to 1.
-        silo: Ranks with the same number pass the same dataset, which they split in consecutive
-            blocks and read in place. By default, each rank is a silo.
+        fraction: The fraction of its samples that a rank gives up before each epoch, from 0 to 1.
+        silo: A number for the storage that this rank reads, such as its node. Ranks with the same
+            number must pass the same dataset. They split it in consecutive blocks, and read each
+            other's samples directly instead of sending them. By default, each rank is a silo.
         private: A boolean mask over ``dataset``, of the samples that never leave their rank. All
-            ranks learn it. Samples that an earlier exchange kept private stay so.
-        store: The folder for arrivals, which ranks may share; by default a temporary one. It is
-            only a cache: nothing could show a later job that the senders' data is unchanged.
-        seed: The same on all ranks.
+            ranks learn it. Samples that were private in an earlier exchange stay private.
+        store: The folder for arrivals, which ranks may share; by default a temporary one. A later
+            job never reuses its files, because it could not tell whether the senders' data has
+            changed.
+        seed: Picks the samples that move. It must be the same on all ranks.
         group: The ranks that take part; by default all. Samples travel on a new gloo group.
         timeout: The seconds to wait for a rank that neither answers nor dies.
 
@@ -110,7 +113,7 @@ class ReshuffledDataset(Dataset[Any]):
                     if arrays is None
                     else RowArrivals(arrays, folder)
                 )
-                # Its last row holds the epoch, or -1 once the dataset is closed.
+                # The table's last row holds the epoch, or -1 once the dataset is closed.
                 self._shared = torch.zeros(len(self) + 1, 3, dtype=torch.int64, device="cpu")
                 self._table: IntArray = self._shared.share_memory_().numpy()
             resources.callback(self._table[-1].fill, -1)
@@ -148,9 +151,9 @@ class ReshuffledDataset(Dataset[Any]):
         return read_only(self._owners.sizes.copy())
 
     def set_epoch(self, epoch: int) -> None:
-        """Hold the samples of ``epoch``, and start to fetch those of the next. A collective.
+        """Switch to the samples of ``epoch``, and start to fetch the next epoch's. A collective.
 
-        Open iterators of another epoch end with an error.
+        An iterator that is still reading another epoch raises an error at its next step.
 
         Args:
             epoch: From 0, and the same on all ranks.
@@ -193,7 +196,7 @@ class ReshuffledDataset(Dataset[Any]):
         return self._arrivals.read(start, length)
 
     def __iter__(self) -> Iterator[Any]:
-        # Python's default would take an IndexError inside the source for the end.
+        # Python's default iteration would stop silently at an IndexError inside the source.
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
@@ -201,7 +204,8 @@ class ReshuffledDataset(Dataset[Any]):
         return f"ReshuffledDataset({len(self):,} samples, {state})"
 
     def __getstate__(self) -> dict[str, object]:
-        # Spawning a worker moves tensors to shared memory, from under the background thread.
+        # Spawning a worker moves tensors to shared memory and frees their old memory. So wait until
+        # the background thread has finished reading them.
         if self._epochs is not None and not all(tensor.is_shared() for tensor in self._tensors):
             self._epochs.wait()
         return vars(self) | {"_epochs": None, "_close": None, "_table": None}
@@ -250,13 +254,13 @@ class _ReshuffledReader(Reader):
         return reader_of(self.dataset._source).draws()
 
     def blocks(self) -> Blocks | None:
-        """Return those of the epoch that the dataset holds now."""
+        """Return the blocks of the samples that the dataset holds in this epoch."""
         if (of_source := reader_of(self.dataset._source).blocks()) is None:
             return None
         table = self.dataset._table[:-1]
         is_own = table[:, LENGTH] == 0
-        # An arrival is quick to read from anywhere. It joins the block that its place had at
-        # first, so the blocks keep about their sizes.
+        # An arrival is quick to read from anywhere. It counts as part of the block that its index
+        # had in epoch 0, so the blocks keep about their sizes.
         first = self.dataset._owners.firsts[self.dataset._rank]
         rows = np.where(is_own, table[:, START], first + np.arange(len(table)))
         return of_source.at(rows)._replace(identity="")

@@ -30,13 +30,16 @@ class Epoch(NamedTuple):
 
 class _Fetch(NamedTuple):
     epoch: Epoch
-    """Its table lacks the arrivals."""
+    """The epoch to fetch. Its table does not list the new arrivals yet."""
     moves: Moves
     streams: dict[int, Stream]
 
 
 class Epochs:
-    """At most one thread at a time uses the communicator: the caller's, or the background one."""
+    """Holds a rank's current epoch, and fetches the next one on a background thread.
+
+    The caller's thread and the background thread never use the communicator at the same time.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class Epochs:
         self.current = self._without_arrivals(0, setup.reshuffle(0))
 
     def move_to(self, number: int) -> None:
-        """A collective. If it raises, the current epoch is as it was."""
+        """Switch to epoch ``number``. It is a collective. If it raises, the epoch is unchanged."""
         self.wait()
         upcoming, self._next = self._next, None
         if upcoming is not None and isinstance(error := upcoming.exception(), LostContactError):
@@ -65,25 +68,27 @@ class Epochs:
             self.current = self._fetch(number, partial(self._plan, number))
 
     def compact(self) -> None:
-        """A collective. If it raises, the arrivals may be damaged."""
+        """Close the gaps in the file. It is a collective. An error may damage the arrivals."""
         if isinstance(self._arrivals, EncodedArrivals):
             with self._communicator.together():
                 self._arrivals.compact(self.current.table)
 
     def prefetch(self) -> None:
-        """Start to fetch the next epoch. An error waits until that epoch is asked for."""
+        """Start to fetch the next epoch. Any error is raised when that epoch is asked for."""
         if self._next is not None:
             return
         number = self.current.number + 1
         plan: Callable[[], _Fetch] = partial(self._plan, number)
         if not self._reads_in_background:
-            # The user's code may draw from a global generator, or hold a lock when a worker forks.
+            # The samples are read now, on this thread. In the background, the user's code could
+            # draw from a global generator, or hold a lock while a worker forks.
             read: Future[_Fetch] = Future()
             _run_into(read, partial(self._plan_and_read, number))
             plan = read.result
         self._next = Future()
         work = self._next, partial(self._fetch, number, plan)
-        # A daemon, or Python would wait for it before the exit handler that stops it.
+        # The thread is a daemon. Otherwise Python would wait for it to end before running the exit
+        # handler that stops it.
         self._thread = threading.Thread(target=_run_into, args=work, name="reshuffle", daemon=True)
         self._thread.start()
 
@@ -93,7 +98,10 @@ class Epochs:
             self._thread.join()
 
     def stop(self) -> None:
-        """End the background work, on the other ranks too. A thread left in gloo would abort."""
+        """End the background work, on the other ranks too.
+
+        A thread that is still inside gloo when Python exits would abort the process.
+        """
         self._is_stopped = True
         self.wait()
         self._next = None
@@ -129,7 +137,7 @@ class Epochs:
         return plan._replace(streams={to: list(stream) for to, stream in plan.streams.items()})
 
     def _fetch(self, number: int, make_plan: Callable[[], _Fetch]) -> Epoch:
-        """A collective."""
+        """Transfer the samples of epoch ``number``, and return that epoch. A collective."""
         communicator = self._communicator
         self._agree(f"fetches epoch {number}")
         with communicator.together():
@@ -140,7 +148,7 @@ class Epochs:
             )
         Channel(communicator, _CHUNK_BYTES).send(
             {receiver: self._until_stopped(stream) for receiver, stream in streams.items()},
-            {sender: sinks[sender] for sender in streams},  # The ranks of other silos.
+            {sender: sinks[sender] for sender in streams},  # These are the ranks of other silos.
         )
         with communicator.together():
             check_complete(zip(range(communicator.size), sinks, counts, strict=True))

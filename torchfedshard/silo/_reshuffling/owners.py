@@ -10,22 +10,26 @@ from torchfedshard.partition._partition import Partition, from_flat
 
 
 class Moves(NamedTuple):
-    """One rank's part in going from one epoch to another. Places count from its first sample."""
+    """What one rank sends and receives to go from one epoch to another.
+
+    A *place* is an index into this rank's ``ReshuffledDataset``.
+    """
 
     outgoing: list[IntArray]
     """For each receiver, positions in this rank's own dataset."""
     incoming: list[IntArray]
     """For each sender, the places that its samples take, in the order in which it sends them."""
     staying: IntArray
-    """The places of the samples that it already held, but at other places."""
+    """The new places of the samples that stay on this rank but change their place."""
     stayed_at: IntArray
-    """Those other places."""
+    """The old places of those samples."""
 
 
 class Owners:
-    """Rank ``r`` is the owner of the samples with the numbers ``offsets[r]`` to ``offsets[r + 1]``.
+    """Says which rank's own dataset each sample comes from. That rank is the sample's *owner*.
 
-    The ranks of a silo split its dataset in consecutive blocks.
+    Rank ``r`` owns the samples numbered from ``offsets[r]`` up to ``offsets[r + 1]``. The ranks of
+    a silo split its dataset in consecutive blocks.
     """
 
     def __init__(self, silos: list[int], dataset_sizes: list[int]) -> None:
@@ -50,7 +54,11 @@ class Owners:
         return numbers + (self.firsts - self.offsets[:-1])[self.rank_at(numbers)]
 
     def moves(self, old: Partition, new: Partition, rank: int) -> Moves:
-        """A sample always comes from its owner, so any two epochs are one transfer apart."""
+        """Return what ``rank`` sends and receives to go from the partition ``old`` to ``new``.
+
+        A sample is always sent by its owner, not by its last holder. So one transfer leads from any
+        epoch to any other.
+        """
         first, stop = self.offsets[rank : rank + 2]
         is_foreign = self.silos != self.silos[rank]
         changed = np.flatnonzero(old.indices != new.indices)

@@ -58,11 +58,11 @@ class Channel:
         sinks: Mapping[int, Sink],
         after_round: Callable[[], object] = int,
     ) -> None:
-        """Write each stream to its receiver's sink. If a stream or sink raises, all ranks do.
+        """Write each stream to its receiver's sink. An error in either is raised on all ranks.
 
         Args:
             streams: What this rank sends, by the receiver's rank.
-            sinks: Where it puts what it receives. There is one for each rank that sends to it.
+            sinks: Where this rank puts what it receives, by the sender's rank.
             after_round: Called after each round, to show progress.
         """
         communicator, error = self.communicator, None

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 QUIET_SECONDS = 3.0
-"""A transfer that ends sooner shows nothing."""
+"""The bar appears only after this many seconds."""
 
 
 @contextmanager
 def progress_bar(title: str, total: int, shown: bool) -> Iterator[Callable[[int], object]]:
-    """Give a function to call with the number of samples so far."""
+    """Yield a function that moves the bar. It takes the number of samples done so far."""
     if not shown:  # Even a disabled bar starts tqdm's monitor thread.
         yield lambda done: None
         return

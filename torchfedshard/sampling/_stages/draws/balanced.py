@@ -41,7 +41,7 @@ class BalancedDraw(RandomDraw):
         if smallest * self._max_repeats < epoch_size:
             raise ValueError(
                 f"epoch_size={epoch_size} is more than a source of {smallest} samples can give "
-                f"with max_repeats={self._max_repeats}; raise that, or pass max_repeats=None"
+                f"with max_repeats={self._max_repeats}; raise max_repeats, or pass max_repeats=None"
             )
 
     def over(self, source: Source) -> Draws:

@@ -122,5 +122,5 @@ def refuse_weightless(
         client = np.argmax(is_weightless[sources.source_of_client] & (partition.sizes > 0))
         raise ValueError(
             f"{name} are 0 for every sample of client {client}, which leaves its rank nothing to "
-            "draw; raise one, or leave the client out of partition"
+            "draw; make one of them positive, or leave the client out of partition"
         )

@@ -36,7 +36,7 @@ class MixtureDraw(RandomDraw):
         self, data: Data, options: Options, proportions: Proportions, balance: Labels | None
     ) -> None:
         super().__init__(data, options, "proportions")
-        why = "members take turns across epochs, so they must stay the same"
+        why = "a part's samples are read in a cycle across epochs, so they must stay the same"
         refuse_beside("proportions", why, {"a partition function": callable(data.partition)})
         self._codes: Array | None = None
         if balance is None:
@@ -49,7 +49,9 @@ class MixtureDraw(RandomDraw):
             self._weights = with_samples = label_weights(given, labels, data.is_local)
             self._given = np.array([given[label] for label in sorted(given, key=str)])
         if data.size and not with_samples.any():
-            raise ValueError("proportions are 0 for all samples, so none can be drawn; raise one")
+            raise ValueError(
+                "proportions are 0 for all samples, so none can be drawn; make one positive"
+            )
 
     def settings(self) -> Settings:
         name, parts = ("parts", self._offsets) if self._codes is None else ("balance", self._codes)

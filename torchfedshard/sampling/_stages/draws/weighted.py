@@ -28,7 +28,9 @@ class WeightedDraw(RandomDraw):
         )
         if data.size and (largest := self._weights.max()) != 1:
             if largest == 0:
-                raise ValueError("weights are all 0, so nothing can be drawn; raise at least one")
+                raise ValueError(
+                    "weights are all 0, so nothing can be drawn; make at least one positive"
+                )
             self._weights /= largest  # So that their sum cannot overflow.
 
     def settings(self) -> Settings:

@@ -44,7 +44,7 @@ class Packer:
         self.fewest_batches = fewest
 
     def pack(self, count: int) -> Packing:
-        """Return ``count`` batches, which is at least the fewest and at most one a sample."""
+        """Return ``count`` batches, which may be from ``fewest_batches`` up to one per sample."""
         if count == 0:
             return Packing(self.longest_first, self.longest_first)
         if self._padded:
