@@ -19,12 +19,14 @@ using images::Source;
 // A chain, with the array that its table points into.
 struct BoundChain : images::Chain {
   std::optional<py::array> entries;
+  bool converts;  // Whether the result differs from the image even if nothing is drawn for it.
 };
 
 BoundChain chain_of(const images::Step& step, const std::vector<images::Pixel>& fills,
                     const std::optional<py::array>& entries,
-                    const std::vector<std::array<float, 2>>& normalisations, bool takes_floats) {
-  BoundChain chain{{step, fills, {}, takes_floats}, entries};
+                    const std::vector<std::array<float, 2>>& normalisations, bool takes_floats,
+                    bool converts) {
+  BoundChain chain{{step, fills, {}, takes_floats}, entries, converts};
   require(images::kFirstFill + fills.size() <= images::kMaxEntries, "there are too many fills");
   require(!takes_floats || (entries && holds<float>(*entries)), "floats must stay floats");
   if (!entries) return chain;
@@ -109,13 +111,16 @@ Sample sample_of(const BoundChain& chain, const Jpeg& jpeg) {
   return sample;
 }
 
+// Returns None if the steps leave the image as it is.
+//
 // If there is a `read`, the sample has only a size. `read(left, top, right, bottom)` then returns
 // the planes of the part that the drawn steps need.
-py::array run_on_sample(Sample sample, images::Draws& draws, const py::handle& read = {}) {
+py::object run_on_sample(Sample sample, images::Draws& draws, const py::handle& read = {}) {
   const auto& chain = static_cast<const BoundChain&>(*sample.chain);
   std::vector<Operation> operations;
   operations.reserve(8);
   images::draw(sample, draws, operations);
+  if (operations.empty() && !chain.converts) return py::none();
   py::array result = new_results(chain, {}, sample.result);
   void* const out = result.mutable_data();
 
@@ -132,19 +137,19 @@ py::array run_on_sample(Sample sample, images::Draws& draws, const py::handle& r
   constexpr size_t kSmallArea = 1 << 13;
   const size_t area = images::area_of(sample.source.sides) + images::area_of(sample.result);
   area <= kSmallArea ? render() : without_gil(render);
-  return result;
+  return std::move(result);
 }
 
-py::array run_on_array(const BoundChain& chain, const py::array& image, images::Draws& draws) {
+py::object run_on_array(const BoundChain& chain, const py::array& image, images::Draws& draws) {
   return run_on_sample({&chain, first_image(chain, image, 3)}, draws);
 }
 
-py::array run_on_jpeg(const BoundChain& chain, const Jpeg& jpeg, images::Draws& draws) {
+py::object run_on_jpeg(const BoundChain& chain, const Jpeg& jpeg, images::Draws& draws) {
   return run_on_sample(sample_of(chain, jpeg), draws);
 }
 
-py::array run_on_part(const BoundChain& chain, const py::function& read, std::array<double, 2> size,
-                      images::Draws& draws) {
+py::object run_on_part(const BoundChain& chain, const py::function& read,
+                       std::array<double, 2> size, images::Draws& draws) {
   return run_on_sample(sample_of_size(chain, size[1], size[0]), draws, read);
 }
 
@@ -157,8 +162,8 @@ struct ArrowData {
 
 // `exported` is what Pillow's __arrow_c_array__ gives for an RGB image: a list of 4 bytes for each
 // pixel, in the image's own memory.
-py::array run_on_arrow(const BoundChain& chain, const py::capsule& exported,
-                       std::array<double, 2> size, images::Draws& draws) {
+py::object run_on_arrow(const BoundChain& chain, const py::capsule& exported,
+                        std::array<double, 2> size, images::Draws& draws) {
   const auto* pixels = static_cast<ArrowData*>(PyCapsule_GetPointer(exported.ptr(), "arrow_array"));
   if (pixels == nullptr) throw py::error_already_set();
   const Sides sides = images::checked_sides(size[1], size[0]);

@@ -73,11 +73,14 @@ inline void find_formulas([[maybe_unused]] Table& table) {
 #ifdef TFS_X86_DISPATCH
   if (table.num_entries > kFirstFill + 16 || best_simd_level() != SimdLevel::kAvx512) return;
   constexpr float kScale = 1.0f / 255;
-  // torchvision's v1 divides by 255, which takes a second term. Its v2 multiplies.
-  for (const float second : {static_cast<float>(1.0 / 255 - kScale), 0.0f}) {
+  // torchvision's v1 divides by 255, which takes a second term. Its v2 multiplies, or does not
+  // scale.
+  constexpr float kScales[][2] = {
+      {kScale, static_cast<float>(1.0 / 255 - kScale)}, {kScale, 0}, {1, 0}};
+  for (const auto& [first, second] : kScales) {
     for (int32_t c = 0; c < table.channels; ++c) {
       const auto [mean, deviation] = table.normalisations[c];
-      const Formula formula{{kScale, second}, mean, deviation};
+      const Formula formula{{first, second}, mean, deviation};
       if (gives(formula, table.row<uint32_t>(c))) table.formulas.push_back(formula);
     }
     if (table.formulas.size() == table.normalisations.size()) return;

@@ -90,7 +90,10 @@ TFS_INLINE void undo_all(Span<const Operation> moves, size_t axis, Span<Origin> 
 
 Step pad(Margins margins, Border border) {
   require_margins(margins);
-  return {[=](Draws&, Plan& plan) { add_pad(plan, margins, border); }};
+  return {[=](Draws&, Plan& plan) {
+    if (margins == Margins{}) plan.add(Crop{}, plan.sides());  // The real step makes a copy.
+    add_pad(plan, margins, border);
+  }};
 }
 
 Step center_crop(Sides size, uint32_t fill) {

@@ -63,6 +63,8 @@ class Trace {
           copy_items(from, kItem, stretch.length, change, out);
         } else if (stride == -kItem) {
           copy_items(from, -kItem, stretch.length, change, out);
+        } else if (kItem == 1 && stride == 3) {  // One channel of an array in NumPy's layout.
+          copy_items(from, 3, stretch.length, change, out);
         } else if (kItem == 1 && stride == 4) {  // One channel of `Pixel`s.
           copy_items(from, 4, stretch.length, change, out);
         } else if (kItem == 1 && stride == -4) {

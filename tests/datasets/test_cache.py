@@ -134,6 +134,23 @@ def test_entries_follow_the_rows_of_the_leaves():
             dataset[index]
 
 
+class Named(Subset):
+    name = "a subclass that reads as its base does"
+
+
+class Backwards(ConcatDataset):
+    def __getitem__(self, index):
+        return super().__getitem__(-1 - index)
+
+
+@pytest.mark.parametrize("loader", [DataLoader, tfs.ShardLoader])
+def test_subclasses_of_torchs_wrappers(loader):
+    photos = Photos()
+    parts = [Named(photos, [-2, 3]), Backwards([photos]), Subset(photos, {0: 5, 1: 0})]
+    dataset = cached(ConcatDataset(parts))
+    assert_same(epochs(dataset, loader), epochs(uncached(dataset), loader))
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_another_dataset_in_its_place_gets_entries_of_its_own(workers):
     dataset = cached(Subset(Photos(), range(7)))

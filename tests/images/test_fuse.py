@@ -173,7 +173,7 @@ def test_an_unknown_step_gets_what_it_would_have_got(v, noise):
 
 def test_the_input_is_not_written_and_the_result_is_the_callers(noise):
     image = torch.ones(3, 8, 8, dtype=torch.uint8)
-    tfs.fuse(v2.RandomHorizontalFlip(0))(image).zero_()
+    tfs.fuse(v2.RandomHorizontalFlip(1))(image).zero_()
     assert image.all()
     original = noise(8, 8, "L")
     result = tfs.fuse(v1.RandomInvert(1))(original)

@@ -26,7 +26,7 @@ def draws(seed):
 
 def chain_of(steps, dtype, channels=3):
     table = np.tile(np.arange(258).astype(dtype), (channels, 1)) if dtype else None
-    return Chain(Step.sequence(steps), [7, 9], table, [(0, 1)] * channels, False)
+    return Chain(Step.sequence(steps), [7, 9], table, [(0, 1)] * channels, False, True)
 
 
 @pytest.mark.usefixtures("simd_level")
@@ -38,7 +38,7 @@ def test_a_table_equals_indexing_in_any_layout(width, dtype):
     if dtype == np.uint8:
         table[:, :256] = np.arange(256)
     pad = Step.pad([(0, 1), (0, 0)], Border(Padding.constant, 0, False))
-    chain = Chain(Step.sequence([pad, Step.flip(1)]), [0], table, [(0, 1)] * 3, False)
+    chain = Chain(Step.sequence([pad, Step.flip(1)]), [0], table, [(0, 1)] * 3, False, True)
     planes = rng.integers(256, size=(4, 3, 5, width), dtype=np.uint8)
     padded = np.pad(planes.astype(int), [(0, 0)] * 3 + [(1, 0)], constant_values=256)
     expected = table[np.arange(3)[:, None, None], padded[..., ::-1]]

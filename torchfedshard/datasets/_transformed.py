@@ -90,8 +90,7 @@ class TransformedDataset(Dataset[Any]):
         index = as_int(index, "index", minimum=-MAX_INDEX)
         if (cache := self._current_cache()) is None:
             return self._transformed(self.dataset[index])
-        rest = cache.rest(self)
-        return self._transformed(cache.sample(self, index, self._image_key), rest)
+        return self._transformed(*cache.sample(self, index))
 
     def __iter__(self) -> Iterator[Any]:
         # Python's default would take an IndexError inside the transform for the end.
@@ -153,10 +152,10 @@ _CACHED: WeakSet[TransformedDataset] = WeakSet()
 
 
 def _prepare_caches_for_fork() -> None:
-    """Forked workers can share only the memory that exists, for the transforms as they are now."""
+    """Make each cache's memory before a fork, since workers share only what exists by then."""
     for dataset in list(_CACHED):
         if (cache := dataset._current_cache()) is not None:
-            cache.refresh(dataset)
+            cache.catch_up(dataset)
 
 
 if hasattr(os, "register_at_fork"):

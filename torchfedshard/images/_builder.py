@@ -10,7 +10,7 @@ import torch
 from torchfedshard import _native
 from torchfedshard._native import NotNativeError, Step
 from torchfedshard.images._chain import Chain
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 from torchfedshard.images._torchvision import V1, V2, Transform, is_v2, private
 
 _BYTES = np.arange(256, dtype=np.uint8)
@@ -22,11 +22,12 @@ NO_STEP = Step.sequence([])
 class Builder:
     """Follows the form of the image through the steps, and collects what their chain needs.
 
-    No final value is computed here. ``colours`` is an image of one row with all 256 bytes, which
-    goes through the real conversions, and gains a pixel for each fill. It ends as the table.
+    The chain does not compute final values, but looks them up in a table that the real steps make.
+    For that, ``colours`` starts as an image of one row with all 256 bytes. It goes through each
+    real conversion, such as ``ToTensor``, and gains a pixel for each colour that a step fills with.
     """
 
-    def __init__(self, source: Form, translate: Translator) -> None:
+    def __init__(self, source: ImageForm, translate: Translator) -> None:
         if not source.is_native:
             raise NotNativeError(f"it gets {source}")
         self.source, self._translate = source, translate
@@ -40,10 +41,11 @@ class Builder:
         self.has_real_strides = not source.is_tensor
         """Whether the real steps' result is contiguous, as the chain's always is."""
         self._fills: list[int] = []
+        self._converts = False
 
     @property
-    def form(self) -> Form:
-        return Form.of(self.colours)
+    def form(self) -> ImageForm:
+        return ImageForm.of(self.colours)
 
     def add(self, step: Transform) -> None:
         self.steps.append(self._translate(self, step))
@@ -59,7 +61,7 @@ class Builder:
         """Apply a step that changes each pixel by itself, or only the form of the image."""
         if self.in_branch:
             raise NotNativeError("it converts only some of the images")
-        self.colours = step(self.colours)
+        self.colours, self._converts = step(self.colours), True
         if self.form.is_tensor:
             self.has_real_strides &= self.colours.is_contiguous()
         elif self.form.is_pil and self.form.is_native:
@@ -70,9 +72,9 @@ class Builder:
             raise NotNativeError(f"it gives {self.form}")
 
     def require_pil(self) -> None:
-        """Begin a step that computes pixels. On tensors, torchvision's kernels give other ones."""
+        """Begin a step that computes pixels as Pillow does. Refuse it for a tensor."""
         if not self.form.is_pil:
-            raise NotNativeError("it is native only on PIL images")
+            raise NotNativeError("it is native only on PIL images, before ToTensor or ToImage")
         self.only_moves = False
 
     def add_fill(self, step: Any, fill: object) -> int:
@@ -99,9 +101,17 @@ class Builder:
             if result.dtype == torch.bfloat16:  # NumPy lacks that type.
                 entries = entries.view(torch.int16)
             table = entries.contiguous().numpy()
+        elif result.channels == 1:  # A grey PIL image is made from bytes, and not from pixels.
+            table = result.planes(self.colours)[0]
         normalisation = self.normalisation or [(0, 1)] * result.channels
+        converts = self._converts or result.is_pil != self.source.is_pil
         native = _native.Chain(
-            Step.sequence(self.steps), self._fills, table, normalisation, self.takes_floats
+            Step.sequence(self.steps),
+            self._fills,
+            table,
+            normalisation,
+            self.takes_floats,
+            converts,
         )
         return Chain(
             native,
@@ -115,6 +125,7 @@ class Builder:
 
     def _padded(self, step: Any, fill: object) -> Any:
         if isinstance(fill, dict):
+            # Version 2 looks a fill up by the image's class, which the first step may change.
             if self.source.is_pil_subclass and set(fill) != {"others"}:
                 raise NotNativeError("its fill depends on the class of the image")
             fill = dict(fill)

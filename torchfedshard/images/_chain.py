@@ -14,10 +14,10 @@ from torchfedshard._core.arrays import Array, IntArray
 from torchfedshard._native import NotNativeError
 from torchfedshard.images._deferred import Deferred
 from torchfedshard.images._draws import GLOBAL
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 
 _LARGE_AREA = 1 << 16
-"""Of a larger image that Pillow cannot share, only the part that the steps need is copied."""
+"""If Pillow cannot share a larger image's memory, only the part that the steps need is copied."""
 
 Stack = Array | _native.Jpeg | tuple[Array, IntArray]
 """Images for one chain: an array with the axes image, channel, row and column, one JPEG file, or
@@ -29,8 +29,8 @@ class Chain:
     """Turns images of the form ``source`` into images of the form ``result``."""
 
     native: _native.Chain
-    source: Form
-    result: Form
+    source: ImageForm
+    result: ImageForm
     scales_floats: bool
     """Whether the first step turns floats from 0 to 1 into the bytes of a PIL image."""
     has_fixed_sizes: bool
@@ -39,8 +39,10 @@ class Chain:
     only_moves: bool
     """Whether it computes no new pixels, but only copies and converts them."""
     _accepted_size: object = field(default=None, init=False)
+    """The size of an image that the chain has taken, and so cannot refuse after it has drawn."""
 
     def __post_init__(self) -> None:
+        # A call on a small image takes a few microseconds, so these are worked out once.
         self._is_pil, self._is_rgb = self.source.is_pil, self.source.dtype == "RGB"
         self._is_subclass = self.source.is_pil_subclass
         self._is_plain = self.result.kind is torch.Tensor and self.result.dtype != torch.bfloat16
@@ -66,9 +68,14 @@ class Chain:
         return result
 
     def run(self, image: Any, draws: _native.Draws) -> Any:
+        """Transform one image with these draws."""
+        if self._is_subclass:  # It may still be in its file, and loading can change its mode.
+            image.load()
+            if image.mode != self.source.dtype:
+                raise NotNativeError("the image has another mode than its header said")
         if isinstance(image, Deferred):
             items = image.run(self.native, draws)
-        elif self._is_rgb and (exported := _exported(image, self._is_subclass)) is not None:
+        elif self._is_rgb and (exported := _exported(image)) is not None:
             items = self.native.run_on_arrow(exported, image.size, draws)
         elif self._is_pil and image.width * image.height > _LARGE_AREA:
             items = self.native.run_on_part(
@@ -79,6 +86,8 @@ class Chain:
             if self.scales_floats:
                 planes = (planes * 255).astype(np.uint8)
             items = self.native.run(planes, draws)
+        if items is None:  # No step has changed it, so the real steps would return it too.
+            return image.load() if isinstance(image, Deferred) else image
         if self._is_plain:
             return torch.from_numpy(items)
         if self.result.is_pil:
@@ -96,19 +105,15 @@ class Chain:
 
     def _pil_image(self, pixels: Array, original: Any) -> Any:
         size, pil = pixels.shape[:0:-1], sys.modules["PIL.Image"]
-        if self.result.dtype == "RGB":
-            image = pil.frombytes("RGB", size, pixels, "raw", "RGBX")
-        else:
-            image = pil.frombytes("L", size, pixels.astype(np.uint8))
+        image = pil.new(self.result.dtype, size, None)  # Without a colour, it is not filled first.
+        image.frombytes(pixels, "raw", "RGBX" if self.result.dtype == "RGB" else "L")
         if self.source.is_pil:
             image.info = original.info.copy()
         return image
 
 
-def _exported(image: Any, is_subclass: bool) -> object:
+def _exported(image: Any) -> object:
     """Return an RGB image's own memory as an Arrow array, or ``None`` if Pillow cannot share it."""
-    if is_subclass:  # It may still be in its file.
-        image.load()
     if image.readonly:  # Its memory is borrowed.
         return None
     try:

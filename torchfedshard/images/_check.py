@@ -15,7 +15,7 @@ from torchfedshard._native import NotNativeError
 from torchfedshard.images._builder import Builder
 from torchfedshard.images._chain import Chain
 from torchfedshard.images._draws import DrawFunctions, OwnGenerator, seeded_draws
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 from torchfedshard.images._steps import translate
 from torchfedshard.images._torchvision import Transform, is_one_of
 
@@ -25,7 +25,7 @@ _NOISE_BYTES = 10_007
 """A prime, so that no two rows of an image are alike."""
 
 
-def check(source: Form, conversions: list[Transform], step: Transform) -> None:
+def check(source: ImageForm, conversions: list[Transform], step: Transform) -> None:
     """Raise ``NotNativeError`` unless the native step gives the real one's result, and draws what
     it draws. The step gets images of the form ``source``, after ``conversions``."""
     if isinstance(vars(step).get("p"), int | float):
@@ -97,7 +97,7 @@ def _python_seeded(seed: int, is_needed: bool) -> Iterator[None]:
 
 
 def _are_equal(ours: Any, real: Any) -> bool:
-    if Form.of(ours) != Form.of(real):
+    if ImageForm.of(ours) != ImageForm.of(real):
         return False
     if isinstance(ours, torch.Tensor):
         return torch.equal(ours, real)

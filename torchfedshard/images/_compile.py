@@ -9,7 +9,7 @@ from torchfedshard._native import NotNativeError
 from torchfedshard.images._builder import Builder
 from torchfedshard.images._chain import Chain
 from torchfedshard.images._check import check
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 from torchfedshard.images._settings import key_of
 from torchfedshard.images._steps import conversions, translate, translator_of
 from torchfedshard.images._torchvision import Transform, is_choice, is_one_of, is_sequence, parts_of
@@ -26,11 +26,11 @@ class Run(NamedTuple):
     reason: str = ""
 
 
-_runs: dict[tuple[Form, str, bool], Run] = {}
-_checked: set[tuple[Form, str]] = set()
+_runs: dict[tuple[ImageForm, str, bool], Run] = {}
+_checked: set[tuple[ImageForm, str]] = set()
 
 
-def first_run(steps: list[Transform], source: Form, ends_transform: bool) -> Run:
+def first_run(steps: list[Transform], source: ImageForm, ends_transform: bool) -> Run:
     """Return how to begin ``steps`` on an image of the form ``source``. ``ends_transform`` says
     that no further step will get their result."""
     if torch.get_default_dtype() != torch.float32:
@@ -49,10 +49,10 @@ def first_run(steps: list[Transform], source: Form, ends_transform: bool) -> Run
     return run
 
 
-def _longest_run(steps: list[Transform], source: Form, ends_transform: bool) -> Run:
+def _longest_run(steps: list[Transform], source: ImageForm, ends_transform: bool) -> Run:
     # The last bits of torch's results can depend on the strides of the input. So a chain may hand a
     # tensor to a real step only if the real steps would have made it contiguous too.
-    length, reason = 0, "the real step after it must get the strides that it gives"
+    length, reason = 0, "a step that is not native follows, and must get the same strides"
     count = 1
     try:
         builder = Builder(source, translate)
@@ -78,7 +78,7 @@ def _longest_run(steps: list[Transform], source: Form, ends_transform: bool) -> 
     return Run(length, builder.chain())
 
 
-def _check_with_parts(source: Form, converted_by: list[Transform], step: Transform) -> None:
+def _check_with_parts(source: ImageForm, converted_by: list[Transform], step: Transform) -> None:
     key = source, key_of([*converted_by, step])
     if key in _checked:
         return

@@ -1,21 +1,22 @@
-"""Images that a chain can read where they lie, so that they are made only for a real step."""
+"""Stand-ins for images in a file or in a cache. A chain reads their pixels directly, and the PIL
+image or the tensor is made only if a real step needs it."""
 
 from typing import Any
 
 from torchfedshard import _native
 from torchfedshard._core.arrays import Array
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 
 
 class Deferred:
     """Stands for an image of the form ``form``."""
 
-    form: Form
+    form: ImageForm
     info: dict[Any, Any]
-    """That of a PIL image."""
+    """The ``info`` that the image has if it is a PIL image, such as its EXIF data."""
 
-    def run(self, chain: _native.Chain, draws: _native.Draws) -> Array:
-        """Return what the chain makes of the image, or raise ``NotNativeError``."""
+    def run(self, chain: _native.Chain, draws: _native.Draws) -> Array | None:
+        """Run a chain on the pixels. Return ``None`` if its steps leave the image as it is."""
         raise NotImplementedError
 
     def load(self) -> object:
@@ -24,12 +25,12 @@ class Deferred:
 
 
 class KeptImage(Deferred):
-    """An image whose planes of bytes a cache has kept. They are never handed out."""
+    """An image in a cache. ``planes`` is the cache's own memory, so every result is a copy."""
 
-    def __init__(self, form: Form, planes: Array, info: dict[Any, Any]) -> None:
+    def __init__(self, form: ImageForm, planes: Array, info: dict[Any, Any]) -> None:
         self.form, self._planes, self.info = form, planes, info
 
-    def run(self, chain: _native.Chain, draws: _native.Draws) -> Array:
+    def run(self, chain: _native.Chain, draws: _native.Draws) -> Array | None:
         return chain.run(self._planes, draws)
 
     def load(self) -> object:

@@ -15,30 +15,30 @@ from torchfedshard._core.arrays import Array
 from torchfedshard._native import NotNativeError, Step
 from torchfedshard.images._deferred import Deferred
 from torchfedshard.images._draws import seeded_draws
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 
 
 class ImageFile(Deferred):
-    """A file whose header Pillow has read, so that its checks and its limit on pixels hold."""
+    """An image file in memory. Pillow reads its header, so Pillow's checks and limits hold."""
 
     def __init__(self, content: bytes, name: str | None) -> None:
         from PIL import Image
 
-        self.form, self._name = Form.pil("RGB"), name
+        self.form, self._name = ImageForm.pil("RGB"), name
         with _naming(name):
             self._opened = Image.open(io.BytesIO(content))
         self.info = self._opened.info
         self.jpeg = _native.Jpeg.scan(content) if decodes_natively() else None
-        """What a chain can decode by itself, or ``None`` if Pillow must."""
+        """The file, if a chain can decode it, or ``None`` if Pillow must."""
         self.num_bytes = len(content) if self.jpeg else 3 * self._opened.width * self._opened.height
-        """How much memory it takes in the form in which a chain reads it."""
+        """The size of a JPEG that a chain decodes, or else of the decoded image."""
 
     @classmethod
     def at(cls, path: str | PurePath) -> "ImageFile":
         with open(path, "rb", buffering=0) as file:
             return cls(file.read(), os.fsdecode(path))
 
-    def run(self, chain: _native.Chain, draws: _native.Draws) -> Array:
+    def run(self, chain: _native.Chain, draws: _native.Draws) -> Array | None:
         if self.jpeg is None:
             raise NotNativeError("Pillow must decode the file")
         return chain.run_on_jpeg(self.jpeg, draws)
@@ -83,18 +83,21 @@ def decoder_note() -> str:
 
 @cache
 def decodes_natively() -> bool:
-    """Return whether the extension has libjpeg-turbo, and that gives the pixels of Pillow's own."""
+    """Return whether the extension has libjpeg-turbo, and it decodes the same pixels as Pillow."""
     from PIL import Image, features
 
     if _native.Jpeg.decoder_version() is None or not features.check_codec("jpg"):
         return False
     noise = (_native.uniforms(3 * 64 * 96, 0) * 256).astype(np.uint8).reshape(3, 64, 96)
     table = np.tile(np.arange(256, dtype=np.uint8), (3, 1))
-    chain = _native.Chain(Step.center_crop((20, 30), 0), [], table, [(0, 1)] * 3, False)
+    chain = _native.Chain(Step.center_crop((20, 30), 0), [], table, [(0, 1)] * 3, False, True)
+    form = ImageForm.pil("RGB")
     for subsampling in ("4:4:4", "4:2:2", "4:2:0"):
-        Form.pil("RGB").image(noise).save(file := io.BytesIO(), "JPEG", subsampling=subsampling)
-        real = Form.pil("RGB").planes(Image.open(file).crop((33, 22, 63, 42)))
+        file = io.BytesIO()
+        form.image(noise).save(file, "JPEG", subsampling=subsampling)
+        real = form.planes(Image.open(file).crop((33, 22, 63, 42)))
         jpeg = _native.Jpeg.scan(file.getvalue())
-        if jpeg is None or not np.array_equal(chain.run_on_jpeg(jpeg, seeded_draws(0)), real):
+        ours = None if jpeg is None else chain.run_on_jpeg(jpeg, seeded_draws(0))
+        if ours is None or not np.array_equal(ours, real):
             return False
     return True

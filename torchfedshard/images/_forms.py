@@ -12,7 +12,7 @@ from torchfedshard._native import NotNativeError
 _PIL_CHANNELS = {"L": 1, "RGB": 3}
 
 
-class Form(NamedTuple):
+class ImageForm(NamedTuple):
     """All that decides how the steps treat an image, except its size."""
 
     kind: type
@@ -22,11 +22,11 @@ class Form(NamedTuple):
     """The shape without the height and the width."""
 
     @classmethod
-    def of(cls, image: object) -> "Form":
+    def of(cls, image: object) -> "ImageForm":
         return cls(*form_key(image))
 
     @classmethod
-    def pil(cls, mode: str) -> "Form":
+    def pil(cls, mode: str) -> "ImageForm":
         from PIL import Image
 
         return cls(Image.Image, mode)

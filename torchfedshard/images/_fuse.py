@@ -9,10 +9,10 @@ import torch
 from torch.overrides import has_torch_function_unary
 
 from torchfedshard.images._deferred import Deferred
-from torchfedshard.images._program import Program, loaded, takes_files
+from torchfedshard.images._runner import StepRunner, loaded, takes_files
 from torchfedshard.images._settings import Watch
 from torchfedshard.images._steps import translator_of
-from torchfedshard.images._torchvision import Wrapper, is_choice, is_sequence, parts_of
+from torchfedshard.images._torchvision import TransformHolder, is_choice, is_sequence, parts_of
 
 _SECONDS_BETWEEN_BUILDS = 0.25
 _PLAIN_TENSOR = torch.empty(0, device="cpu")
@@ -65,10 +65,11 @@ def unwrapped(transform: Callable[..., Any]) -> Callable[..., Any]:
     return transform.__wrapped__ if isinstance(transform, Fused) else transform
 
 
-class Fused(Wrapper):
+class Fused(TransformHolder):
     """What ``fuse`` returns. ``ends_transform`` says that no further step gets its results."""
 
-    _built: tuple[Program, Watch, float] | None
+    _built: tuple[StepRunner, Watch, float] | None
+    """The runner, what notices that it is outdated, and when it was built."""
     _ends_transform: bool
 
     def __init__(self, transform: Callable[..., Any], *, ends_transform: bool = True) -> None:
@@ -84,22 +85,23 @@ class Fused(Wrapper):
         built = self._built
         if built is not None and not built[1].has_changed():
             return built[0].apply(image)
-        # Building takes as long as many images, so it would slow a transform that keeps changing.
+        # Building takes as long as many images. So a transform that keeps changing is built only
+        # now and then, and its real steps run in between.
         if built is not None and time.monotonic() < built[2] + _SECONDS_BETWEEN_BUILDS:
             return self._by_real_steps(image)
-        return self.program().apply(image)
+        return self.runner().apply(image)
 
     def _by_real_steps(self, image: object) -> object:
         must_load = isinstance(image, Deferred) or takes_files(self.__wrapped__)
         return self.__wrapped__(loaded(image) if must_load else image)
 
-    def program(self) -> Program:
-        """Return the program for the transform as it is now."""
+    def runner(self) -> StepRunner:
+        """Return the runner of the transform as it is now."""
         built = self._built
         if built is None or built[1].has_changed():
             watch = Watch([self.__wrapped__])
-            program = Program([self.__wrapped__], self._ends_transform)
-            built = vars(self)["_built"] = program, watch, time.monotonic()
+            runner = StepRunner([self.__wrapped__], self._ends_transform)
+            built = vars(self)["_built"] = runner, watch, time.monotonic()
         return built[0]
 
     def __getattr__(self, name: str) -> Any:
@@ -116,6 +118,6 @@ class Fused(Wrapper):
     def __repr__(self) -> str:
         lines = [
             f"    {name}: not native, as {reason}" if reason else f"    {name}: native"
-            for name, reason in self.program().verdicts()
+            for name, reason in self.runner().verdicts()
         ]
         return "\n".join(["fuse(", *lines, ")"])

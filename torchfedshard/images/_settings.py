@@ -7,7 +7,7 @@ import torch
 
 from torchfedshard import _native
 from torchfedshard.images._steps import translator_of
-from torchfedshard.images._torchvision import Wrapper, is_choice
+from torchfedshard.images._torchvision import TransformHolder, is_choice
 
 _MODULE_BOOKKEEPING = set(vars(torch.nn.Module())) - {
     "_buffers",
@@ -19,7 +19,7 @@ _MODULE_BOOKKEEPING = set(vars(torch.nn.Module())) - {
 
 def _settings_of(value: object) -> dict[str, object] | None:
     """Return the attributes that decide what a known step does, or ``None`` for anything else."""
-    if isinstance(value, Wrapper):
+    if isinstance(value, TransformHolder):
         return {"wrapped": value.__wrapped__}
     if not (translator_of(value) or is_choice(value) or type(value) is torch.nn.ModuleList):
         return None
@@ -56,7 +56,7 @@ class Watch:
     def _visit(self, value: Any) -> None:
         if callable(value):
             if (settings := _settings_of(value)) is not None:
-                if not isinstance(value, Wrapper):
+                if not isinstance(value, TransformHolder):
                     self._containers.append(vars(value))
                 self._visit(tuple(settings.values()))
         elif isinstance(value, dict | list | tuple):

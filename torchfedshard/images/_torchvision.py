@@ -1,4 +1,4 @@
-"""Recognises torchvision's steps. It is never imported here: who has its steps has imported it."""
+"""Recognises torchvision's steps. A program that has any has imported it, so this does not."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -13,14 +13,14 @@ Transform = Callable[[Any], Any]
 """A step, or a whole transform. It may take and return anything."""
 
 
-class Wrapper:
-    """A transform that gives the results of the one that it wraps, and so counts as a sequence."""
+class TransformHolder:
+    """The base of what ``fuse`` returns. It is a sequence whose only step is ``__wrapped__``."""
 
     __wrapped__: Callable[..., Any]
 
 
-class Steps:
-    """Some steps of a transform, as a transform."""
+class StepList:
+    """Calls some steps one after another, like a ``Compose`` that needs no torchvision."""
 
     def __init__(self, transforms: list[Transform]) -> None:
         self.transforms = transforms
@@ -45,17 +45,20 @@ def has_hook(step: object) -> bool:
 
 
 def is_sequence(step: object) -> bool:
-    is_sequential = type(step) is torch.nn.Sequential
-    return is_sequential or isinstance(step, Wrapper | Steps) or is_one_of(step, "Compose")
+    """Return whether this always runs all its steps, in their order."""
+    if type(step) is torch.nn.Sequential or isinstance(step, TransformHolder | StepList):
+        return True
+    return is_one_of(step, "Compose")
 
 
 def is_choice(step: object) -> bool:
+    """Return whether this draws which of its steps run, or in which order."""
     return is_one_of(step, "RandomApply", "RandomChoice", "RandomOrder")
 
 
 def parts_of(container: Any) -> Iterable[Transform]:
     """Return the steps that a sequence or a choice holds."""
-    if isinstance(container, Wrapper):
+    if isinstance(container, TransformHolder):
         return [container.__wrapped__]
     parts: Iterable[Transform] = getattr(container, "transforms", container)
     return parts

@@ -15,7 +15,8 @@ from torchfedshard._native import NotNativeError
 from torchfedshard.datasets._arrays.chunks import Arrays, split_column
 from torchfedshard.datasets._arrays.indices import Rows
 from torchfedshard.datasets._arrays.tree import map_columns, zip_columns
-from torchfedshard.datasets._fused.batches import FusedBatches, with_fused_transforms
+from torchfedshard.datasets._fused.batches import FusedBatches
+from torchfedshard.datasets._fused.choice import with_fused_transforms
 from torchfedshard.datasets._fused.pipeline import NotFusedError
 from torchfedshard.datasets._reading.readers import Reader
 from torchfedshard.datasets._reading.silo_watch import num_reads, split_error

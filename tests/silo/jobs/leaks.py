@@ -116,6 +116,18 @@ def check_a_store_that_is_opened_late(rank, world_size, folder):
             tfs.ReshuffledDataset(kind(rank, folder), 0.5)
 
 
+def check_a_cache_hides_no_private_row(rank, world_size, folder):
+    """Behind a class of the user's, a read from the full cache does not reach the store."""
+    stored_result(rank, folder)
+    cached = tfs.TransformedDataset(
+        OpensForEachRead(rank, folder), lambda it: it, cache_bytes=2**20
+    )
+    list(cached)
+    for dataset in (cached, Weak(cached)):
+        with refused_before_a_secret_is_sent():
+            pass_on(dataset, private=np.zeros(SIZE, bool))
+
+
 def check_the_right_mask_is_accepted(rank, world_size, folder):
     stored_result(rank, folder)
     for kind in (each for each in LATE if each is not CopiesLate):

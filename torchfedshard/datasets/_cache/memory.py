@@ -42,7 +42,8 @@ class SharedMemory:
             return None
 
     def add(self, group: int, row: int, content: bytes) -> None:
-        """Keep ``content`` under this key if there is room. It follows the entry's own bytes."""
+        """Keep ``content`` under this key if there is room. It begins ``ENTRY_BYTES`` after the
+        offset that ``table.find`` returns."""
         entry = bytes(ENTRY_BYTES) + content
         offset = self.table.reserve(len(entry))
         # Writing through the map would kill the process if the system had no page left.
@@ -56,7 +57,7 @@ class SharedMemory:
         self._file.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Only a worker that is being spawned may get a pickle of this."""
+        """Pass the open file to a worker that is being spawned. No other pickle may hold this."""
         return _in_worker, (reduction.DupFd(self._file.fileno()), self._size, self._num_buckets)
 
 
@@ -65,7 +66,7 @@ def _in_worker(descriptor: Any, size: int, num_buckets: int) -> SharedMemory:
 
 
 def _unnamed_file() -> Any:
-    """Linux has files in memory alone, which do not count against /dev/shm."""
+    """Open a file without a name. On Linux it lies in memory, and takes no room in /dev/shm."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("torchfedshard-cache")
         os.fchmod(descriptor, 0o600)

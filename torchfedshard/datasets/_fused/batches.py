@@ -1,7 +1,6 @@
 """Follows a batch's rows through the wrappers to the leaves, and transforms all images at once."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import repeat
 from typing import Any, cast
 
@@ -16,22 +15,13 @@ from torchfedshard.datasets._arrays.gather import gatherer
 from torchfedshard.datasets._arrays.indices import Rows, as_rows
 from torchfedshard.datasets._arrays.joining import joined
 from torchfedshard.datasets._arrays.tree import Batch, with_item
-from torchfedshard.datasets._fused.cached_leaf import CachedLeaf
-from torchfedshard.datasets._fused.file_leaves import FileColumnLeaf
-from torchfedshard.datasets._fused.hugging_face_leaf import HuggingFaceLeaf
-from torchfedshard.datasets._fused.leaves import ArrayLeaf, ColumnLeaf, ImageLeaf, Picked
+from torchfedshard.datasets._fused.choice import image_leaf
+from torchfedshard.datasets._fused.leaves import ColumnLeaf, ImageLeaf, Picked
 from torchfedshard.datasets._fused.pipeline import NotFusedError
-from torchfedshard.datasets._fused.torchvision_leaves import FolderLeaf, StoredLeaf, stored_class_of
-from torchfedshard.datasets._hugging_face import is_hugging_face
-from torchfedshard.datasets._reading.description import Description, Leaf, Part, batch_order
-from torchfedshard.datasets._reading.readers import leaf_reader, reading_class
-from torchfedshard.datasets._reading.torchvision_datasets import (
-    StandIn,
-    can_stand_in_for,
-    is_image_folder,
-)
+from torchfedshard.datasets._fused.torchvision_leaves import StoredLeaf
+from torchfedshard.datasets._reading.description import Description, Part, batch_order
 from torchfedshard.datasets._reading.wrappers import Wrapper
-from torchfedshard.datasets._transformed import Key, TransformedDataset, TransformedWrapper
+from torchfedshard.datasets._transformed import Key
 from torchfedshard.images._chain import run_on_batches
 from torchfedshard.images._draws import GLOBAL, seeded_draws
 
@@ -46,7 +36,7 @@ class FusedBatches:
 
     def __init__(self, description: Description, form: Fields | None) -> None:
         self._description, self._form, self._threads = description, form, thread_count()
-        self._leaves = [_image_leaf(leaf) for leaf in description.leaves]
+        self._leaves = [image_leaf(leaf) for leaf in description.leaves]
         self._paddings = [[it for it in leaf.wrappers if it.pads] for leaf in description.leaves]
         paths = list(map(_path_to_images, self._leaves, self._paddings))
         types = {leaf.pipeline.chain.result[1:] for leaf in self._leaves}
@@ -59,7 +49,8 @@ class FusedBatches:
         self._counts_reads = any(wrapper.counts_reads for wrapper in description.wrappers)
         self._column_leaves = [leaf for leaf in self._leaves if isinstance(leaf, ColumnLeaf)]
         self.runs_users_code = any(leaf.runs_users_code for leaf in self._leaves)
-        if self.runs_users_code and len(self._leaves) > 1:  # It would be called in another order.
+        # The labels would be transformed leaf by leaf, and not in the order of the batch.
+        if self.runs_users_code and len(self._leaves) > 1:
             raise NotFusedError("a part of a ConcatDataset has a target_transform")
         self.only_copies = all(
             it.is_in_memory and it.pipeline.chain.only_moves for it in self._leaves
@@ -68,13 +59,17 @@ class FusedBatches:
     def columns(self, rows: Rows, offsets: list[int], seeds: list[int]) -> Batch:
         """Return the columns of consecutive batches, each drawn from its seed, as one batch."""
         draws = list(map(seeded_draws, seeds))
-        if (leaf := self._bare_leaf) is not None:  # At small batches, the code below would show.
+        # A dataset without wrappers skips the general code, which would slow small batches.
+        if (leaf := self._bare_leaf) is not None:
             leaf.pipeline.check_unchanged()
             picked = leaf.columns(as_rows(rows))
             stacks = [(leaf.pipeline.chain, picked.stacks[0])]
             images = run_on_batches(stacks, _ONE_STACK, picked.rows, offsets, draws, self._threads)
             return cast(Batch, with_item(picked.rest, 0, images))
         parts = self._locate(rows)
+        paddings = (padding for part in parts for padding in self._paddings_of(part))
+        if not all(wrapper.takes_columns(indices) for wrapper, indices in paddings):
+            raise NotNativeError("the batch has a padded_sample")
         picks: list[Picked[Any]]
         if len(self._column_leaves) == len(self._leaves):
             picks = [self._column_leaves[part.leaf].columns(part.rows) for part in parts]
@@ -103,8 +98,6 @@ class FusedBatches:
         """Put the leaves' columns through the paddings, and into the order of the batch."""
         for part, picked in zip(parts, picks, strict=True):
             for wrapper, indices in self._paddings_of(part):
-                if not wrapper.takes_columns(indices):
-                    raise NotNativeError("the batch has a padded_sample")
                 picked.rest = wrapper.apply_to_columns(picked.rest, indices)
         if len(picks) == 1:
             return picks[0].rest
@@ -114,11 +107,7 @@ class FusedBatches:
         return columns
 
     def _collated(self, parts: list[Part], picks: list[Picked[list[object]]]) -> Any:
-        for part in parts:
-            if not all(
-                wrapper.takes_columns(indices) for wrapper, indices in self._paddings_of(part)
-            ):
-                raise NotNativeError("the batch has a padded_sample")
+        """Collate the leaves' samples, which have no images yet."""
         try:
             return collated_as(self._form, self._in_order(parts, picks), "")
         except (TypeError, ValueError):  # The loader may leave out the column that is at fault.
@@ -165,53 +154,6 @@ class FusedBatches:
         if self._counts_reads:
             self._description.count_reads(parts)
         return images
-
-
-def with_fused_transforms(description: Description) -> Description:
-    """Return a description whose torchvision leaves read each sample with a fused transform."""
-
-    def fused(leaf: Leaf) -> Leaf:
-        if not can_stand_in_for(leaf.dataset):
-            return leaf
-        changing = [wrapper for wrapper in leaf.wrappers if wrapper.changes_samples]
-        next_transform = partial(_transform_of_images, changing[0]) if changing else None
-        return leaf._replace(dataset=StandIn(leaf.dataset, next_transform))
-
-    return description._replace(leaves=list(map(fused, description.leaves)))
-
-
-def _transform_of_images(wrapper: Wrapper) -> object:
-    """Return the transform of a wrapper that gets the first item of each sample, if it has one."""
-    if isinstance(wrapper, TransformedWrapper) and wrapper.dataset.column in (None, 0):
-        return wrapper.dataset._fused_transform()
-    return None
-
-
-def _image_leaf(leaf: Leaf) -> ImageLeaf:
-    outer: list[TransformedDataset] = []
-    is_padded = False
-    for wrapper in leaf.wrappers:
-        if wrapper.pads:
-            is_padded = True
-        elif isinstance(wrapper, TransformedWrapper) and not is_padded:
-            outer.append(wrapper.dataset)
-        elif wrapper.changes_samples:
-            raise NotFusedError(f"a {type(wrapper.dataset).__name__} gets more than an image")
-    dataset: Any = leaf.dataset
-    if reading_class(dataset) is TransformedDataset:
-        return CachedLeaf(dataset, dataset._current_cache(), outer)
-    if is_image_folder(dataset):
-        return FolderLeaf(dataset, outer)
-    if name := stored_class_of(leaf.dataset):
-        return StoredLeaf(leaf.dataset, name, outer)
-    if outer and is_hugging_face(dataset):
-        return HuggingFaceLeaf(dataset, outer)
-    if outer and not (reader := leaf_reader(dataset)).draws():
-        if reader.in_arrays:
-            return ArrayLeaf(reader, outer)
-        if (form := reader.form()) is not None:
-            return FileColumnLeaf(reader, form, outer)
-    raise NotFusedError(f"the samples of {type(leaf.dataset).__name__} are read one by one")
 
 
 def _path_to_images(leaf: ImageLeaf, paddings: Sequence[Wrapper]) -> tuple[Key, ...]:

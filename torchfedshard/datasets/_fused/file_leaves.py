@@ -15,8 +15,8 @@ from torchfedshard.datasets._reading.readers import Reader
 from torchfedshard.datasets._transformed import TransformedDataset
 from torchfedshard.images._chain import Stack
 from torchfedshard.images._files import as_file
-from torchfedshard.images._forms import Form
-from torchfedshard.images._program import takes_files
+from torchfedshard.images._forms import ImageForm
+from torchfedshard.images._runner import takes_files
 
 _MAX_BATCH_BYTES = 256 << 20
 """A batch with more bytes of files and of decoded images is read sample by sample."""
@@ -34,7 +34,7 @@ class FileColumnLeaf(ImageLeaf):
         is_plain = isinstance(column, Listed) and column.classes <= {dict}
         if not ((is_struct or is_plain) and takes_files(outer[0].transform)):
             raise NotFusedError("its transform gets no image files")
-        self.pipeline = Pipeline(outer, Form.pil("RGB"))
+        self.pipeline = Pipeline(outer, ImageForm.pil("RGB"))
 
     def samples(self, rows: IntArray) -> Picked[list[object]]:
         samples: list[Any] = self._reader.samples(rows)

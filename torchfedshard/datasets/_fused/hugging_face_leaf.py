@@ -9,7 +9,7 @@ from torchfedshard.datasets._fused.leaves import ImageLeaf, Picked, image_key
 from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
 from torchfedshard.datasets._reading.readers import leaf_reader
 from torchfedshard.datasets._transformed import TransformedDataset
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 
 _MAX_AREA = 128 * 128
 """Beside the decoding of a larger image, one native call for each image costs nothing."""
@@ -32,7 +32,7 @@ class HuggingFaceLeaf(ImageLeaf):
         except OSError:  # A damaged image must raise only if it is read.
             raise NotFusedError("its first image cannot be decoded") from None
         image = others.pop(self.key)
-        self._form = Form.of(image)
+        self._form = ImageForm.of(image)
         if not self._form.is_pil or image.width * image.height > _MAX_AREA:
             raise NotFusedError("its column does not hold small images")
         if not all(isinstance(value, int | float | str) for value in others.values()):

@@ -13,7 +13,7 @@ from torchfedshard.datasets._fused.pipeline import NotFusedError, Pipeline
 from torchfedshard.datasets._reading.readers import Reader
 from torchfedshard.datasets._transformed import Key, TransformedDataset, transformed_keys
 from torchfedshard.images._chain import Stack
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 
 _Rest = TypeVar("_Rest")
 
@@ -62,7 +62,7 @@ class ArrayLeaf(ColumnLeaf):
         model: Any = reader.batch([0])
         self.key = image_key(outer, model)
         images = self._images_in(model)
-        self._form = Form.of(images[0] if isinstance(images, torch.Tensor) else None)
+        self._form = ImageForm.of(images[0] if isinstance(images, torch.Tensor) else None)
         self.pipeline = Pipeline(outer, self._form)
         self.result_shape = self.pipeline.result_shape(self._stack(images)[0])
 

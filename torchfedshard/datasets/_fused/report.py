@@ -13,12 +13,12 @@ from torchfedshard.datasets._reading.torchvision_datasets import is_image_folder
 from torchfedshard.datasets._transformed import TransformedDataset, TransformedWrapper
 from torchfedshard.images._compile import UNKNOWN
 from torchfedshard.images._files import decoder_note
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 from torchfedshard.images._fuse import Fused, is_worth_fusing
-from torchfedshard.images._program import Program, Verdict
+from torchfedshard.images._runner import StepRunner, Verdict
 
 
-class Report(NamedTuple):
+class StepReport(NamedTuple):
     """Each list is empty for a dataset without images."""
 
     native: list[str]
@@ -30,7 +30,7 @@ class Report(NamedTuple):
     """Which decoder reads the image files, if there are any."""
 
 
-def report_on(description: Description) -> Report:
+def report_on(description: Description) -> StepReport:
     verdicts: list[Verdict] = []
     remedies: list[str] = []
     # Many leaves may be subsets of one dataset.
@@ -48,7 +48,7 @@ def report_on(description: Description) -> Report:
     native = [name for name, reason in verdicts if not reason]
     reads_files = native and any(map(_holds_files, description.leaves))
     decoder = decoder_note() if reads_files else ""
-    return Report(_once(native), _once(problems), _once(remedies), decoder)
+    return StepReport(_once(native), _once(problems), _once(remedies), decoder)
 
 
 def _holds_files(leaf: Leaf) -> bool:
@@ -68,20 +68,20 @@ def _verdicts_on(leaf: Leaf) -> list[Verdict]:
     transforms = [dataset.transform for dataset in _outer(leaf)]
     if not is_torchvisions(leaf.dataset):
         for fused in _transforms_within(leaf.dataset):
-            verdicts += fused.program().verdicts() if isinstance(fused, Fused) else []
+            verdicts += fused.runner().verdicts() if isinstance(fused, Fused) else []
     elif callable(own := vars(leaf.dataset).get("transform")):
         transforms.insert(0, own)
     if any(map(is_worth_fusing, transforms)):
-        verdicts += Program(transforms).verdicts(_form_of(leaf))
+        verdicts += StepRunner(transforms).verdicts(_form_of(leaf))
     return verdicts
 
 
-def _form_of(leaf: Leaf) -> Form | None:
+def _form_of(leaf: Leaf) -> ImageForm | None:
     """Return the form of the leaf's images, if it is known without running the user's code."""
     if name := stored_class_of(leaf.dataset):
         return stored_form(name)
     if is_image_folder(leaf.dataset):
-        return Form.pil("RGB")
+        return ImageForm.pil("RGB")
     reader = leaf_reader(leaf.dataset)
     if not reader.in_arrays or reader.draws() or not len(leaf.dataset):
         return None
@@ -90,7 +90,7 @@ def _form_of(leaf: Leaf) -> Form | None:
         key = image_key(_outer(leaf), sample)
     except NotFusedError:
         return None
-    return Form.of(sample if key is None else sample[key])
+    return ImageForm.of(sample if key is None else sample[key])
 
 
 def _remedies_for(dataset: object) -> Iterator[str]:

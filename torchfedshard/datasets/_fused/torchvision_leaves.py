@@ -20,7 +20,7 @@ from torchfedshard.datasets._reading.readers import reading_class
 from torchfedshard.datasets._reading.torchvision_datasets import StandIn, is_image_folder
 from torchfedshard.datasets._transformed import TransformedDataset
 from torchfedshard.images._chain import Stack
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 
 _STORED = {
     "CIFAR10": ("HWC", "targets"),
@@ -41,8 +41,8 @@ def stored_class_of(dataset: object) -> str | None:
     return next((name for name in _STORED if getattr(module, name, False) is kind), None)
 
 
-def stored_form(name: str) -> Form:
-    return Form.pil("L" if _STORED[name][0] == "HW" else "RGB")
+def stored_form(name: str) -> ImageForm:
+    return ImageForm.pil("L" if _STORED[name][0] == "HW" else "RGB")
 
 
 class _TorchvisionLeaf(ColumnLeaf):
@@ -50,7 +50,7 @@ class _TorchvisionLeaf(ColumnLeaf):
 
     key = 0
 
-    def __init__(self, dataset: Any, form: Form, outer: list[TransformedDataset]) -> None:
+    def __init__(self, dataset: Any, form: ImageForm, outer: list[TransformedDataset]) -> None:
         if outer and image_key(outer, ("image", "label")) != 0:
             raise NotFusedError("a TransformedDataset transforms the labels")
         if not len(dataset):
@@ -108,7 +108,7 @@ class FolderLeaf(_TorchvisionLeaf):
     is_in_memory = False
 
     def __init__(self, dataset: Any, outer: list[TransformedDataset]) -> None:
-        super().__init__(dataset, Form.pil("RGB"), outer)
+        super().__init__(dataset, ImageForm.pil("RGB"), outer)
 
     def _stacks_and_rows(self, rows: IntArray) -> tuple[list[Stack], IntArray]:
         if not is_image_folder(self._dataset):
@@ -136,7 +136,7 @@ class StoredLeaf(_TorchvisionLeaf):
         self._stacks: list[Stack] = [stack := self._as_stack(self._data)]
         if name not in _known_to_give_stored_images:
             image, _ = StandIn(dataset).read(0, transform=None, target_transform=None)
-            if Form.of(image) != self._form or not np.array_equal(
+            if ImageForm.of(image) != self._form or not np.array_equal(
                 self._form.planes(image), stack[0]
             ):
                 raise NotFusedError(f"this version of {name} does not give its stored images")

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchfedshard.datasets._reading.readers import Reader, reading_class, reads
 from torchfedshard.images._fuse import Fused, is_worth_fusing
-from torchfedshard.images._program import takes_files
+from torchfedshard.images._runner import takes_files
 
 
 def is_torchvisions(dataset: object) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 from torchfedshard._native import NotNativeError, Step
 from torchfedshard.images._builder import NO_STEP, Builder
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 
 
 def convert(builder: Builder, step: Any) -> Step:
@@ -25,7 +25,7 @@ def convert(builder: Builder, step: Any) -> Step:
 
 def to_pil_image(builder: Builder, step: Any) -> Step:
     if builder.takes_floats and not builder.steps and not builder.in_branch:
-        result = Form.of(step(builder.colours))
+        result = ImageForm.of(step(builder.colours))
         if result.is_pil and result.is_native:  # The chain scales the floats before it starts.
             colours = np.tile(np.arange(256, dtype=np.uint8), (result.channels, 1, 1))
             builder.colours = result.image(colours)

@@ -7,7 +7,7 @@ import numpy as np
 
 from torchfedshard._native import Resampling, Step
 from torchfedshard.images._builder import Builder, filter_of
-from torchfedshard.images._forms import Form
+from torchfedshard.images._forms import ImageForm
 from torchfedshard.images._steps.moves import log_ratio_of
 
 
@@ -35,7 +35,9 @@ def _resampling(builder: Builder, step: Any) -> Resampling:
 @cache
 def _pillow_may_start_vertically() -> bool:
     """Return whether the installed Pillow shrinks the height of a tall image before its width."""
-    tall = Form.pil("L").image((np.arange(40 * 16) ** 2 % 251).astype(np.uint8).reshape(1, 40, 16))
+    tall = ImageForm.pil("L").image(
+        (np.arange(40 * 16) ** 2 % 251).astype(np.uint8).reshape(1, 40, 16)
+    )
     return bool(tall.resize((15, 9)).tobytes() == tall.resize((16, 9)).resize((15, 9)).tobytes())
 
 

@@ -14,7 +14,7 @@ from torchfedshard.images._chain import Chain
 from torchfedshard.images._compile import Run, first_run
 from torchfedshard.images._deferred import Deferred
 from torchfedshard.images._files import as_file
-from torchfedshard.images._forms import Form, form_key
+from torchfedshard.images._forms import ImageForm, form_key
 from torchfedshard.images._steps import translate
 from torchfedshard.images._torchvision import (
     V1,
@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
     """Why it is not native, or empty if it is."""
 
 
-class Program:
+class StepRunner:
     """The steps of ``transforms`` as they are now. A real step may return anything, so the runs are
     found as the images arrive. ``ends_transform`` says that no further step gets the result."""
 
@@ -54,7 +54,7 @@ class Program:
             image, at = self._begin(image)
             key = form_key(image)
         while at < end:
-            length, chain, _ = self._runs[at].get(key) or self._run_from(at, Form(*key))
+            length, chain, _ = self._runs[at].get(key) or self._run_from(at, ImageForm(*key))
             if chain is None:
                 image = self._real_steps[at](image)
             else:
@@ -70,7 +70,8 @@ class Program:
         return image
 
     def _begin(self, value: object) -> tuple[object, int]:
-        """Take what may stand for an image. Return an image, and how many steps it has had."""
+        """Run the first chain on a file or a ``Deferred``, or load it. Return the image and the
+        number of steps that have run. Any other value is returned as it is."""
         if not isinstance(deferred := value, Deferred):
             if not self._takes_files or (file := as_file(value)) is None:
                 return value, 0
@@ -81,36 +82,41 @@ class Program:
                 return chain.apply(deferred), length
         return deferred.load(), 0
 
-    def as_one_chain(self, form: Form) -> Chain | None:
+    def as_one_chain(self, form: ImageForm) -> Chain | None:
         """Return the chain that does all the steps on an image of this form, if there is one."""
         if not self.steps:
             return Builder(form, translate).chain() if form.is_native else None
         length, chain, _ = self._run_from(0, form)
         return chain if length == len(self.steps) else None
 
-    def _run_from(self, at: int, form: Form) -> Run:
+    def _run_from(self, at: int, form: ImageForm) -> Run:
         """Return the run that begins with step number ``at``, for an image of this form."""
         if (run := self._runs[at].get(form)) is None:
             run = self._runs[at][form] = first_run(self.steps[at:], form, self._ends_transform)
         return run
 
-    def verdicts(self, form: Form | None = None) -> list[Verdict]:
-        """Return how each step runs on an image of this form, or else of the last one that was new.
-        A real step that has not run yet is taken to keep the form of its image."""
+    def verdicts(self, form: ImageForm | None = None) -> list[Verdict]:
+        """Return how each step runs on an image of this form. Without one, go by the images that
+        have come so far. A real step that has not run yet is taken to keep its image's form."""
         verdicts: list[Verdict] = []
         while (at := len(verdicts)) < len(self.steps):
             if self._runs[at] and (at > 0 or form is None):
-                form = Form(*next(reversed(self._runs[at])))
+                form = ImageForm(*next(reversed(self._runs[at])))
             form = form or self._likely_form()
             length, chain, reason = first_run(self.steps[at:], form, self._ends_transform)
             verdicts += [Verdict(name_of(step), reason) for step in self.steps[at : at + length]]
             form = form if chain is None else chain.result
         return verdicts
 
-    def _likely_form(self) -> Form:
+    def _likely_form(self) -> ImageForm:
         """Return the usual form of image on which the first run is longest."""
-        forms = [Form(torch.Tensor, dtype, (3,)) for dtype in (torch.uint8, torch.float32)]
-        forms = [Form.pil("RGB"), Form.pil("L"), Form(np.ndarray, np.dtype(np.uint8), (3,)), *forms]
+        forms = [
+            ImageForm.pil("RGB"),
+            ImageForm.pil("L"),
+            ImageForm(np.ndarray, np.dtype(np.uint8), (3,)),
+            ImageForm(torch.Tensor, torch.uint8, (3,)),
+            ImageForm(torch.Tensor, torch.float32, (3,)),
+        ]
         runs = {form: first_run(self.steps, form, self._ends_transform) for form in forms}
         return max(forms, key=lambda form: runs[form].length if runs[form].chain else 0)
 
@@ -134,6 +140,6 @@ def _with_fused_parts(step: Transform) -> Transform:
         return step
     choice = copy.copy(step)
     vars(choice)["transforms"] = [
-        Program([part], ends_transform=False).apply for part in parts_of(step)
+        StepRunner([part], ends_transform=False).apply for part in parts_of(step)
     ]
     return choice
