@@ -1,6 +1,5 @@
 """Builds the native extension. The package's metadata is in pyproject.toml."""
 
-import os
 import sys
 from glob import glob
 from pathlib import Path
@@ -26,7 +25,7 @@ class BuildWithLibjpeg(build_ext):
     """Links libjpeg-turbo if the compiler finds it. Otherwise Pillow decodes all images."""
 
     def build_extension(self, extension: Pybind11Extension) -> None:
-        if os.environ.get("TORCHFEDSHARD_LIBJPEG") != "0" and self.finds_libjpeg():
+        if self.finds_libjpeg():
             extension.define_macros.append(("TFS_LIBJPEG", None))
             extension.libraries.append("jpeg")
         super().build_extension(extension)
