@@ -153,7 +153,8 @@ TFS_INLINE void warp_nearest(const Warp* warp, Image in, Image out) {
         const uint32_t x = static_cast<uint32_t>(first) + i;
         const uint32_t column = (first_x + y * x_by_y + x * x_by_x) >> 16;
         const uint32_t row = (first_y + y * y_by_y + x * y_by_x) >> 16;
-        inside[i] = (column < width) & (row < height) ? ~0u : 0;
+        const bool is_inside = (column < width) & (row < height);
+        inside[i] = is_inside ? ~0u : 0;
         places[i] = (row * stride + column) & inside[i];
       }
       Pixel* __restrict to = out.row(y) + first;
