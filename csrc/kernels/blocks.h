@@ -25,21 +25,26 @@ inline std::vector<int64_t> locate_rows(Span<const int64_t> starts, Span<const i
                                         Span<int64_t> owners, Span<int64_t> within) {
   require(starts.size > 0 && starts[0] == 0, "starts must begin with 0");
   const auto num_rows = static_cast<size_t>(starts[starts.size - 1]);
+  constexpr size_t kSlots = 256;
   std::vector<int64_t> blocks;
-  std::array<size_t, 256> last_seen{};
+  std::array<size_t, kSlots> last_seen{};
   for (size_t i = 0; i < rows.size; ++i) {
     const auto row = static_cast<int64_t>(place_of(rows[i], num_rows));
     const size_t block = last_not_above(starts.slice(0, starts.size - 1), row);
     owners[i] = static_cast<int64_t>(block);
     within[i] = static_cast<int64_t>(static_cast<uint64_t>(row) - starts[block]);
     // A batch mostly lies in a few blocks. Dropping most repeats here leaves little to sort.
-    if (last_seen[block % last_seen.size()] != block + 1) blocks.push_back(owners[i]);
-    last_seen[block % last_seen.size()] = block + 1;
+    if (last_seen[block % kSlots] != block + 1) blocks.push_back(owners[i]);
+    last_seen[block % kSlots] = block + 1;
   }
   std::sort(blocks.begin(), blocks.end());
   blocks.erase(std::unique(blocks.begin(), blocks.end()), blocks.end());
+  std::array<size_t, kSlots> likely_position{};
+  for (size_t at = 0; at < blocks.size(); ++at) likely_position[blocks[at] % kSlots] = at;
   for (int64_t& owner : owners) {
-    owner = static_cast<int64_t>(last_not_above({blocks.data(), blocks.size()}, owner));
+    size_t position = likely_position[owner % kSlots];
+    if (blocks[position] != owner) position = last_not_above({blocks.data(), blocks.size()}, owner);
+    owner = static_cast<int64_t>(position);
   }
   return blocks;
 }

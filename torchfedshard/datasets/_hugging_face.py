@@ -53,7 +53,7 @@ class HuggingFaceReader(Reader):
         if self._format is None and len(rows) and self._stored and self._has_no_extensions:
             stored_rows = self._stored_rows(rows)
             batch = {name: it.take_objects(stored_rows) for name, it in self._stored.items()}
-            return _samples_of(self.dataset.features.decode_batch(batch))
+            return _samples_of(self._features.decode_batch(batch))
         if self._columns is None or len(rows) == 0:
             return super().samples(rows)
         from torchfedshard._formats.files.arrow_table import take_rows
@@ -89,9 +89,7 @@ class HuggingFaceReader(Reader):
         own = [(it.reader, it.rows) for it in parts if isinstance(it.reader, HuggingFaceReader)]
         if len(own) < len(parts) or any(reader._dtypes != self._dtypes for reader, _ in own):
             return None
-        return _take(
-            own, np.argsort(np.concatenate([it.places for it in parts]), kind="stable"), sizes
-        )
+        return _take(own, np.concatenate([part.places for part in parts]), sizes)
 
     def draws(self) -> bool:
         return self._format == "custom"
@@ -120,6 +118,10 @@ class HuggingFaceReader(Reader):
 
         names = [name for name in dataset.column_names if name in options["columns"]]
         return {name: chunked_column(dataset.data.table, name) for name in names}
+
+    @lazy_property
+    def _features(self) -> Any:
+        return self.dataset.features  # Each access makes a copy.
 
     @lazy_property
     def _has_no_extensions(self) -> bool:
@@ -161,9 +163,9 @@ def _samples_of(columns: dict[str, Any]) -> list[object]:
 
 
 def _take(
-    parts: list[tuple[HuggingFaceReader, IntArray]], order: IntArray | None, sizes: list[int]
+    parts: list[tuple[HuggingFaceReader, IntArray]], places: IntArray | None, sizes: list[int]
 ) -> Iterator[Batch] | None:
-    """Return batches of the rows of datasets with equal columns, as ``take_rows`` orders them."""
+    """Return batches of the rows of datasets with equal columns, as ``take_rows`` places them."""
     from torchfedshard._formats.files.arrow_table import take_rows
 
     located = [(it._columns, it._stored_rows(rows)) for it, rows in parts if it._columns]
@@ -171,7 +173,7 @@ def _take(
         return None
     taken = {}
     for name, (_, dtype) in located[0][0].items():
-        values = take_rows([(columns[name].stored, rows) for columns, rows in located], order)
+        values = take_rows([(columns[name].stored, rows) for columns, rows in located], places)
         if values is None:
             return None
         taken[name] = values, dtype
@@ -211,5 +213,5 @@ def _row_mapping(dataset: Any) -> IntArray | None:
     """
     if dataset._indices is None:
         return None
-    mapping: IntArray = dataset._indices.column(0).to_numpy().astype(np.int64, copy=False)
+    mapping: IntArray = dataset._indices.column(0).combine_chunks().to_numpy().astype(np.int64)
     return mapping

@@ -70,12 +70,12 @@ def chunked_column(table: pa.Table, name: str) -> ChunkedColumn:
     return columns[name]
 
 
-def take_rows(parts: list[tuple[ChunkedColumn, IntArray]], order: IntArray | None = None) -> Any:
+def take_rows(parts: list[tuple[ChunkedColumn, IntArray]], places: IntArray | None = None) -> Any:
     """Return rows of some columns of one type: as one array, or as a list of text.
 
     Args:
         parts: Each column with the rows to take from it.
-        order: Which of those rows, laid end to end, comes first, second and so on.
+        places: Where each of those rows, laid end to end, stands in the result.
 
     Returns:
         ``None`` if the rows' chunks have a null, or lists that differ in length.
@@ -88,7 +88,9 @@ def take_rows(parts: list[tuple[ChunkedColumn, IntArray]], order: IntArray | Non
     )
     starts = np.concatenate([[0], *(firsts[column] + column.starts[1:] for column in columns)])
     rows = np.concatenate([firsts[column] + own for column, own in parts])
-    numbers, owners, within = _native.locate_rows(starts, rows if order is None else rows[order])
+    if places is not None:
+        rows[places] = rows.copy()
+    numbers, owners, within = _native.locate_rows(starts, rows)
     chunks: list[Values] = []
     first_chunk = 0
     for column in columns:

@@ -1,5 +1,6 @@
 """The image column of a Hugging Face ``Dataset``, as a leaf of the fused path."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,12 @@ class HuggingFaceLeaf(ImageLeaf):
         wanted = self._form.dtype, self._size
         if any(image is None or (image.mode, image.size) != wanted for image in images):
             raise NotFusedError("its images differ in size or mode")
-        pixels = np.frombuffer(b"".join([image.tobytes() for image in images]), np.uint8)
-        stack = pixels.reshape(len(images), *self._size[::-1], -1).transpose(0, 3, 1, 2)
+        # Pillow takes longer to export each small image than to paste it into one tall image.
+        width, height = self._size
+        sheet = sys.modules["PIL.Image"].new(self._form.dtype, (width, height * len(images)), None)
+        for number, image in enumerate(images):
+            sheet.paste(image, (0, height * number, width, height * (number + 1)))
+        stack = np.asarray(sheet).reshape(len(images), height, width, -1).transpose(0, 3, 1, 2)
         for sample in samples:
             sample[self.key] = 0
         return Picked(samples, [stack], np.arange(len(rows)))
