@@ -1,6 +1,7 @@
 """Parquet files. A block is a row group."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -92,13 +93,12 @@ class ParquetFiles(FileSet[_ParquetSummary]):
         file, number = self.locate(block)
         footer, stored = self._places[file]
         names = list(self.row_type.fields)
-        leaves = sorted(leaf for name in names for leaf in stored.get(name, ()))
+        leaves: list[Sequence[int]] = [stored[name] for name in names if name in stored]
         columns = {}
         if leaves:
             with file.decoding():
                 metadata = footer.of_group(number, file, self.indexes)
-                batch = read_row_group(file, metadata, leaves, partial(self._widened, file))
-            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+                columns = read_row_group(file, metadata, leaves, partial(self._widened, file))
         for name in names:
             if name not in columns:
                 value = pa.scalar(file.folder_columns.get(name)).cast(self._kinds[name])
@@ -141,8 +141,7 @@ class ParquetFiles(FileSet[_ParquetSummary]):
         with file.decoding():
             for number in (number for number, size in enumerate(sizes) if size):
                 metadata = footer.of_group(number, file, self.indexes)
-                batch = read_row_group(file, metadata, leaves, plain)
-                for name, array in zip(batch.schema.names, batch.columns, strict=True):
+                for name, array in read_row_group(file, metadata, [leaves], plain).items():
                     notes.update(notes_on(array, (name,)))
         return Index.of([], {"notes": sorted(notes)})
 

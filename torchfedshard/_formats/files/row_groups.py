@@ -3,7 +3,8 @@
 Parquet stores each *leaf* of a nested column apart: a struct of two numbers has two leaves.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,47 +16,53 @@ _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT96": 12}
 _REPEATED_TEXT_BYTES = 64
 """Text that the file stores in fewer bytes for each value is short or repeats."""
 _PIECE_ROWS = 8192
+_COLUMNS_AT_ONCE = 64
+"""Arrow keeps a decoder for each column, and more would not stay in the processor's cache."""
 
 
 def read_row_group(
     file: File,
     metadata: pq.FileMetaData,
-    leaves: list[int],
+    columns: list[Sequence[int]],
     convert: Callable[[pa.RecordBatch], pa.RecordBatch],
-) -> pa.RecordBatch:
-    """Return these leaves of the only row group of ``metadata``, after ``convert``.
+) -> dict[str, pa.Array]:
+    """Return some columns of the only row group of ``metadata``, after ``convert``.
 
-    A footer does not say how long text is once decoded. So text that repeats stays a dictionary,
-    and any other text is decoded in pieces, until it exceeds the limit.
+    ``columns`` has the leaves of each. A footer does not say how long text is once decoded. So text
+    that repeats stays a dictionary, and other text is decoded in pieces until it exceeds the limit.
     """
     group = metadata.row_group(0)
-    chunks = list(map(group.column, leaves))
-    checked_bytes(file, chunks)
-    texts = {
-        at: it for at, it in zip(leaves, chunks, strict=True) if it.physical_type == "BYTE_ARRAY"
-    }
-    repeated = [leaf for leaf, chunk in texts.items() if _stays_a_dictionary(chunk)]
+    chunks = {leaf: group.column(leaf) for leaf in sorted(chain.from_iterable(columns))}
+    checked_bytes(file, chunks.values())
+    texts = [leaf for leaf, chunk in chunks.items() if chunk.physical_type == "BYTE_ARRAY"]
+    repeated = [leaf for leaf in texts if _stays_a_dictionary(chunks[leaf])]
     reader = pq.ParquetReader()
     reader.open(
-        pa.PythonFile(Stream(file, list(_spans(chunks))), "r"),
+        pa.PythonFile(Stream(file, list(_spans(chunks.values()))), "r"),
         metadata=metadata,
         read_dictionary=repeated,
         pre_buffer=False,
         page_checksum_verification=True,
     )
     piece_rows = _PIECE_ROWS if len(repeated) < len(texts) else group.num_rows
-    pieces, num_bytes = [], 0
-    for piece in reader.iter_batches(piece_rows, [0], leaves, use_threads=False):
-        piece.validate(full=True)
-        pieces.append(piece := convert(piece))
-        num_bytes += piece.get_total_buffer_size()
-        _check_bytes(file, num_bytes)
-    if (num_rows := sum(map(len, pieces))) != group.num_rows:
-        raise pa.ArrowInvalid(f"a row group has {num_rows} of its {group.num_rows} rows")
-    return pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
+    arrays: dict[str, pa.Array] = {}
+    num_bytes = 0
+    for first in range(0, len(columns), _COLUMNS_AT_ONCE):
+        leaves = list(chain.from_iterable(columns[first : first + _COLUMNS_AT_ONCE]))
+        pieces = []
+        for piece in reader.iter_batches(piece_rows, [0], leaves, use_threads=False):
+            piece.validate(full=True)
+            pieces.append(piece := convert(piece))
+            num_bytes += piece.get_total_buffer_size()
+            _check_bytes(file, num_bytes)
+        if (num_rows := sum(map(len, pieces))) != group.num_rows:
+            raise pa.ArrowInvalid(f"a row group has {num_rows} of its {group.num_rows} rows")
+        whole = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
+        arrays.update(zip(whole.schema.names, whole.columns, strict=True))
+    return arrays
 
 
-def checked_bytes(file: File, chunks: list[pq.ColumnChunkMetaData]) -> int:
+def checked_bytes(file: File, chunks: Collection[pq.ColumnChunkMetaData]) -> int:
     """Return about what these take once decoded, which runs of equal numbers hide."""
     size = sum(
         max(each.total_uncompressed_size, each.num_values * _VALUE_BYTES.get(each.physical_type, 8))
@@ -79,7 +86,7 @@ def _stays_a_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
     )
 
 
-def _spans(chunks: list[pq.ColumnChunkMetaData]) -> Iterator[tuple[int, int]]:
+def _spans(chunks: Collection[pq.ColumnChunkMetaData]) -> Iterator[tuple[int, int]]:
     """Yield the bytes to ask for. A gap is fetched too if it is small beside what it joins."""
     slack = sum(chunk.total_compressed_size for chunk in chunks) // (10 * max(1, len(chunks)))
     first = last = 0

@@ -47,6 +47,8 @@ class Values:
         """All rows as one array, if they are numbers of one shape. A null float is NaN."""
         if not isinstance(self.column, Numbers) or self.column.optional:
             return None
+        if self.column.ndim == 0:
+            return np.asarray(self.array.to_numpy(zero_copy_only=False))
         return _table_of(self.array)
 
     @lazy_property
