@@ -3,7 +3,7 @@
 import io
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -49,7 +49,8 @@ class File:
     """
 
     def read(self, start: int, stop: int) -> bytes:
-        self._check_range(start, stop)
+        if not 0 <= start <= stop <= self.size:
+            raise ValueError(f"{self.name} is truncated or damaged: it has no byte {stop:,}")
         if self.store.is_local:
             with self.local_reads() as read:
                 return read(start, stop)
@@ -61,17 +62,19 @@ class File:
             raise self._changed()
         return b"".join(pieces)
 
-    def read_buffer(self, start: int, stop: int) -> pa.Buffer:
-        """Like ``read``. A local file goes into Arrow's memory, which is cheaper to reuse."""
+    @contextmanager
+    def open_for_arrow(self, spans: Iterable[tuple[int, int]] = ()) -> Iterator[pa.NativeFile]:
+        """Open the file to read these spans. Arrow reads a local one without calling Python."""
         if not self.store.is_local:
-            return pa.py_buffer(self.read(start, stop))
-        self._check_range(start, stop)
-        buffer = pa.allocate_buffer(stop - start)
-        with self._open_local() as file:
-            file.seek(start)
-            if io.BufferedReader(file).readinto(buffer) < stop - start:
-                raise self._changed()
-        return buffer
+            yield pa.PythonFile(Stream(self, spans), "r")
+            return
+        try:
+            file = pa.OSFile(self.path)
+        except OSError as error:
+            raise self.store.failure(self.name, error) from None
+        with file:
+            self._check_unchanged(file.fileno())
+            yield file
 
     @contextmanager
     def local_reads(self) -> Iterator[Read]:
@@ -86,8 +89,13 @@ class File:
                 data += more
             return data
 
-        with self._open_local() as file:
-            yield read
+        file: io.FileIO
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                self._check_unchanged(file.fileno())
+                yield read
+        except OSError as error:
+            raise self.store.failure(self.name, error) from None
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -99,20 +107,10 @@ class File:
         except (pa.ArrowException, OSError, UnicodeError, EOFError) as error:
             raise ValueError(f"{self.name} is truncated or damaged: {error}") from None
 
-    @contextmanager
-    def _open_local(self) -> Iterator[io.FileIO]:
-        try:
-            with open(self.path, "rb", buffering=0) as file:
-                status = os.fstat(file.fileno())
-                if (status.st_size, str(status.st_mtime)) != (self.size, self.version):
-                    raise self._changed()
-                yield file
-        except OSError as error:
-            raise self.store.failure(self.name, error) from None
-
-    def _check_range(self, start: int, stop: int) -> None:
-        if not 0 <= start <= stop <= self.size:
-            raise ValueError(f"{self.name} is truncated or damaged: it has no byte {stop:,}")
+    def _check_unchanged(self, descriptor: int) -> None:
+        status = os.fstat(descriptor)
+        if (status.st_size, str(status.st_mtime)) != (self.size, self.version):
+            raise self._changed()
 
     def _fetch(self, start: int, stop: int) -> bytes:
         def request() -> bytes | None:
@@ -154,9 +152,9 @@ class File:
 class Stream(io.RawIOBase):
     """A file object that makes few requests. It fetches ``spans`` at once, and else reads ahead."""
 
-    def __init__(self, file: File, spans: list[tuple[int, int]] | None = None) -> None:
+    def __init__(self, file: File, spans: Iterable[tuple[int, int]] = ()) -> None:
         self._file, self._position = file, 0
-        self._spans = {start: file.read_buffer(start, stop) for start, stop in spans or ()}
+        self._spans = {start: pa.py_buffer(file.read(start, stop)) for start, stop in spans}
         self._starts = sorted(self._spans)
 
     def readable(self) -> bool:
@@ -184,7 +182,7 @@ class Stream(io.RawIOBase):
             first = self._starts[place - 1]
             if stop <= first + len(self._spans[first]):
                 return self._spans[first][start - first : stop - first]
-        data = self._file.read_buffer(start, min(stop + READ_AHEAD, self._file.size))
+        data = pa.py_buffer(self._file.read(start, min(stop + READ_AHEAD, self._file.size)))
         self._spans, self._starts = {start: data}, [start]
         return data[: stop - start]
 

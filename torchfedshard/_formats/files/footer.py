@@ -36,9 +36,9 @@ class Footer(NamedTuple):
         start, stop = self.offsets[1 + number : 3 + number].tolist()
         spans = [(0, self.offsets[0]), (start, stop), (self.offsets[-1], self.size - _END_BYTES)]
         if file.store.is_local:
-            with file.local_reads() as read:
+            with file.open_for_arrow() as source:
                 first = file.size - self.size
-                before, group, after = (read(first + a, first + b) for a, b in spans)
+                before, group, after = (source.read_at(b - a, first + a) for a, b in spans)
         else:
             stored = _bytes_in(indexes.get(file, _fetch))
             before, group, after = (stored[a:b].to_pybytes() for a, b in spans)

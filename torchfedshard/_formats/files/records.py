@@ -119,7 +119,7 @@ class RecordFiles(FileSet[RecordSummary]):
         if index.header["compressed"]:
             data = self._first_bytes(file, last)[first:]
         else:
-            data = file.read_buffer(first, last)
+            data = pa.py_buffer(file.read(first, last))
         buffers = [None, pa.py_buffer(offsets - first), data]
         column = pa.Array.from_buffers(pa.large_binary(), len(batch), buffers)
         return batch.append_column("data", column)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from torchfedshard._formats.files import limits
-from torchfedshard._formats.files.file import File, Stream
+from torchfedshard._formats.files.file import File
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT96": 12}
 _REPEATED_TEXT_BYTES = 64
@@ -36,30 +36,35 @@ def read_row_group(
     checked_bytes(file, chunks.values())
     texts = [leaf for leaf, chunk in chunks.items() if chunk.physical_type == "BYTE_ARRAY"]
     repeated = [leaf for leaf in texts if _stays_a_dictionary(chunks[leaf])]
-    reader = pq.ParquetReader()
-    reader.open(
-        pa.PythonFile(Stream(file, list(_spans(chunks.values()))), "r"),
-        metadata=metadata,
-        read_dictionary=repeated,
-        pre_buffer=False,
-        page_checksum_verification=True,
-    )
     piece_rows = _PIECE_ROWS if len(repeated) < len(texts) else group.num_rows
     arrays: dict[str, pa.Array] = {}
     num_bytes = 0
-    for first in range(0, len(columns), _COLUMNS_AT_ONCE):
-        leaves = list(chain.from_iterable(columns[first : first + _COLUMNS_AT_ONCE]))
-        pieces = []
-        for piece in reader.iter_batches(piece_rows, [0], leaves, use_threads=False):
-            piece.validate(full=True)
-            pieces.append(piece := convert(piece))
-            num_bytes += piece.get_total_buffer_size()
-            _check_bytes(file, num_bytes)
-        if (num_rows := sum(map(len, pieces))) != group.num_rows:
-            raise pa.ArrowInvalid(f"a row group has {num_rows} of its {group.num_rows} rows")
-        whole = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
-        arrays.update(zip(whole.schema.names, whole.columns, strict=True))
+    with file.open_for_arrow(_spans(chunks.values())) as source:
+        reader = pq.ParquetReader()
+        reader.open(
+            source,
+            metadata=metadata,
+            read_dictionary=repeated,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        for first in range(0, len(columns), _COLUMNS_AT_ONCE):
+            leaves = list(chain.from_iterable(columns[first : first + _COLUMNS_AT_ONCE]))
+            pieces = []
+            for piece in reader.iter_batches(piece_rows, [0], leaves, use_threads=False):
+                piece.validate(full=True)
+                pieces.append(piece := convert(piece))
+                num_bytes += piece.get_total_buffer_size()
+                _check_bytes(file, num_bytes)
+            arrays |= _joined(pieces, group.num_rows)
     return arrays
+
+
+def _joined(pieces: list[pa.RecordBatch], wanted_rows: int) -> dict[str, pa.Array]:
+    if (num_rows := sum(map(len, pieces))) != wanted_rows:
+        raise pa.ArrowInvalid(f"a row group has {num_rows} of its {wanted_rows} rows")
+    whole = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces)
+    return dict(zip(whole.schema.names, whole.columns, strict=True))
 
 
 def checked_bytes(file: File, chunks: Collection[pq.ColumnChunkMetaData]) -> int:
