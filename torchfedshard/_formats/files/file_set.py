@@ -133,7 +133,7 @@ class FileSet(ABC, Generic[_Summary]):
         def values(part: tuple[int, IntArray]) -> Array | list[Any]:
             number, own = part
             block = source.open(number, source.load(number))
-            column = block.values and block.values.fields[name]
+            column = block.values and block.values.field(name)
             if column and not column.array.null_count and column.table is not None:
                 return column.table[own]
             return [sample[name] for sample in block.samples(own.tolist())]

@@ -31,25 +31,27 @@ class Values:
 
     def __init__(self, array: pa.Array, column: ColumnType, as_tensor: AsTensor) -> None:
         self.array, self.column, self.as_tensor = array, column, as_tensor
+        self._fields: dict[str, Values] = {}
+
+    def field(self, name: str) -> "Values":
+        """Return a column within a struct that has no null."""
+        if name not in self._fields:
+            self._fields[name] = self._new_field(name)
+        return self._fields[name]
 
     @lazy_property
-    def fields(self) -> dict[str, "Values"]:
-        """The columns within a struct."""
+    def tables(self) -> dict[str, Array | None]:
+        """The ``table`` of each column within a struct.
+
+        Keeping a ``Values`` for each of thousands of columns would busy Python's garbage collector.
+        """
         assert isinstance(self.column, Struct)
-        arrays = dict(zip(self.array.type.names, self.array.flatten(), strict=True))
-        return {
-            name: Values(arrays[name], column, self.as_tensor)
-            for name, column in self.column.fields.items()
-        }
+        return {name: self._new_field(name).table for name in self.column.fields}
 
     @lazy_property
     def table(self) -> Array | None:
         """All rows as one array, if they are numbers of one shape. A null float is NaN."""
-        if not isinstance(self.column, Numbers) or self.column.optional:
-            return None
-        if self.column.ndim == 0:
-            return np.asarray(self.array.to_numpy(zero_copy_only=False))
-        return _table_of(self.array)
+        return _table_of(self.array) if _is_stacked(self.column) else None
 
     @lazy_property
     def texts(self) -> Entries | None:
@@ -100,7 +102,7 @@ class Values:
             places = is_valid.cumsum() - 1
             return lambda row: valid(places[row]) if is_valid[row] else None
         if isinstance(column, Struct):
-            getters = [(name, values.get) for name, values in self.fields.items()]
+            getters = [(name, self.field(name).get) for name in column.fields]
             return lambda row: {name: get(row) for name, get in getters}
         as_tensor = self.as_tensor
         if (table := _table_of(array)) is None:
@@ -108,6 +110,10 @@ class Values:
         if column.ndim > 0:
             return lambda row: as_tensor(table[row].copy())
         return table.item if column.optional else table.__getitem__
+
+    def _new_field(self, name: str) -> "Values":
+        assert isinstance(self.column, Struct)
+        return Values(self.array.field(name), self.column.fields[name], self.as_tensor)
 
 
 def gatherer(parts: Sequence[Values]) -> Gather | None:
@@ -118,16 +124,17 @@ def gatherer(parts: Sequence[Values]) -> Gather | None:
     column, as_tensor = parts[0].column, parts[0].as_tensor
     if isinstance(column, Struct) and not column.optional:
         fields = []
-        for name in column.fields:
-            if (gather := gatherer([part.fields[name] for part in parts])) is None:
+        for name, inner in column.fields.items():
+            if _is_stacked(inner):
+                gather = _table_gatherer([part.tables[name] for part in parts], as_tensor)
+            else:
+                gather = gatherer([part.field(name) for part in parts])
+            if gather is None:
                 return None
             fields.append((name, gather))
         return lambda owners, rows: {name: gather(owners, rows) for name, gather in fields}
-    if isinstance(column, Numbers) and not column.optional:
-        tables = tuple(part.table for part in parts if part.table is not None)
-        if len(tables) < len(parts) or len({table.shape[1:] for table in tables}) > 1:
-            return None
-        return lambda owners, rows: as_tensor(_native.take_from_tables(tables, owners, rows))
+    if _is_stacked(column):
+        return _table_gatherer([part.table for part in parts], as_tensor)
     values_of = sample_gatherer(parts)
     return lambda owners, rows: PerSample(values_of(owners, rows))
 
@@ -137,7 +144,7 @@ def sample_gatherer(parts: Sequence[Values]) -> Callable[[IntArray, IntArray], l
     column = parts[0].column
     if isinstance(column, Struct) and not column.optional:
         fields = [
-            (name, sample_gatherer([part.fields[name] for part in parts])) for name in column.fields
+            (name, sample_gatherer([part.field(name) for part in parts])) for name in column.fields
         ]
 
         def dicts(owners: IntArray, rows: IntArray) -> list[Any]:
@@ -163,6 +170,17 @@ def sample_gatherer(parts: Sequence[Values]) -> Callable[[IntArray, IntArray], l
     ]
 
 
+def _is_stacked(column: ColumnType) -> bool:
+    return isinstance(column, Numbers) and not column.optional
+
+
+def _table_gatherer(found: list[Array | None], as_tensor: AsTensor) -> Gather | None:
+    tables = tuple(table for table in found if table is not None)
+    if len(tables) < len(found) or len({table.shape[1:] for table in tables}) > 1:
+        return None
+    return lambda owners, rows: as_tensor(_native.take_from_tables(tables, owners, rows))
+
+
 def _is_valid(array: pa.Array) -> Array:
     is_valid: Array = array.is_valid().to_numpy(zero_copy_only=False)
     return is_valid
@@ -171,6 +189,8 @@ def _is_valid(array: pa.Array) -> Array:
 def _table_of(array: pa.Array) -> Array | None:
     """Return numbers, or nested lists of them, as one array if the rows have one shape."""
     kind, shape = array.type, [len(array)]
+    if types.is_primitive(kind):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
     if isinstance(kind, pa.FixedShapeTensorType):
         stored = array.storage.flatten().to_numpy(zero_copy_only=False)
         axes = [0, *(1 + axis for axis in kind.permutation or range(len(kind.shape)))]
