@@ -49,7 +49,7 @@ class Window:
 
 
 @dataclass
-class Summary:
+class FileSummary:
     """What a dataset learns about one file when it is built."""
 
     sizes: list[int]
@@ -61,10 +61,10 @@ class Summary:
     """Of the content, so it is equal for copies of the file, whose versions differ."""
 
 
-_Summary = TypeVar("_Summary", bound=Summary)
+_FileSummary = TypeVar("_FileSummary", bound=FileSummary)
 
 
-class FileSet(ABC, Generic[_Summary]):
+class FileSet(ABC, Generic[_FileSummary]):
     """Files of one format, whose blocks are numbered throughout.
 
     Args:
@@ -112,7 +112,7 @@ class FileSet(ABC, Generic[_Summary]):
                 )
         self.row_type = self.find_types(filled, chosen or list(present))
 
-    def narrowed(self, names: list[str]) -> "FileSet[_Summary]":
+    def narrowed(self, names: list[str]) -> "FileSet[_FileSummary]":
         """Return a source that reads these columns of the files, chosen before or not."""
         if not self.row_type.fields.keys() >= set(names):
             return type(self)(self.files, names, self.indexes, self.as_tensor)
@@ -141,10 +141,10 @@ class FileSet(ABC, Generic[_Summary]):
         return map_requests(values, rows, self.is_remote)
 
     @abstractmethod
-    def summarise(self, file: File) -> _Summary: ...
+    def summarise(self, file: File) -> _FileSummary: ...
 
     @abstractmethod
-    def find_types(self, files: list[tuple[File, _Summary]], names: list[str]) -> Struct:
+    def find_types(self, files: list[tuple[File, _FileSummary]], names: list[str]) -> Struct:
         """Return the one type that each of these columns has in all the files."""
 
     @abstractmethod

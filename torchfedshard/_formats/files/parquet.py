@@ -19,7 +19,7 @@ from torchfedshard._formats.files.arrow_types import (
 )
 from torchfedshard._formats.files.columns import ColumnType, Numbers, Objects, Struct, inexact_error
 from torchfedshard._formats.files.file import File
-from torchfedshard._formats.files.file_set import Block, FileSet, Summary
+from torchfedshard._formats.files.file_set import Block, FileSet, FileSummary
 from torchfedshard._formats.files.footer import Footer, read_footer
 from torchfedshard._formats.files.index import Index
 from torchfedshard._formats.files.parquet_notes import Statistics, num_leaves
@@ -28,7 +28,7 @@ from torchfedshard._formats.files.values import Values
 
 
 @dataclass
-class _ParquetSummary(Summary):
+class _ParquetSummary(FileSummary):
     footer: Footer
     kinds: dict[str, pa.DataType]
     """The plain type of each chosen column that the file or its folders have."""

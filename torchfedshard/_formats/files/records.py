@@ -15,7 +15,7 @@ from torchfedshard._core.warn import warn
 from torchfedshard._formats.files import limits
 from torchfedshard._formats.files.columns import Struct
 from torchfedshard._formats.files.file import File, Read, Readable, Stream
-from torchfedshard._formats.files.file_set import Block, FileSet, Sample, Summary
+from torchfedshard._formats.files.file_set import Block, FileSet, FileSummary, Sample
 from torchfedshard._formats.files.index import Index
 
 # These cut files into blocks, and so belong to the order that a seed gives.
@@ -52,7 +52,7 @@ class Scan(io.RawIOBase):
 
 
 @dataclass
-class RecordSummary(Summary):
+class RecordSummary(FileSummary):
     header: dict[str, Any]
     """That of the file's index."""
 
