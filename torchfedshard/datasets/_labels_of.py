@@ -29,15 +29,15 @@ _QUIET_SECONDS = 2
 def labels_of(dataset: MapDataset[object], column: str | int | None = None) -> Array:
     """Return the label of each sample, as ``dataset[i]`` gives it.
 
-    Stored labels are used only where they are what the dataset returns. Otherwise the samples are
-    read, with a progress bar if that takes more than two seconds.
+    If the dataset's stored labels are known to equal those that it returns, no sample is loaded.
+    Otherwise the samples are read, with a progress bar if that takes more than two seconds.
 
     Args:
         dataset: A map-style dataset, such as a torchvision, Hugging Face, tensor, array or
             MindRecord dataset. It may be nested in ``Subset``, ``ConcatDataset`` and our wrappers.
-        column: The label's key in a dict sample, or its position in a tuple. By default it is the
-            second of a pair, or the key with a usual name such as ``label``. If a transform drops
-            the column of this name, its stored values are returned.
+        column: The label's key in a dict sample, or its position in a tuple. By default, the label
+            is the second item of a pair, or has a usual name such as ``label``. If you name a
+            column that a transform drops, its stored values are returned.
 
     Returns:
         A new array with one row per sample: int64 for integers, float64 for floats, and objects
@@ -55,7 +55,9 @@ def labels_of(dataset: MapDataset[object], column: str | int | None = None) -> A
         array([9, 7, 7, 8, 9])
     """
     if isinstance(dataset, dict):
-        raise TypeError(f"dataset is a dict of {reprlib.repr(list(dataset))}; pass one of those")
+        raise TypeError(
+            f"dataset is a dict of {reprlib.repr(list(dataset))}; pass one of its datasets"
+        )
     check_map_style(dataset)
     if column is not None and not isinstance(column, str):
         column = as_int(column, "column", minimum=-MAX_INDEX)
@@ -87,7 +89,8 @@ def _labels_of_part(
 ) -> Array | Sequence[object]:
     leaf = description.leaves[part.leaf]
     is_transformed = _may_change_label(leaf, int(part.rows[0]), column)
-    if is_transformed and isinstance(column, str):  # If it drops the column, the stored one counts.
+    # If the transform drops the column, the stored column is used.
+    if is_transformed and isinstance(column, str):
         is_transformed = has_column(next(_outer_samples(dataset, leaf, part.places[:1])), column)
     if is_transformed:
         samples = _outer_samples(dataset, leaf, part.places)
@@ -103,7 +106,7 @@ def _labels_of_part(
 
 
 def _outer_samples(dataset: MapDataset[object], leaf: Leaf, places: IntArray) -> Iterator[Any]:
-    """Yield the samples of ``dataset`` that come from ``leaf``, without the flags of padding."""
+    """Yield the samples of ``dataset`` that come from ``leaf``, without any ``is_real`` flag."""
     samples = samples_at(dataset, places)
     for wrapper in leaf.wrappers:
         if wrapper.pads:

@@ -1,7 +1,8 @@
-"""The one rule for when a dataset's stored labels are the labels that it returns.
+"""Decides whether a dataset's stored labels are the labels that it returns.
 
-They are if its samples are read by a class that is known here. A subclass with a ``__getitem__``
-of its own may return anything, and so may a transform that gets the whole sample.
+The stored labels are trusted only if this module knows the class that reads the samples. A subclass
+with a ``__getitem__`` of its own may return anything, and so may a transform that gets the whole
+sample.
 """
 
 import reprlib

@@ -25,7 +25,7 @@ class Collate:
     """Each sample comes as ``(sample, is_real)``."""
     ragged_remedy: str = RAGGED_REMEDY
     form: Fields | None = None
-    """That of the dataset's samples, for one pass."""
+    """The declared types of the dataset's columns, if it has any. It is set anew for each pass."""
     marks_lists: bool = False
     """Whether a column with a Python value for each sample stays a ``PerSample``."""
 
@@ -68,7 +68,7 @@ class Collate:
 
 
 def as_collate(collate_fn: Any) -> Collate:
-    """Frameworks pass a loader's ``collate_fn`` on to the next, and users may replace it."""
+    """Wrap a ``collate_fn``, unless a framework has passed on the ``Collate`` of a loader."""
     if isinstance(collate_fn, Collate):
         return collate_fn
     return Collate(collate_fn=None if collate_fn is default_collate else collate_fn)

@@ -13,9 +13,9 @@ from torchfedshard.datasets._reading.blocks import FindBlocks, Need
 _MIN_STRETCH_ROWS, _MAX_STRETCH_ROWS = 256, 2048
 """A *stretch* is consecutive batches with enough rows to meet every block of a window."""
 _MAX_STRETCHES, _STRETCHES_AT_ONCE = 1024, 16
-"""How far it looks ahead, and how much further for each stretch that is read."""
+"""The most stretches that are examined ahead, and the most that are added for each one read."""
 _MIN_BLOCKS = 4
-"""A pass in order has one block in a window, which is too few to hide slow requests."""
+"""The fewest blocks to load ahead. An unshuffled window has one, too few to hide slow requests."""
 
 
 class _Stretch(NamedTuple):
@@ -64,7 +64,10 @@ def prefetched(batches: Iterator[Rows], find: FindBlocks, in_workers: int) -> It
 
 
 def _stretches(batches: Iterator[Rows], find: FindBlocks) -> Iterator[_Stretch]:
-    """Stretches grow while they need the same blocks, since each costs some bookkeeping."""
+    """Group the batches into stretches, and find the blocks that each stretch needs.
+
+    Stretches get longer while they need the same blocks, since each costs some bookkeeping.
+    """
     wanted_rows = _MIN_STRETCH_ROWS
     needs: list[Need] = []
     while True:

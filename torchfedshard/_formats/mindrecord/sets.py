@@ -68,8 +68,8 @@ def _refuse_numbered_neighbours(path: Path) -> None:
     files = path.parent.glob(f"{glob.escape(stem)}*")
     if others := sorted(it.name for it in files if it != path and numbered.fullmatch(it.name)):
         raise ValueError(
-            f"{path} is a set of its own, so {reprlib.repr(others)} beside it would not be read; "
-            f"{_PASS_A_LIST}, even if it is this one alone"
+            f"{path} was written as a complete dataset, so {reprlib.repr(others)} beside it would "
+            f"not be read; {_PASS_A_LIST}, even if the list has only this file"
         )
 
 
@@ -90,7 +90,7 @@ def _present_names(given: Header) -> list[str]:
             return renamed
     if os.path.exists(folder / old_name) and not given.path.samefile(folder / old_name):
         raise ValueError(
-            f"{given.path} was written as {old_name}, which is now another file, so the rest of "
-            f"its set cannot be told; {_PASS_A_LIST}"
+            f"{given.path} was written as {old_name}, which is now another file, so the other "
+            f"files of its set cannot be found; {_PASS_A_LIST}"
         )
     return names

@@ -15,9 +15,10 @@ ONLY_TENSORS = frozenset([torch.Tensor])
 
 
 def as_collated(batch: Any) -> Any:
-    """Give a batch that was read whole the very types that ``default_collate`` gives."""
+    """Give a batch that was read whole exactly the types that ``default_collate`` gives."""
     if type(batch) is tuple and ONLY_TENSORS.issuperset(map(type, batch)):
-        return list(batch)  # The usual case, where the checks below would show in an epoch's time.
+        # The usual case comes first, because the checks below would add to each batch's time.
+        return list(batch)
     if type(batch) is torch.Tensor or type(batch) is PerSample:
         return batch
     if type(batch) is dict:
@@ -34,7 +35,7 @@ def as_collated(batch: Any) -> Any:
 
 
 def collated(samples: Sequence[Any], remedy: str, name: str = "sample") -> Any:
-    """Return what ``default_collate`` does. ``remedy`` ends the error for ragged samples."""
+    """Return what ``default_collate`` does. An error for ragged samples ends in ``remedy``."""
     try:
         return default_collate(samples)  # type: ignore[arg-type]
     except RuntimeError as error:

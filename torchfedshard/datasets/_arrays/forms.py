@@ -1,7 +1,8 @@
-"""Collates samples whose columns have known types, so that no one sample decides a batch's form.
+"""Collates samples by their columns' declared types, so that all batches have one structure.
 
-A form describes what the files hold. A transform may put something else under a column's name,
-such as a decoded image in place of its bytes, and torch's ``default_collate`` then gets that.
+A *form* says what a column of the files becomes in a batch: a tensor, a list or a dict. A transform
+may put something else under a column's name, such as a decoded image in place of its bytes. torch's
+``default_collate`` then collates that column.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -90,7 +91,7 @@ def merged_fields(first: Fields, second: Fields) -> Fields:
 def collated_as(form: Form | None, values: Sequence[Any], remedy: str, name: str = "sample") -> Any:
     """Return the batch of ``values``, in which each listed column is a ``PerSample``.
 
-    ``remedy`` ends the error for ragged values, and ``name`` is their name in it.
+    If the values are ragged, the error calls them ``name``, and ends in ``remedy``.
     """
     classes = set(map(type, values))
     if form is None or not classes:
@@ -161,7 +162,9 @@ def _collated_dicts(form: Fields, dicts: Sequence[dict[Any, Any]], remedy: str, 
     for key in keys:
         column, inner = [each.get(key) for each in dicts], form.forms.get(key)
         if inner is None and not all(key in each for each in dicts):
-            raise ValueError(f"only some samples have {name}[{key!r}]; give it to all, or to none")
+            raise ValueError(
+                f"only some samples have {name}[{key!r}]; give that key to all samples, or to none"
+            )
         batch[key] = collated_as(inner, column, remedy, f"{name}[{key!r}]")
     return batch
 

@@ -17,7 +17,7 @@ Batch: TypeAlias = Column | Sequence["Batch"] | Mapping[Any, "Batch"]
 
 
 def is_text(value: Any) -> bool:
-    """Whether this is a batch's column of strings, which is a sequence but no container."""
+    """Whether this is a batch's column of strings, and not a list of further columns."""
     if not (isinstance(value, (list, tuple)) and value and isinstance(value[0], (str, bytes))):
         return False
     return all(isinstance(item, (str, bytes)) for item in value)
@@ -80,7 +80,7 @@ def samples_of(batch: Any) -> list[Any]:
 
 
 def zip_columns(value: Any) -> Iterator[Any]:
-    """Yield ``value`` with each column's first item in its place, then its second, and so on."""
+    """Yield one row after another, each with the structure of ``value``."""
     parts = parts_of(value)
     if parts is None:
         column: Iterable[Any] = value

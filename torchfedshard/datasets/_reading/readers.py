@@ -23,7 +23,7 @@ _LIBRARIES = frozenset(["builtins", "datasets", "numpy", "torch", "torchfedshard
 
 
 class LeafRows(NamedTuple):
-    """The rows that one of several leaves has of some samples, and their places among those."""
+    """The rows of a batch that come from one leaf, and their places in that batch."""
 
     reader: "Reader"
     rows: IntArray
@@ -40,9 +40,10 @@ class Reader:
     in_arrays = False
     """Whether ``batch`` only copies rows of arrays, which is too little work for workers."""
     stands_for_getitem = False
-    """Whether its samples must be those of ``__getitem__``, where ``__getitems__`` gives others.
+    """Whether the reader must match ``__getitem__``, should ``__getitems__`` give other samples.
 
-    A stock loader calls only ``__getitem__`` on a leaf inside any wrapper but a ``Subset``.
+    This holds for a leaf inside any wrapper other than a ``Subset``, because a stock loader then
+    reads the leaf through ``__getitem__``.
     """
 
     def __init__(self, dataset: MapDataset[object]) -> None:
@@ -67,7 +68,8 @@ class Reader:
     def take_jointly(self, parts: list[LeafRows], sizes: list[int]) -> Iterator[Batch] | None:
         """Return consecutive batches whose rows lie in several leaves, of which this is the first.
 
-        With ``None``, each leaf's rows are read with ``batch``, and then copied into their order.
+        If this returns ``None``, each leaf's rows are read with ``batch``, and then copied into
+        their order.
         """
         return None
 

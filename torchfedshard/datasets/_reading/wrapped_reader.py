@@ -148,7 +148,7 @@ class WrappedReader(Reader):
         return find_in_leaves
 
     def _samples_of(self, part: Part) -> Iterator[object]:
-        """Return an iterator that finishes each of the part's samples when it is asked for it."""
+        """Return the part's samples. The wrappers are applied to each as it is asked for."""
         reader, leaf = self._readers[part.leaf], self._description.leaves[part.leaf]
         is_alone = len(self._readers) == 1 and not self._transforms
         samples: Iterator[object]
@@ -210,6 +210,7 @@ def _transformed_form(leaf: Leaf, form: Fields) -> Fields:
 
 
 def _applied(wrapper: Wrapper, samples: Iterator[object], indices: IntArray) -> Iterator[object]:
-    # Unlike map, a generator does not take a StopIteration in the user's code for the end.
+    # With map, a StopIteration in the user's code would silently end the batch. A generator raises
+    # an error instead.
     for sample, index in zip(samples, indices.tolist(), strict=True):
         yield wrapper.apply(sample, index)
