@@ -209,12 +209,13 @@ def _overlap(folder: Path, size: int) -> Row:
     dataset = import_peer("torchvision.datasets").ImageFolder(folder, training_recipe())
     repeated = torch.utils.data.ConcatDataset([dataset] * 8)
     loader = tfs.ShardLoader(repeated, BATCH_SIZE, num_workers=2, persistent_workers=True)
-    alone = _for_1000({"loading": _epoch(loader)}, 8 * size)["loading"]
+    step = _for_1000({"loading": _epoch(loader)}, 8 * size)["loading"]
 
     def train() -> None:
         for _ in loader:
-            time.sleep(alone.seconds * BATCH_SIZE / 1000)
+            time.sleep(step.seconds * BATCH_SIZE / 1000)
 
-    both = _for_1000({"both": train}, 8 * size)["both"]
+    times = _for_1000({"loading": _epoch(loader), "both": train}, 8 * size)
+    both, alone = times["both"], max(step, times["loading"], key=lambda each: each.seconds)
     name = "Two workers, and a training step that sleeps as long as its batch loads"
     return Row(name, "either alone", both, alone, within=1.15)

@@ -157,9 +157,10 @@ TFS_INLINE void weigh(const Pixel* in, ptrdiff_t stride, const int32_t* weights,
 constexpr int kLanes = 16;
 
 // `ahead` is the strip of the image that the next call will need. It is fetched meanwhile.
-template <bool kClamps>
+// `kCount` is the number of taps if it is known when compiling, and else 0.
+template <bool kClamps, int kCount>
 TFS_INLINE void weigh_rows(const Taps* taps, Image in, Image out, Image ahead) {
-  const int32_t width = out.sides[1], count = taps->count;
+  const int32_t width = out.sides[1], count = kCount ? kCount : taps->count;
   const int32_t num_lines = (ahead.sides[1] + kLanes - 1) / kLanes * kLanes;
   const int32_t lines_per_row = (num_lines + out.sides[0] - 1) / out.sides[0];
   for (int32_t y = 0, line = 0; y < out.sides[0]; ++y) {
@@ -175,14 +176,19 @@ TFS_INLINE void weigh_rows(const Taps* taps, Image in, Image out, Image ahead) {
     }
     for (int32_t next = 0; width >= kLanes && next < width; next += kLanes) {
       const int32_t x = std::min(next, width - kLanes);  // The last vector may overlap.
+      // The rows of an image that is no strip are fetched a few rows before they are needed.
+      if (num_lines == 0) prefetch(from, static_cast<uint64_t>((count + 2) * in.stride + x));
       weigh<kLanes, kClamps>(from + x, in.stride, weights, count, to + x);
     }
   }
 }
 
 void vertical_pass(const Taps& taps, Image in, Image out, Image ahead = {}) {
-  if (taps.may_overshoot) return run_simd<weigh_rows<true>>(&taps, in, out, ahead);
-  run_simd<weigh_rows<false>>(&taps, in, out, ahead);
+  if (taps.may_overshoot) return run_simd<weigh_rows<true, 0>>(&taps, in, out, ahead);
+  if (taps.count == 2) return run_simd<weigh_rows<false, 2>>(&taps, in, out, ahead);
+  if (taps.count == 3) return run_simd<weigh_rows<false, 3>>(&taps, in, out, ahead);
+  if (taps.count == 4) return run_simd<weigh_rows<false, 4>>(&taps, in, out, ahead);
+  run_simd<weigh_rows<false, 0>>(&taps, in, out, ahead);
 }
 
 // Turns each strip of rows on its side, so that this pass too is a vertical one of whole vectors.
