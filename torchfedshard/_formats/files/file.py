@@ -70,10 +70,11 @@ class File:
             return
         try:
             file = pa.OSFile(self.path)
+            status = os.stat(self.path)  # In pyarrow 21, `file.fileno()` raises.
         except OSError as error:
             raise self.store.failure(self.name, error) from None
         with file:
-            self._check_unchanged(file.fileno())
+            self._check_unchanged(status)
             yield file
 
     @contextmanager
@@ -92,7 +93,7 @@ class File:
         file: io.FileIO
         try:
             with open(self.path, "rb", buffering=0) as file:
-                self._check_unchanged(file.fileno())
+                self._check_unchanged(os.fstat(file.fileno()))
                 yield read
         except OSError as error:
             raise self.store.failure(self.name, error) from None
@@ -107,8 +108,7 @@ class File:
         except (pa.ArrowException, OSError, UnicodeError, EOFError) as error:
             raise ValueError(f"{self.name} is truncated or damaged: {error}") from None
 
-    def _check_unchanged(self, descriptor: int) -> None:
-        status = os.fstat(descriptor)
+    def _check_unchanged(self, status: os.stat_result) -> None:
         if (status.st_size, str(status.st_mtime)) != (self.size, self.version):
             raise self._changed()
 
