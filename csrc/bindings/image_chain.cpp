@@ -78,7 +78,7 @@ py::array new_results(const BoundChain& chain, std::optional<size_t> count, Side
     size *= static_cast<size_t>(length);
   }
   if (!count) shape.erase(shape.begin());
-  return pooled_array(dtype, shape, size);
+  return pooled_array(dtype, shape, size, /*may_be_large=*/count.has_value());
 }
 
 // A JPEG file that `plain_jpeg_sides` has accepted.

@@ -208,7 +208,7 @@ Renderer& renderer_of_thread() {
 void render_all(Span<const Sample> samples, Span<const Operation> operations, size_t result_bytes,
                 uint8_t* out, size_t max_threads) {
   // Work is counted in bytes written. The factors say how long other work takes in those units.
-  constexpr size_t kPieceWork = size_t{1} << 17, kWorkPerThread = size_t{1} << 19;
+  constexpr size_t kPieceWork = size_t{1} << 17, kWorkPerThread = size_t{1} << 20;
   size_t work = samples.size * result_bytes;
   for (const Operation& each : operations) work += each.is_move() ? 0 : 24 * area_of(each.before);
   for (const Sample& sample : samples) work += 64 * sample.jpeg.size;

@@ -18,8 +18,8 @@ struct Buffer {
 // For one thread at a time.
 class BufferPool {
  public:
-  // malloc serves smaller buffers well, and a larger one would push all others out.
-  static bool serves(size_t size) { return size >= kMinBuffer && size <= kMaxKept / 2; }
+  // It keeps at most `max_count` buffers, and `max_bytes` in all.
+  BufferPool(size_t max_bytes, size_t max_count) : max_bytes_(max_bytes), max_count_(max_count) {}
 
   // Returns at least `size` bytes, and at most a quarter more.
   Buffer take(size_t size) {
@@ -36,12 +36,13 @@ class BufferPool {
   void give_back(Buffer buffer) {
     kept_bytes_ += buffer.size;
     kept_.push_back(std::move(buffer));
-    for (; kept_bytes_ > kMaxKept; kept_.pop_front()) kept_bytes_ -= kept_.front().size;
+    for (; kept_bytes_ > max_bytes_ || kept_.size() > max_count_; kept_.pop_front()) {
+      kept_bytes_ -= kept_.front().size;
+    }
   }
 
  private:
-  static constexpr size_t kMinBuffer = size_t{1} << 15, kMaxKept = size_t{32} << 20;
-
+  size_t max_bytes_, max_count_;
   std::deque<Buffer> kept_;  // The latest last.
   size_t kept_bytes_ = 0;
 };
