@@ -217,7 +217,7 @@ def test_lists_of_numbers(folder, ending):
     )
     assert (second["ragged"].shape, second["boxes"].shape) == ((1, 0), (1, 0, 0))
     with pytest.raises(ValueError, match=r"sample\['ragged'\] has the shapes .* collate_fn"):
-        list(tfs.ShardLoader(data, 2))
+        list(tfs.ShardLoader(data, 2, columns="ragged"))
     lengths = tfs.ShardLoader(data, 2, train=False, collate_fn=lambda rows: rows[0]["ragged"])
     assert_same(list(lengths), [torch.tensor([1])])
 

@@ -194,7 +194,8 @@ def test_a_file_of_statistics_is_not_trained_on(folder, write, indent):
     [
         (["test-00000-of-00001", "train-00000-of-00002", "train-00001-of-00002"], "train*"),
         (["Train/a", "Train/b", "val/a"], "Train*"),
-        (["data/en_dev1", "data/en_training1"], "data/en_train*"),
+        (["data/en_dev1", "data/en_training1"], "data/en_training*"),
+        (["constraints/test", "constraints/train"], "constraints/train*"),
         (["split=test/a", "split=train/a"], "split=train*"),
         (["corpus", "test"], "test*"),
     ],

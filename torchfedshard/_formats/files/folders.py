@@ -18,6 +18,7 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 """The words by which Hugging Face's ``load_dataset`` also tells the splits of a folder."""
+_SPLIT_WORD = re.compile(f"(?<![a-z])(?:{'|'.join(_SPLITS)})(?![a-z])", re.IGNORECASE | re.ASCII)
 _LIVE_FILES = {
     "Delta": "deltalake.DeltaTable(path).file_uris()",
     "Iceberg": "[task.file.file_path for task in table.scan().plan_files()] in PyIceberg",
@@ -53,22 +54,20 @@ def hive_columns(paths: list[str]) -> list[FolderColumns]:
 
 def check_one_split(name: str, root: str, paths: list[str]) -> None:
     """Refuse the files that a search found below ``root`` if some are held out from the others."""
-    words = [[it for it in re.findall("[a-z]+", path.lower()) if it in _SPLITS] for path in paths]
-    splits = [{_SPLITS[word] for word in each} for each in words]
-    if set.intersection(*splits) or not (held_out := set.union(*splits) - {"train"}):
+    splits = {path: {_SPLITS[word.lower()] for word in _SPLIT_WORD.findall(path)} for path in paths}
+    held_out = set.union(*splits.values()) - {"train"}
+    if not held_out or set.intersection(*splits.values()):
         return
-    split = min(held_out)
-    first = next(path for path, each in zip(paths, splits, strict=True) if split in each)
-    others = [path for path, each in zip(paths, splits, strict=True) if split not in each]
-    training = [path for path, each in zip(paths, splits, strict=True) if each == {"train"}]
-    example = (training or [first])[0]
-    word = re.search("train" if training else words[paths.index(first)][0], example, re.IGNORECASE)
-    assert word is not None
-    pattern = example[: word.end()] + "*"
+    first = next(path for path in paths if min(held_out) in splits[path])
+    training = [path for path in paths if splits[path] == {"train"}]
+    other = (training or [path for path in paths if min(held_out) not in splits[path]])[0]
+    # The glob that is suggested ends after the split's word, and is for training if it can be.
+    example = other if training else first
+    pattern = root + example[: next(_SPLIT_WORD.finditer(example)).end()] + "*"
     raise ValueError(
-        f"files has {name!r}, which holds several splits, such as {(training or others)[0][1:]} "
-        f"and {first[1:]}; pass a glob for one of them, such as {root + pattern!r}, or a list of "
-        "globs or files to read them together"
+        f"files has {name!r}, which holds several splits, such as {other[1:]} and {first[1:]}; "
+        f"pass a glob for one of them, such as {pattern!r}, or a list of globs or files to read "
+        "them together"
     )
 
 
