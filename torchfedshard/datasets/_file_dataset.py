@@ -41,15 +41,16 @@ class FileDataset(Dataset[dict[str, Any]]):
     ``__key__``. Our samplers shuffle the files by block, and a rank loads each block once, however
     many workers it has. ``collate`` describes the batches.
 
-    In a folder or glob, names that begin with ``.``, ``_``, ``README`` or ``LICENSE`` are passed
-    over, and a folder named ``key=value`` adds a column. In a tar file, so are members that are
-    hidden or have no extension. A rewrite is noticed by the size, and by the time or ETag.
+    In a folder or glob, names that begin with ``.``, ``_``, ``README`` or ``LICENSE`` are skipped,
+    and a folder named ``key=value`` adds a column. In a tar file, members that are hidden or have
+    no extension are skipped. If a file is rewritten, the dataset notices from its size and its
+    modification time or ETag.
 
     Args:
         files: A path, folder, glob or fsspec URL, or a list of them. Braces are expanded, as in
-            ``shard-{000..009}.tar``. A list keeps its order, and all else is sorted by name. The
-            endings of the names tell format and compression.
-        columns: The keys of a sample; by default all that any row has.
+            ``shard-{000..009}.tar``. A list keeps its order, and the files of a folder or glob are
+            sorted by name. A file's extension determines its format and compression.
+        columns: The columns to read; by default every column that any row has.
         storage_options: For fsspec's file system, such as ``key`` and ``endpoint_url`` for S3.
         cache_dir: Where the index of each file is kept; by default ``~/.cache/torchfedshard``.
 
@@ -154,7 +155,7 @@ class FileDataset(Dataset[dict[str, Any]]):
         self._caches: dict[int, BlockCache] = {}
 
     def _cache(self) -> "BlockCache":
-        """Return this process's own. An inherited one may wait for threads that are gone."""
+        """Return this process's cache. An inherited cache may wait for threads that are gone."""
         if (pid := os.getpid()) not in self._caches:
             from torchfedshard._formats.files.cache import BlockCache
 
@@ -236,7 +237,7 @@ def column_values(dataset: FileDataset, name: str, rows: IntArray) -> Array | li
 
 
 class _BlockReader(Reader):
-    """For a subclass with a ``__getitem__`` of its own, which still needs its rows by block."""
+    """Reads a subclass with its own ``__getitem__`` sample by sample, but keeps its blocks."""
 
     dataset: FileDataset
 

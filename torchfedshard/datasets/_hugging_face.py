@@ -1,6 +1,6 @@
 """Reads a Hugging Face ``Dataset`` from its Arrow table, with the results of its own format.
 
-``datasets`` is optional. This module meets its classes only once the user has imported it.
+``datasets`` is optional. This module never imports it, and acts only if the user has.
 """
 
 import sys
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class _Column(NamedTuple):
     stored: "ChunkedColumn"
     dtype: np.dtype[Any] | None
-    """What the dataset's format gives its numbers, or ``None`` for text."""
+    """The dtype that the dataset's format gives the column's numbers, or ``None`` for text."""
 
 
 def is_hugging_face(dataset: object) -> bool:
@@ -96,7 +96,8 @@ class HuggingFaceReader(Reader):
 
     def reads_together(self) -> bool:
         if self._format == "numpy" and self.stands_for_getitem and self._columns is None:
-            # A row by itself keeps the dtype of a single number, but a batch converts it.
+            # In NumPy's format, `dataset[i]` keeps a scalar's stored dtype, but a batch may convert
+            # it.
             return not self._converts_single_numbers
         # A transform that was set with `with_transform` is written for a whole batch.
         return self._format in (None, "torch", "numpy", "custom")
@@ -137,7 +138,8 @@ class HuggingFaceReader(Reader):
         first_row = self._stored_rows([0])
         if not all(column.is_regular_at(first_row) for column in stored.values()):
             return None
-        # The format's rule for dtypes is observed on a row, since it differs between releases.
+        # The dtypes are taken from a real row, since the format's rule for them differs between
+        # releases.
         (sample,) = [dataset[0]] if self.stands_for_getitem else dataset.__getitems__([0])
         return {
             name: _Column(stored[name], None if stored[name].is_text else np.asarray(value).dtype)

@@ -19,7 +19,8 @@ from torchfedshard.silo._storage.writing import StoreWriter
 class EncodedSamples:
     """The ``kept`` samples of ``source``, then the encoded samples of each part in turn.
 
-    A part is what one sender sent. ``lengths`` has the size in bytes of each encoded sample.
+    A *part* is the samples from one sender. ``lengths`` has the size in bytes of each encoded
+    sample.
     """
 
     layout = None

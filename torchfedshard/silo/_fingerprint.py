@@ -1,6 +1,6 @@
-"""How a store knows its rank's own dataset again. It never leaves the rank.
+"""The fingerprint by which a store recognises its rank's own dataset. It is never sent.
 
-Stores keep fingerprints, so the methods are fixed.
+Stores keep fingerprints, so the way in which they are computed must never change.
 """
 
 import itertools
@@ -47,7 +47,10 @@ def digest_of_own_ids(ids: Labels | None, num_samples: int) -> str | None:
 
 
 def fingerprint_of(dataset: MapDataset[object], private: IntArray) -> Fingerprint:
-    """Cover all rows or file names. Else read some samples, and as many of the ``private`` ones."""
+    """Return a checksum of all rows or file names, if the dataset has them at hand.
+
+    Otherwise the checksum covers some evenly spaced samples, and as many of the ``private`` ones.
+    """
     if (listing := _listing(dataset)) is not None:
         return {"reads": None, "crc32": checksum_of(listing)}
     reads = sorted({*spread(np.arange(len(dataset)), _NUM_READS), *spread(private, _NUM_READS)})
@@ -56,7 +59,9 @@ def fingerprint_of(dataset: MapDataset[object], private: IntArray) -> Fingerprin
             refuse_random(dataset.__getitem__, np.array(reads))
         return {"reads": reads, "crc32": checksum_of(_samples(dataset, reads))}
     except TypeError as error:
-        raise TypeError(f"{error}; or pass ids=, by which the store knows its dataset") from None
+        raise TypeError(
+            f"{error}; or pass ids=, by which the store recognises its dataset"
+        ) from None
 
 
 def has_fingerprint(dataset: MapDataset[object], fingerprint: Fingerprint) -> bool:
@@ -79,7 +84,7 @@ def _samples(dataset: MapDataset[object], positions: list[int]) -> Iterator[Piec
 
 
 def _listing(dataset: MapDataset[object]) -> Iterable[Piece] | None:
-    """Return bytes that tell all samples apart, if there are some that need no reading."""
+    """Return bytes that identify all samples, or ``None`` if that needs reading the samples."""
     listings: list[Iterable[Piece] | None] = []
     seen: set[Wrapper] = set()
     for leaf in describe(dataset).leaves:

@@ -19,11 +19,11 @@ def open_store(
 ) -> ExchangedDataset:
     """Return the result of an earlier ``exchange_samples(dataset, ..., store=store)``.
 
-    It needs no other rank. All of the store is read once, and compared with its checksums.
+    The call needs no other rank. It reads the whole store once, to verify its checksums.
 
     Without ``ids``, ``dataset`` is compared with the one that the store was made from: all rows of
     an ``ArrayDataset`` or ``TensorDataset``, all file names of a ``DatasetFolder``, and otherwise
-    up to 64 samples. Stores before version 3 have only its length.
+    up to 64 samples. For a store before version 3, only the dataset's length is compared.
 
     Args:
         store: This rank's folder.
@@ -66,9 +66,9 @@ def open_store(
         raise damaged(folder, f"its parts do not fit together ({error!r})") from error
     if description.get("fingerprint") and not has_fingerprint(source, description["fingerprint"]):
         raise ValueError(
-            f"dataset is not the one that the store {folder} was made from: the store is another "
-            "silo's, or samples were changed, reordered or transformed; pass the same dataset, and "
-            "wrap the result in TransformedDataset, or exchange again"
+            f"dataset is not the one that the store {folder} was made from: the store belongs to "
+            "another silo, or samples were changed, reordered or transformed; pass the same "
+            "dataset, and wrap the result in TransformedDataset, or exchange again"
         )
     return result
 
@@ -81,8 +81,8 @@ def _check_ids(folder: Path, stored: str | None, given: str | None) -> None:
     if given is None:
         raise ValueError(f"the store {folder} was made with ids; pass the same ones as ids=")
     raise ValueError(
-        f"ids differs from the ids that the store {folder} was made with, so the store is another "
-        "silo's, or samples were added, removed or reordered; restore them, or exchange again"
+        f"ids differs from the ids that the store {folder} was made with, so the store belongs to "
+        "another silo, or samples were added, removed or reordered; restore them, or exchange again"
     )
 
 

@@ -36,7 +36,7 @@ def check_the_store_of_another_rank(rank, world_size, folder):
     shuffled(own, 0, store=folder / "plain")
     shuffled(own, 0, store=folder / "named", ids=names)
     neighbour = folder.with_name(str((rank + 1) % world_size))
-    with pytest.raises(ValueError, match="the store is another silo's"):
+    with pytest.raises(ValueError, match="the store belongs to another silo"):
         tfs.open_store(neighbour / "plain", own)
     theirs = tfs.open_store(neighbour / "plain", own_samples((rank + 1) % world_size))
     for dataset, sizes in ((theirs, None), (theirs, theirs.sizes), (Wrapper(theirs), None)):

@@ -50,7 +50,7 @@ class File:
 
     def read(self, start: int, stop: int) -> bytes:
         if not 0 <= start <= stop <= self.size:
-            raise ValueError(f"{self.name} is truncated or damaged: it has no byte {stop:,}")
+            raise ValueError(f"{self.name} is truncated or damaged: it ends before byte {stop:,}")
         if self.store.is_local:
             with self.local_reads() as read:
                 return read(start, stop)

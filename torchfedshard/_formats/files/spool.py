@@ -62,7 +62,7 @@ class Spool:
             raise
         except OSError as error:
             warn(
-                "each worker reads every block, as they cannot be shared "
+                "each worker reads every block, as the blocks cannot be shared "
                 f"({error.strerror or error}); set TMPDIR to a local folder that has room"
             )
         return load(number) if batch is None else batch

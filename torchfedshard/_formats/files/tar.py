@@ -113,7 +113,7 @@ def _members(scan: Scan) -> Iterator[_Member]:
     if not scan.size_without_zeros <= end < scan.size:
         raise ValueError(
             f"{name} is truncated, damaged or several archives in a row: it has neither a member "
-            f"nor an end at byte {end:,}"
+            f"nor an end marker at byte {end:,}"
         )
 
 

@@ -15,11 +15,11 @@ class WritableFile(Protocol):
         """Write consecutive pieces of ``data``, each at its own offset."""
 
     def window(self, offset: int, size: int) -> Array | None:
-        """Return the memory of this range, if it has any. Writing it there then costs nothing."""
+        """Return this range's memory to receive into, or ``None`` if ``write`` must copy."""
 
 
 class MemoryFile:
-    """It is written in any order, or, without a size, from front to back."""
+    """A file in memory. With a size, it is written in any order, and else from front to back."""
 
     def __init__(self, size: int | None) -> None:
         self.data: bytearray | Array = bytearray() if size is None else np.empty(size, np.uint8)
@@ -36,7 +36,7 @@ class MemoryFile:
 
 
 class DiskFile:
-    """Written by its rank, and mapped by each process that reads it. It never shrinks."""
+    """A file that its rank writes, and that each reading process maps. It never shrinks."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -50,14 +50,14 @@ class DiskFile:
         try:
             with self._path.open("r+b", buffering=0) as file:
                 _native.write_pieces(file.fileno(), data, offsets_of(lengths), offsets)
-        except OSError as error:  # That of a failed write does not name the file.
+        except OSError as error:  # The error of a failed write does not name the file.
             raise OSError(error.errno, error.strerror, str(self._path)) from None
 
     def window(self, offset: int, size: int) -> Array | None:
         return None
 
     def mapped(self, size: int) -> Array:
-        """Return the file's bytes, mapped anew if it has grown to ``size`` since."""
+        """Return the file's bytes. Map it again if the last map is shorter than ``size``."""
         if len(self._bytes) < size:
             self._bytes = np.frombuffer(map_file(self._path)[0], np.uint8)
         return self._bytes

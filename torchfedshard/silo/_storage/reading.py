@@ -15,7 +15,7 @@ _FILE_NAME = re.compile(r"[a-z]+(-[0-9]+)?")
 
 
 class StoredFiles(Mapping[str, Array]):
-    """The files of a store, mapped into memory. It is pickled as its place on disk."""
+    """The files of a store, mapped into memory. A pickle holds only the store's path."""
 
     def __init__(self, store: Path, expected_crc32: int | None = None) -> None:
         self.store = store

@@ -8,16 +8,16 @@ from torchfedshard._core.arrays import Array, IntArray, offsets_of
 from torchfedshard.silo._storage.files import WritableFile
 
 LENGTH_BYTES = 8
-"""In a stream, each encoded sample comes behind its length."""
+"""In a stream, each encoded sample is preceded by its length, in this many bytes."""
 
 
 class RowSink:
-    """The stream is one column after another. It fills runs of rows, in each column's file."""
+    """Writes a stream of one column after another to runs of rows in the columns' files."""
 
     def __init__(
         self, columns: Sequence[tuple[WritableFile, int]], starts: IntArray, counts: IntArray
     ) -> None:
-        """A column is its file and its bytes a row. A run is its first row and its length."""
+        """Each column is a file and its bytes per row. ``starts`` and ``counts`` give the runs."""
         self._bounds = offsets_of(counts)
         self._shifts, self._count = starts - self._bounds[:-1], int(self._bounds[-1])
         self._unwritten = [(file, width) for file, width in columns if width and self._count]
@@ -53,7 +53,7 @@ class RowSink:
         return np.column_stack([rows, np.ones_like(rows)])
 
     def _pieces(self, size: int) -> tuple[IntArray, IntArray]:
-        """Return the lengths and offsets of the next bytes, as far as they are of one column."""
+        """Return the lengths and offsets of the next bytes, up to the end of the current column."""
         width, bounds = self._unwritten[0][1], self._bounds
         stop = min(self._at + size, self._count * width)
         first, last = bounds.searchsorted([self._at // width, (stop - 1) // width], "right") - 1
@@ -62,7 +62,7 @@ class RowSink:
 
 
 class EncodedSink:
-    """Never holds a whole sample. By default it puts them end to end."""
+    """Writes encoded samples piece by piece as they arrive, by default end to end."""
 
     def __init__(self, file: WritableFile, find_room: Callable[[int], int] | None = None) -> None:
         """``find_room`` takes a sample's length and returns its offset."""
@@ -110,7 +110,7 @@ class EncodedSink:
 
 
 def check_complete(expected: Iterable[tuple[int, RowSink | EncodedSink, int]]) -> None:
-    """Take each sender with its sink, and the number of samples that it was to send."""
+    """Raise unless all samples have arrived. Each item is a sender, its sink and its count."""
     for sender, sink, count in expected:
         if not sink.holds(count):
             raise RuntimeError(f"the data from rank {sender} has the wrong size")

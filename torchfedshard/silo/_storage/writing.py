@@ -24,7 +24,7 @@ class StoreWriter(Protocol):
     """Takes the files of a result as they arrive."""
 
     def create(self, name: str, size: int | None = None) -> WritableFile:
-        """Start a file that is written in any order, or, without a size, from front to back."""
+        """Start a file. With a size, it is written in any order, and else from front to back."""
 
     def finish(self, description: dict[str, object]) -> None:
         """Finish everything that is slow or likely to fail, so that ``commit`` is neither."""
