@@ -30,20 +30,20 @@ Key = str | int
 class TransformedDataset(Dataset[Any]):
     """Transforms each sample of ``dataset`` as it is read, so every read has its own random draws.
 
-    It is the way to augment an ``ArrayDataset``, a ``FileDataset`` or a silo's result. Samplers,
-    ``labels_of`` and a silo's private mask see through it. A transform of torchvision's runs as
-    under ``fuse``.
+    Use it to augment an ``ArrayDataset``, a ``FileDataset`` or a silo's result. Samplers,
+    ``labels_of`` and a silo's private mask treat it like the dataset inside it. torchvision's
+    transforms are sped up as by ``fuse``.
 
     Args:
         dataset: A map-style dataset.
-        transform: Gets the first item of a tuple, as in torchvision's datasets, and any other
-            sample whole.
+        transform: A function that gets the first item of a tuple sample, as in torchvision's
+            datasets. If the sample is not a tuple, it gets the whole sample.
         column: The position or the key of the item that ``transform`` gets instead. With several,
             such as ``(0, 1)`` for an image and its mask, ``transform`` gets them as the arguments
             of one call, and returns as many items.
-        cache_bytes: Keep each sample of ``dataset`` from its first read, in at most this much
-            memory, which this rank's workers share. An image is kept after the leading steps that
-            draw nothing, such as ``Resize``. Once the cache is full, it stays as it is.
+        cache_bytes: Cache each sample of ``dataset`` when it is first read, in at most this much
+            memory, which this rank's workers share. An image is cached after the transform's
+            leading steps that are not random, such as ``Resize``. A full cache evicts nothing.
 
     Raises:
         TypeError: ``dataset`` is not map-style, or ``transform`` is not callable.
@@ -86,14 +86,15 @@ class TransformedDataset(Dataset[Any]):
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        # A slice would give some datasets' batch, and all its samples the same draw.
+        # Slices are refused: some datasets would return a batch, whose samples would all get the
+        # same random draw.
         index = as_int(index, "index", minimum=-MAX_INDEX)
         if (cache := self._current_cache()) is None:
             return self._transformed(self.dataset[index])
         return self._transformed(*cache.sample(self, index))
 
     def __iter__(self) -> Iterator[Any]:
-        # Python's default would take an IndexError inside the transform for the end.
+        # Python's default iteration would stop silently at an IndexError inside the transform.
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:

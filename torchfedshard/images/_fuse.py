@@ -21,13 +21,13 @@ _PLAIN_TENSOR = torch.empty(0, device="cpu")
 def fuse(transform: Callable[..., Any]) -> Callable[..., Any]:
     """Return a faster transform with the same results.
 
-    Each run of known torchvision steps, of version 1 or 2, becomes one native call. Any other step
-    runs as it is between two such calls. The pixels are equal to those of ``transform``, and the
-    generators of torch, NumPy and Python are left as it would leave them. It works in any dataset
-    and under any loader, and can be pickled. Its ``repr`` says which steps are native.
+    Consecutive torchvision steps that it knows, of version 1 or 2, become one native call. Any
+    other step runs unchanged between two such calls. The pixels are equal to those of
+    ``transform``, and the same random numbers of torch, NumPy and Python are used up. It works in
+    any dataset and under any loader, and can be pickled. Its ``repr`` says which steps are native.
 
-    If the first step is one of torchvision's, and no ``Lambda``, the result also takes the path or
-    the bytes of an image file. It reads them as ``Image.open(...).convert("RGB")`` does, but
+    If the first step is one of torchvision's, other than ``Lambda``, the result also takes the path
+    or the bytes of an image file. It reads them as ``Image.open(...).convert("RGB")`` does, but
     decodes only that part of a JPEG which the steps need.
 
     ``transform`` is not copied, so later changes to it take effect. Its attributes, such as

@@ -49,8 +49,8 @@ class Batcher:
     Args:
         dataset: Any map-style dataset.
         collate: Turns samples into a batch.
-        split_among: How many ranks share out the dataset without the user having asked for it. If
-            there are several, reading a silo's dataset is an error, since that is one rank's own.
+        split_among: How many ranks split the dataset only because that is the default. If there are
+            several, reading a silo's dataset is an error, since that is one rank's own.
     """
 
     def __init__(self, dataset: MapDataset[object], collate: Collate, split_among: int = 1) -> None:
@@ -78,7 +78,7 @@ class Batcher:
 
     @property
     def is_native(self) -> bool:
-        """Whether it is fused, and runs no code of the user's."""
+        """Whether the batches are fused, and reading runs no code of the user's."""
         return self._fused is not None and not (self._fused.runs_users_code or self.has_collate_fn)
 
     @property
@@ -137,7 +137,7 @@ class Batcher:
         finish = arrays.collate if keeps_all else collate.finish
 
         def one_by_one(rows: IntArray, sizes: list[int]) -> Iterator[Any]:
-            """Where a gather fails, the error belongs to one of its batches, if to any."""
+            """Read a failed chunk batch by batch, so that an error is raised at its own batch."""
             return map(self.read, np.split(rows, np.cumsum(sizes[:-1], dtype=np.int64)), seeds)
 
         def batches_of(rows: IntArray, sizes: list[int]) -> Iterator[Any]:

@@ -42,7 +42,7 @@ def path_text(batcher: Batcher, path: ReadPath) -> str:
     text += f" (native: {', '.join(native)}{decoder and '; '}{decoder})" if native else ""
     text += f": {path.name}"
     if path.name == _ORDINARY:
-        if not (native or problems or remedies):  # There are no images to speak of.
+        if not (native or problems or remedies):  # The dataset has no image transforms.
             reason = (
                 "it has a collate_fn"
                 if batcher.has_collate_fn

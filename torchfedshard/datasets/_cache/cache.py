@@ -50,10 +50,12 @@ class SharedState(NamedTuple):
 class Cache:
     """The samples that a ``TransformedDataset`` has kept, by their leaf and row.
 
-    Only the process that made the cache gives numbers to leaves or replaces the memory, and it
-    catches up with the user's changes before it starts a worker. A worker that notices a later
-    change reads without the cache. The methods take the dataset as an argument, because holding it
-    would make a cycle of references, which would keep the memory after the dataset is dropped.
+    Only the process that made the cache numbers the leaves or replaces the memory. Before it starts
+    a worker, it checks whether the user has changed the dataset. A worker that notices a later
+    change reads without the cache.
+
+    The methods take the dataset as an argument. Holding the dataset would make a cycle of
+    references, which would keep the memory after the dataset is dropped.
     """
 
     def __init__(self, owner: Owner, budget: int) -> None:
@@ -75,7 +77,7 @@ class Cache:
         return SharedState(self._process, self._memory, leaves)
 
     def catch_up(self, owner: Owner) -> None:
-        """Number any new leaves, and empty the cache if a step behind its entries has changed."""
+        """Number any new leaves, and empty the cache if a cached step has changed."""
         self.remaining_steps(owner)
         for leaf in describe_for_keys(owner.dataset).leaves:
             self._leaf(owner, leaf.dataset)

@@ -37,6 +37,6 @@ def may_draw_unseen(dataset: object) -> bool:
 def random_error(index: int) -> ValueError:
     return ValueError(
         f"cache_bytes is given, but dataset draws random numbers for sample {index}, and the cache "
-        "would keep one draw for good; move the random steps into the transform of "
+        "would keep one draw forever; move the random steps into the transform of "
         "TransformedDataset"
     )

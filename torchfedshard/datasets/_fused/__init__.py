@@ -1,1 +1,1 @@
-"""The fused path: one native call gives the very batch that torchvision's transforms would."""
+"""The fused path: one native call gives exactly the batch that torchvision's transforms would."""

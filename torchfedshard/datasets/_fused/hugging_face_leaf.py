@@ -13,7 +13,7 @@ from torchfedshard.datasets._transformed import TransformedDataset
 from torchfedshard.images._forms import ImageForm
 
 _MAX_AREA = 128 * 128
-"""Beside the decoding of a larger image, one native call for each image costs nothing."""
+"""Larger images gain nothing from a call per batch, since decoding them takes far longer."""
 
 
 class HuggingFaceLeaf(ImageLeaf):

@@ -23,9 +23,9 @@ class Picked(Generic[_Rest]):
     """Some rows of a leaf, whose images have yet to be transformed."""
 
     rest: _Rest
-    """Their samples with 0 in place of each image, or their columns with anything there."""
+    """The rows' samples or columns, with a dummy value in place of the images."""
     stacks: list[Stack]
-    """Either one for all the images, or one for each."""
+    """Either one stack for all the images, or one stack for each image."""
     rows: IntArray
     """Where each image is in its stack."""
 
@@ -35,9 +35,9 @@ class ImageLeaf(ABC):
 
     pipeline: Pipeline
     key: Key | None
-    """Where a sample has its image, or ``None`` if it is the image."""
+    """Where a sample has its image, or ``None`` if the sample is the image."""
     result_shape: tuple[int, ...] | None = None
-    """That of a transformed image, if it is known before any is read."""
+    """The shape of a transformed image, if it is known before any is read."""
     runs_users_code = False
     is_in_memory = True
 

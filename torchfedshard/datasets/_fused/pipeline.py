@@ -63,7 +63,7 @@ class Pipeline:
 
 class _Built(NamedTuple):
     transforms: list[object]
-    """Holding them keeps any other object from getting the ids in the key."""
+    """The transforms are held so that no other object can get their ids, which are in the key."""
     watch: Watch
     chain: Chain
 
