@@ -4,6 +4,7 @@ The peer is a stock loader over a ``TensorDataset`` with the same 20,000 rows, o
 label.
 """
 
+import gc
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -38,7 +39,10 @@ def under_both_loaders(
                 epochs[f"{name}|{loader_name}"] = partial(_epoch, make(dataset, batch_size))
         expected = labels.sum().item(), len(labels)
         agree(all(epoch() == expected for epoch in epochs.values()), "the labels")
+        # A full collection comes every few epochs, and could hit one contender each time.
+        gc.freeze()
         times = measure(epochs, repeats=5, budget=1)
+        gc.unfreeze()
         for name in datasets:
             for loader_name in LOADERS:
                 yield Row(

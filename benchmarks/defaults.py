@@ -25,8 +25,8 @@ def run(scale: float) -> Iterator[Row]:
 
 def _seeded_draws(size: int) -> Row:
     images, transforms = fashion_mnist(size), import_peer("torchvision.transforms")
-    # A rotation keeps the loader on its ordinary path.
-    images.transform = transforms.Compose([transforms.RandomRotation(10), transforms.ToTensor()])
+    steps = transforms.Compose([transforms.RandomRotation(10), transforms.ToTensor()])
+    images.transform = lambda image: steps(image)  # The lambda keeps the steps from being fused.
     ours, stock = tfs.ShardLoader(images, 32), DataLoader(images, 32, shuffle=True)
     work = {"ours": lambda: drain(ours), "stock": lambda: drain(stock)}
     times = measure(work, repeats=41, budget=15)

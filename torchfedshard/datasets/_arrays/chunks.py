@@ -1,7 +1,9 @@
 """Gathers a chunk, which is the rows of many consecutive batches, from arrays in one call."""
 
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -40,6 +42,24 @@ class Arrays(NamedTuple):
     """Whether all arrays are in the host's memory."""
 
 
+class _GatherThreads:
+    """Uses several threads only while gathering takes at least a third of the loop's time.
+
+    In a loop that mostly trains they save little. They also compete with torch's own threads, which
+    keep their CPUs busy for a while after each step, and so make the next steps slower.
+    """
+
+    def __init__(self) -> None:
+        self._count, self._worthwhile_until = thread_count(), math.inf
+
+    @contextmanager
+    def for_one_chunk(self) -> Iterator[int]:
+        start = time.perf_counter()
+        yield self._count if start < self._worthwhile_until else 1
+        end = time.perf_counter()
+        self._worthwhile_until = end + 2 * (end - start)
+
+
 def as_arrays(data: object, transform: Callable[[Batch, int], Batch] | None) -> Arrays | None:
     """Return how to gather chunks of ``data``, or ``None`` if a column requires a gradient.
 
@@ -49,14 +69,16 @@ def as_arrays(data: object, transform: Callable[[Batch, int], Batch] | None) -> 
     tensors = [column for column in columns if isinstance(column, torch.Tensor)]
     if any(tensor.requires_grad for tensor in tensors):
         return None
-    devices, threads = {tensor.device for tensor in tensors if not tensor.is_cpu}, thread_count()
+    devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
+    threads = _GatherThreads()
     row_bytes = sum(column.itemsize * math.prod(column.shape[1:]) for column in columns)
 
     def take(rows: IntArray, sizes: list[int]) -> Iterator[Batch]:
         # The views are made for each chunk, since spawning a worker moves a tensor's memory.
         tables = [table_of(column) for column in columns]
         plain = tuple(table for table in tables if table is not None)
-        gathered = iter(_take_tables(plain, rows, sizes, row_bytes, threads))
+        with threads.for_one_chunk() as num_threads:
+            gathered = iter(_take_tables(plain, rows, sizes, row_bytes, num_threads))
         rows_on = {device: upload_rows(rows, len(columns[0]), device) for device in devices}
         is_plain = (table is not None for table in tables)
 
