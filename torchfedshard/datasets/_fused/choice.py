@@ -19,6 +19,7 @@ from torchfedshard.datasets._reading.torchvision_datasets import (
 )
 from torchfedshard.datasets._reading.wrappers import Wrapper
 from torchfedshard.datasets._transformed import TransformedDataset, TransformedWrapper
+from torchfedshard.images._fuse import is_worth_fusing
 
 
 def with_fused_transforms(description: Description) -> Description:
@@ -28,6 +29,8 @@ def with_fused_transforms(description: Description) -> Description:
         if not can_stand_in_for(leaf.dataset):
             return leaf
         changing = [wrapper for wrapper in leaf.wrappers if wrapper.changes_samples]
+        if not changing and not is_worth_fusing(getattr(leaf.dataset, "transform", None)):
+            return leaf
         next_transform = partial(_transform_of_images, changing[0]) if changing else None
         return leaf._replace(dataset=StandIn(leaf.dataset, next_transform))
 
