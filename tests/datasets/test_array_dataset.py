@@ -354,3 +354,11 @@ def test_persistent_workers_share_the_map(saved, method):
         loader.sampler.set_epoch(epoch)
         sampler.set_epoch(epoch)
         assert_same(list(loader), list(DataLoader(dataset, 500, sampler=sampler)))
+
+
+def test_a_fused_batch_transform_with_one_draw_is_refused():
+    transforms = pytest.importorskip("torchvision.transforms")
+    flip = tfs.fuse(transforms.RandomHorizontalFlip())
+    grey = torch.zeros(8, 6, 6, dtype=torch.uint8)  # A batch of these looks like one image.
+    with pytest.raises(ValueError, match="RandomHorizontalFlip, which makes one draw"):
+        tfs.ArrayDataset(grey, batch_transform=lambda batch: flip(batch))

@@ -2,7 +2,9 @@
 
 import reprlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from torchfedshard.images._torchvision import TransformHolder, is_choice, is_seq
 
 _SECONDS_BETWEEN_BUILDS = 0.25
 _PLAIN_TENSOR = torch.empty(0, device="cpu")
+_wants_real_steps = ContextVar("wants_real_steps", default=False)
 
 
 def fuse(transform: Callable[..., Any]) -> Callable[..., Any]:
@@ -65,6 +68,16 @@ def unwrapped(transform: Callable[..., Any]) -> Callable[..., Any]:
     return transform.__wrapped__ if isinstance(transform, Fused) else transform
 
 
+@contextmanager
+def real_steps_only() -> Iterator[None]:
+    """Make fused transforms run their real steps within the block, so that hooks see each step."""
+    token = _wants_real_steps.set(True)
+    try:
+        yield
+    finally:
+        _wants_real_steps.reset(token)
+
+
 class Fused(TransformHolder):
     """What ``fuse`` returns. ``ends_transform`` says that no further step gets its results."""
 
@@ -81,6 +94,8 @@ class Fused(TransformHolder):
         # On another default device, the real steps draw from its generator. Asking for the device
         # is slow, but it can only have been set if some mode of torch is active.
         if has_torch_function_unary(_PLAIN_TENSOR) and torch.get_default_device().type != "cpu":
+            return self._by_real_steps(image)
+        if _wants_real_steps.get():
             return self._by_real_steps(image)
         built = self._built
         if built is not None and not built[1].has_changed():

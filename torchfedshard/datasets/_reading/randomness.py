@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from torchfedshard.datasets._arrays.tree import named_columns
 from torchfedshard.datasets._reading.gpu_generators import gpu_generators, gpu_states_set_aside
+from torchfedshard.images._fuse import real_steps_only
 
 _TORCHVISION = "torchvision.transforms"
 
@@ -59,7 +60,7 @@ def refuse_one_draw_for_all(read_batch: Callable[[], object], batch_size: int) -
             culprits.append(step)
 
     # If the transform fails here, it fails again when a real batch is read.
-    with generators_restored(), ExitStack() as hooks, suppress(Exception):
+    with generators_restored(), real_steps_only(), ExitStack() as hooks, suppress(Exception):
         hooks.enter_context(register_module_forward_pre_hook(before_step))
         hooks.enter_context(register_module_forward_hook(after_step))
         read_batch()
