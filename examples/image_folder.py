@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # See "aborts as it exits" in docs/troubleshooting.md.
 from PIL import Image
 from torch import nn
 from torch.utils.data import Subset

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # See "aborts as it exits" in docs/troubleshooting.md.
 from resume import save_atomically
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split

@@ -9,6 +9,7 @@ import os
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # See "aborts as it exits" in docs/troubleshooting.md.
 from torch import nn
 from torch.utils.data import DataLoader
 
